@@ -1,0 +1,267 @@
+"""The nodes of the kernel IR.
+
+The parser inlines functions, folds constants and turns tuples, structs and group cursors into scalar
+variables. What is left is structured control flow over scalars, and ops on tiles, tensors and registers.
+
+One body describes all of a block's cores. Each core runs it with its own variables and its own valid
+shapes, and skips the sections of the other side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from pto_inductor.errors import Span
+from pto_inductor.ir.types import DType, Layout, Side, TileType
+
+if TYPE_CHECKING:
+    from pto_inductor.ir.ops.record import OpRecord
+
+# Scalars. They have no side effects, and follow C: `//` and `%` truncate, and integers wrap.
+
+
+@dataclass(frozen=True)
+class Const:
+    value: int | float | bool
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Var:
+    """A mutable scalar. Its name is an ASCII identifier, unique in the kernel. It starts as 0."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Array:
+    """A mutable row of scalars: a field of a struct array or of tiling data. It starts as zeros."""
+
+    name: str
+    dtype: DType
+    length: int
+
+
+@dataclass(frozen=True)
+class Element:
+    array: Array
+    index: Scalar
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An operator on scalars. The parser has already cast the operands to one type.
+
+    `op` is one of `+ - * / // % & | ^ << >> == != < <= > >= and or min max`, `neg ~ not`, `cast`,
+    `select` (condition, then, else), or `block_idx block_num subblock_idx subblock_num` with no operands.
+    """
+
+    op: str
+    args: tuple[Scalar, ...]
+    dtype: DType
+
+
+Scalar = Const | Var | Element | Apply
+
+# Memory.
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A kernel parameter that points into global memory."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class TensorRef:
+    """A view of global memory. Strides count elements."""
+
+    pointer: Pointer
+    byte_offset: Scalar
+    dtype: DType
+    shape: tuple[Scalar, ...]
+    strides: tuple[Scalar, ...]
+    layout: Layout = Layout.ND
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One tile at a fixed address. Each core keeps a valid shape for it. Slots may overlap."""
+
+    name: str  # an ASCII identifier, unique in the kernel
+    type: TileType
+    address: int
+    mutex_ids: tuple[int, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class TileGroup:
+    """What one `make_tile_group` or `make_tile` declares."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    fwd_ids: tuple[int, ...] = ()
+    bwd_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class TileRef:
+    """`slots[index]`. All of the slots have one type."""
+
+    slots: tuple[Slot, ...]
+    index: Scalar
+    byte_offset: Scalar | None = None  # set on a view, `tile[a:b, c:d]`, whose slots are its own
+
+    @property
+    def type(self) -> TileType:
+        return self.slots[0].type
+
+
+@dataclass(frozen=True)
+class Address:
+    """`tile + offset` inside a vector function, in elements. `post_update` advances `offset`, then a `Var`."""
+
+    tile: TileRef
+    offset: Scalar
+
+
+class RegisterKind(Enum):
+    VECTOR = "vector"
+    MASK = "mask"
+    UNALIGN = "unalign"
+    ADDRESS = "address"
+
+
+@dataclass(frozen=True)
+class Register:
+    """A mutable register of a vector function. The name identifies it, and `dtype` is how this use sees it."""
+
+    name: str
+    kind: RegisterKind
+    dtype: DType
+
+
+Operand = Scalar | TileRef | TensorRef | Address | Register | tuple[Scalar, ...]
+
+# Statements.
+
+
+@dataclass(frozen=True)
+class Assign:
+    target: Var | Element
+    value: Scalar
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A call of one op. Both mappings are keyed by the record's parameter names."""
+
+    record: OpRecord
+    operands: Mapping[str, Operand]  # run-time values; an optional one that was left out is absent
+    options: Mapping[str, Any]  # compile-time values, with defaults filled in
+    span: Span
+    results: tuple[Var | Register, ...] = ()
+    locks: tuple[TileRef, ...] = ()  # tiles whose mutexes the op holds, once `auto_mutex` is expanded
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Scalar
+    then: Body
+    otherwise: Body
+    span: Span
+
+
+@dataclass(frozen=True)
+class For:
+    """`for (var = start; var < stop; var += step)`. The counter is unsigned, as on the chip."""
+
+    var: Var
+    start: Scalar
+    stop: Scalar
+    step: Scalar
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Scalar
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True)
+class Jump:
+    kind: str  # "break", "continue", or "return" from the kernel
+    span: Span
+
+
+@dataclass(frozen=True)
+class Section:
+    side: Side
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True)
+class Stage:
+    """An inlined `@pl.pipeline.stage` call. `inputs` hold all that the body reads of the caller's scalars."""
+
+    name: str
+    inputs: tuple[tuple[Var, Scalar], ...]  # assigned before the body, and saved for a delayed stage
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True)
+class VectorFunction:
+    """An inlined `@pl.vector_function` call: one instruction of pipe V."""
+
+    name: str
+    body: Body
+    span: Span
+    locks: tuple[TileRef, ...] = ()
+
+
+Statement = Assign | Op | If | For | While | Jump | Section | Stage | VectorFunction
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A whole kernel. Dynamic dimensions and tiling fields have become parameters of their own."""
+
+    name: str
+    params: tuple[Pointer | Var | Array, ...]
+    groups: tuple[TileGroup, ...]
+    body: Body
+    span: Span
+    auto_mutex: bool = True
+    preload: int | None = None  # None: no auto pipeline. 0: events only, with the stages in program order
+    sides: frozenset[Side] = field(default_factory=frozenset)  # the kinds of section that it has
+
+
+def children(statement: Statement) -> tuple[Body, ...]:
+    if isinstance(statement, If):
+        return statement.then, statement.otherwise
+    if isinstance(statement, For | While | Section | Stage | VectorFunction):
+        return (statement.body,)
+    return ()
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """Every statement of `body`, at any depth, in source order."""
+    for statement in body:
+        yield statement
+        for child in children(statement):
+            yield from walk(child)

@@ -1,0 +1,61 @@
+"""What the op table knows about one op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from pto_inductor.ir.types import DType, Pipe, Space
+
+if TYPE_CHECKING:
+    from pto_inductor.ir.nodes import Op, Register, Var
+
+REQUIRED: Any = object()
+
+
+class Kind(Enum):
+    """What a parameter accepts."""
+
+    TILE = "tile"
+    TENSOR = "tensor"
+    SCALAR = "scalar"
+    SCALARS = "list of scalars"
+    REGISTER = "register"
+    MASK = "mask register"
+    ADDRESS = "tile address"
+    OPTION = "compile-time value"
+
+
+class Access(Enum):
+    NONE = "none"
+    READ = "read"
+    WRITE = "write"
+    UPDATE = "read and write"
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str  # the vendor's, since callers may pass it by keyword
+    kinds: tuple[Kind, ...]
+    access: Access = Access.READ
+    spaces: tuple[Space, ...] = ()  # where a tile may be; empty for anywhere
+    default: Any = REQUIRED
+    keyword_only: bool = False
+    variadic: bool = False
+    choices: type[Enum] | tuple[Any, ...] | None = None  # the legal values of an option
+
+
+@dataclass(frozen=True, eq=False)
+class OpRecord:
+    name: str  # as written after `pl.`: "add", "system.sync_src"; or "vf.add"
+    summary: str
+    form: str  # ops of one form differ only in `meaning`, so a target handles each form once
+    params: tuple[Param, ...]
+    pipe: Pipe | Callable[[Op], Pipe] | None  # None: it takes effect at once, on no pipe
+    dtypes: tuple[DType, ...] = ()  # of its main operand; empty for any
+    meaning: Callable[..., Any] | None = None  # on NumPy arrays
+    results: Callable[[Op], tuple[Var | Register, ...]] | None = None  # unnamed results, for their types
+    check: Callable[[Op], None] | None = None  # raises KernelError for rules that the fields above cannot say
+    cost: Any = None

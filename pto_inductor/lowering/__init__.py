@@ -1,0 +1,1 @@
+"""From ATen graphs to the fusion IR."""

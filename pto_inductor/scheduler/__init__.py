@@ -1,0 +1,1 @@
+"""Groups the fusion IR into kernels, and plans each one."""
