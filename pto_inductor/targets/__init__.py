@@ -1,0 +1,1 @@
+"""What runs a verified kernel: `sim`, `cpu` and `npu`. Each is imported when it is first used."""

@@ -1,0 +1,55 @@
+"""Where a kernel runs, and how a target declines one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from pto_inductor.chip import CHIPS, DEFAULT_CHIP
+
+TARGETS = ("auto", "cpu", "sim", "npu")
+
+
+class Unsupported(Exception):
+    """`cpu` cannot compile this kernel faithfully. The launch runs it on `sim`, and the report says why."""
+
+
+class CompilerMissing(Unsupported):
+    """There is no working C++ compiler. The message says what to install, and is shown once."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str = "auto"  # `npu` for NPU tensors, else `cpu`
+    chip: str = DEFAULT_CHIP
+    check: bool = True  # whether `sim` looks for races and uninitialised data
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("target", self.target, TARGETS), ("chip", self.chip, tuple(CHIPS))):
+            if value not in choices:
+                raise ValueError(f"unknown {name} {value!r}: choose one of {', '.join(choices)}")
+
+
+_chosen: ContextVar[Settings | None] = ContextVar("pto_inductor.settings", default=None)
+
+
+def current() -> Settings:
+    """The settings of the innermost `target` block, else those that `PTO_TARGET` asks for."""
+    return _chosen.get() or Settings(os.environ.get("PTO_TARGET") or "auto")
+
+
+@contextmanager
+def use(settings: Settings) -> Iterator[None]:
+    token = _chosen.set(settings)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def target(name: str) -> AbstractContextManager[None]:
+    """Run the kernels launched inside the block on `name`: "cpu", "sim" or "npu"."""
+    return use(replace(_chosen.get() or Settings(), target=name))
