@@ -1,0 +1,186 @@
+"""The disk cache: kernel sources, built libraries and tuning records.
+
+Entries appear by an atomic rename and are checked when they are read, so a damaged entry is a miss and
+deleting one is always safe. Where the folder cannot be used, a temporary one serves until the process ends.
+"""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import functools
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+SOURCES = "sources"
+LIBRARIES = "libraries"
+RECORDS = "records"
+
+_DISK_FAULTS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str  # SOURCES, LIBRARIES or RECORDS
+    path: Path
+    bytes: int
+
+
+def root() -> Path:
+    """Where the cache is asked to be. It may not exist yet."""
+    chosen = os.environ.get("PTO_CACHE_DIR") or platformdirs.user_cache_dir("pto_inductor")
+    return Path(chosen).expanduser().absolute()
+
+
+def digest(*parts: str) -> str:
+    """A file name that stands for `parts`."""
+    return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).hexdigest()[:24]
+
+
+def write(kind: str, name: str, data: bytes) -> Path:
+    """Make `data` the entry `name`, and return its path."""
+
+    def write_in(folder: Path) -> Path:
+        if _read_private(folder / name) != data:
+            _replace(folder / name, data)
+        return folder / name
+
+    return _in_usable_folder(kind, write_in)
+
+
+def read(kind: str, name: str) -> bytes | None:
+    """What `write` stored, or None."""
+    found = _read_private(root() / kind / name)
+    if found is None and _temporary_root.cache_info().currsize:
+        return _read_private(_temporary_root() / kind / name)
+    return found
+
+
+def store_text(text: str, suffix: str = ".py") -> Path:
+    """Keep `text` in a file named after its hash, and return the path."""
+    return write(SOURCES, digest(text) + suffix, text.encode())
+
+
+def library(key: str, build: Callable[[Path], bytes]) -> Path:
+    """The shared library `key`. On a miss, one process calls `build` with a scratch folder to get its bytes.
+
+    A library ends in a hash of its key and contents, which loaders ignore.
+    """
+    name = f"{key}.so"
+
+    def seal(contents: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + contents).digest()
+
+    def is_sound(path: Path) -> bool:
+        data = _read_private(path)
+        return data is not None and data[-_SEAL_BYTES:] == seal(data[:-_SEAL_BYTES])
+
+    def build_in(folder: Path) -> Path:
+        # The system drops the lock of a process that is killed.
+        with filelock.FileLock(folder / f".{key}.lock", mode=0o600):
+            if not is_sound(folder / name):
+                with tempfile.TemporaryDirectory(prefix=".build-", dir=folder) as scratch:
+                    contents = build(Path(scratch))
+                _replace(folder / name, contents + seal(contents))
+        return folder / name
+
+    path = root() / LIBRARIES / name
+    return path if is_sound(path) else _in_usable_folder(LIBRARIES, build_in)
+
+
+def entries() -> list[Entry]:
+    return [
+        Entry(kind, path, path.stat().st_size)
+        for kind in (SOURCES, LIBRARIES, RECORDS)
+        for path in sorted((root() / kind).glob("[!.]*"))
+        if path.is_file()
+    ]
+
+
+def clear(records: bool = False) -> list[Entry]:
+    """Delete sources and libraries, and tuning records if asked. Returns what was deleted."""
+    kinds = (SOURCES, LIBRARIES, RECORDS) if records else (SOURCES, LIBRARIES)
+    deleted = [entry for entry in entries() if entry.kind in kinds]
+    for kind in kinds:
+        if (root() / kind).is_dir():
+            shutil.rmtree(root() / kind)
+    return deleted
+
+
+def _read_private(path: Path) -> bytes | None:
+    """The bytes of an entry, unless it is missing or somebody else could have written it."""
+    try:
+        if all(_is_private(part) for part in (path, path.parent, path.parent.parent)):
+            return path.read_bytes()
+    except OSError:
+        pass
+    return None
+
+
+def _is_private(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    handle, partial = tempfile.mkstemp(prefix=".partial-", dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _private_folder(base: Path, kind: str) -> Path:
+    for folder in (base, base / kind):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            raise PermissionError(errno.EPERM, "other users can write to it", str(folder))
+    return base / kind
+
+
+def _in_usable_folder(kind: str, action: Callable[[Path], Path]) -> Path:
+    try:
+        return action(_private_folder(root(), kind))
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        # One text and one place, so that Python shows it once.
+        warnings.warn(
+            f"pto_inductor cannot use its cache in {root()}: {error.strerror}. Kernels will be built again in "
+            "each process. Set PTO_CACHE_DIR to a folder that only you can write to.",
+            stacklevel=1,
+        )
+    return action(_private_folder(_temporary_root(), kind))
+
+
+@functools.cache
+def _temporary_root() -> Path:
+    folder, owner = tempfile.mkdtemp(prefix="pto_inductor-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked child, whose parent still needs it
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
