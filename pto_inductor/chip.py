@@ -31,6 +31,7 @@ VECTOR_CORES_PER_BLOCK = 2
 CLOCK_MHZ = 1650
 DATA_BLOCK_BYTES = 32  # the unit of every on-chip address and row
 FRACTAL_ROWS = 16
+MX_GROUP = 32  # elements along K that share one scale
 REGISTER_BYTES = 256
 VECTOR_REGISTERS = 32
 MASK_REGISTERS = 8

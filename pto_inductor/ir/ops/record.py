@@ -59,3 +59,7 @@ class OpRecord:
     results: Callable[[Op], tuple[Var | Register, ...]] | None = None  # unnamed results, for their types
     check: Callable[[Op], None] | None = None  # raises KernelError for rules that the fields above cannot say
     cost: Any = None
+    expand: Callable[[Op], tuple[Op, ...] | None] | None = (
+        None  # the ops it stands for, if it is no primitive
+    )
+    exported: bool = True  # False: the vendor's parser accepts it, but `pl` does not list it

@@ -1,0 +1,19 @@
+"""The op table: one record for each op of the language, by the name written after `pl.`."""
+
+from pto_inductor.ir.ops import compound, debug, elementwise, matmul, movement, reductions, system, tiles
+from pto_inductor.ir.ops.common import main_dtype, pipe_of, primitives
+from pto_inductor.ir.ops.record import OpRecord
+
+FAMILIES: dict[str, tuple[OpRecord, ...]] = {
+    "Movement": movement.RECORDS,
+    "Matrix products": matmul.RECORDS,
+    "Elementwise": elementwise.RECORDS,
+    "Reductions and broadcasts": reductions.RECORDS,
+    "Filling, elements and descriptors": tiles.RECORDS,
+    "Compound": compound.RECORDS,
+    "Synchronisation and control": system.RECORDS,
+    "Debugging": debug.RECORDS,
+}
+OPS: dict[str, OpRecord] = {record.name: record for family in FAMILIES.values() for record in family}
+
+__all__ = ["FAMILIES", "OPS", "main_dtype", "pipe_of", "primitives"]

@@ -1,0 +1,339 @@
+"""Copies between global memory and tiles, and from one tile to another."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pto_inductor.errors import BoundsError
+from pto_inductor.ir.nodes import Apply, Const, Op, Scalar, TensorRef, TileRef
+from pto_inductor.ir.ops.common import (
+    FLOATS,
+    FP8S,
+    INT8S,
+    INT64S,
+    STORABLE,
+    call,
+    check_parts,
+    composed,
+    constant,
+    names,
+    option,
+    output,
+    require,
+    require_one_dtype,
+    scalar_list,
+    scalars,
+    tensor_ref,
+    tile,
+    tile_type,
+)
+from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType, ReluPreMode, STPhase
+from pto_inductor.ir.ops.record import Access, Kind, OpRecord, Param
+from pto_inductor.ir.types import DType, Layout, Pipe, Space, TileType
+
+SPLITS = (AccToVecMode.DualModeSplitM, AccToVecMode.DualModeSplitN)
+MOVE_PIPES = {
+    (Space.Mat, Space.Left): Pipe.MTE1,
+    (Space.Mat, Space.Right): Pipe.MTE1,
+    (Space.Mat, Space.Bias): Pipe.MTE1,
+    (Space.Mat, Space.ScaleLeft): Pipe.MTE1,
+    (Space.Mat, Space.ScaleRight): Pipe.MTE1,
+    (Space.Mat, Space.Scaling): Pipe.FIX,
+    (Space.Acc, Space.Vec): Pipe.FIX,
+    (Space.Vec, Space.Vec): Pipe.V,
+    (Space.Vec, Space.Mat): Pipe.MTE3,
+}
+_TRANSPOSES = ({Layout.NZ, Layout.ZN}, {Layout.ND, Layout.DN}, {Layout.ZZ, Layout.NN})
+_ATOMIC = (*FLOATS, DType.BF16, DType.INT8, DType.INT16, DType.INT32)
+# What the FIX pipe can turn an accumulator into, without and with `scale`.
+_PLAIN = {DType.FP32: (*FLOATS, DType.BF16), DType.INT32: (DType.INT32,)}
+_SCALED = {
+    DType.FP32: (DType.INT8, *FLOATS, DType.HF8, DType.FP8E4M3FN),
+    DType.INT32: (DType.INT8, DType.FP16),
+}
+
+
+def is_mx_scale(type_: TileType) -> bool:
+    return type_.layout in (Layout.ZZ, Layout.NN)
+
+
+def copy_operands(op: Op) -> tuple[TileType, TensorRef]:
+    """The tile and the tensor of a load or a store."""
+    if "src_tensor" in op.operands:
+        return tile_type(op, "dst_tile"), tensor_ref(op, "src_tensor")
+    return tile_type(op, "src_tile"), tensor_ref(op, "dst_tensor")
+
+
+def copy_axes(op: Op) -> tuple[int, int]:
+    """The tensor axes along a tile's rows and columns. The rows of a tensor of rank 1 have the axis -1."""
+    type_, tensor = copy_operands(op)
+    if op.options["order"] is not None:
+        rows, columns = op.options["order"]
+        return rows, columns
+    last = len(tensor.shape) - (2 if is_mx_scale(type_) else 1)  # MX scales end in an axis of pairs
+    return last - 1, last
+
+
+def _check_offsets(op: Op, offsets: tuple[Scalar, ...], sizes: tuple[int | None, ...], what: str) -> None:
+    require(
+        op,
+        len(offsets) == len(sizes),
+        f"the {what} has {len(sizes)} axes, but there are {len(offsets)} offsets",
+    )
+    for axis, (offset, size) in enumerate(zip(map(constant, offsets), sizes, strict=True)):
+        if offset is not None and (offset < 0 or (size is not None and offset >= size)):
+            extent = "" if size is None else f", whose size is {size}"
+            message = f"{op.record.name}: offset {offset} is outside axis {axis} of the {what}{extent}"
+            raise BoundsError(
+                message, op.span, "offsets count elements from 0; only the _tile forms count tiles"
+            )
+
+
+def _check_order(op: Op) -> None:
+    order, rank = op.options["order"], len(copy_operands(op)[1].shape)
+    if order is not None:
+        legal = isinstance(order, tuple | list) and len(order) == 2 and order[0] != order[1]
+        legal = legal and all(type(axis) is int and 0 <= axis < rank for axis in order)
+        require(op, legal, f"`order` must name two different axes of a tensor of rank {rank}, not {order!r}")
+
+
+def _check_copy(op: Op) -> None:
+    _check_order(op)
+    tensor = copy_operands(op)[1]
+    require(op, tensor.dtype in STORABLE, f"cannot copy a tensor of {tensor.dtype.name}")
+    _check_offsets(op, scalar_list(op, "offsets"), tuple(map(constant, tensor.shape)), "tensor")
+
+
+def _check_same_size(op: Op) -> None:
+    type_, tensor = copy_operands(op)
+    message = f"does not convert, but the tile is {type_.dtype.name} and the tensor is {tensor.dtype.name}"
+    require(op, type_.dtype.bits == tensor.dtype.bits, message, "copy in the tensor's dtype, and use pl.cast")
+
+
+def _check_load(op: Op) -> None:
+    _check_copy(op)
+    _check_same_size(op)
+    type_, tensor = copy_operands(op)
+    if is_mx_scale(type_):
+        legal = len(tensor.shape) >= 3 and constant(tensor.shape[-1]) == 2
+        require(op, legal, "a tensor of MX scales has at least 3 axes, and the last has size 2")
+        require(op, len(tensor.shape) - 1 not in copy_axes(op), "`order` cannot name the axis of scale pairs")
+
+
+def _check_scale_tile(op: Op, scale: TileType) -> None:
+    require(
+        op,
+        scale.space is Space.Scaling,
+        f"a scale tile belongs in MemorySpace.Scaling, not {scale.space.name}",
+    )
+    rows, columns = scale.shape
+    require(
+        op,
+        rows == 1,
+        f"a scale tile has shape [1, N], one value per column (row == 1), not {[rows, columns]}",
+    )
+    require(op, columns % 16 == 0, f"a scale tile's width is a multiple of 16, not {columns}")
+    packing = "pack the factors with torch_npu.npu_trans_quant_param"
+    require(op, scale.dtype is not DType.FP32, f"scale tile dtype FP32 is not supported: {packing}")
+    require(op, scale.dtype in INT64S, f"scale tile dtype must be INT64, not {scale.dtype.name}", packing)
+
+
+def _check_fixpipe(op: Op, target: DType) -> None:
+    """The rules for what happens to an accumulator on its way out."""
+    source, scale = tile_type(op, "src_tile"), op.operands.get("scale")
+    if source.space is not Space.Acc:
+        used = [name for name in ("relu_pre_mode", "phase", "acc_to_vec_mode") if op.options.get(name)]
+        used += [] if scale is None else ["scale"]
+        require(op, not used, f"{' and '.join(used)} can only be used when the source is an Acc tile")
+        return
+    hint = "load the factors, and move them to a [1, N] tile in MemorySpace.Scaling"
+    require(
+        op,
+        not isinstance(scale, TensorRef),
+        "scale Tensor is not supported for per-channel quantization",
+        hint,
+    )
+    if isinstance(scale, TileRef):
+        _check_scale_tile(op, scale.type)
+    elif isinstance(scale, Scalar):
+        kind = scale.dtype.name.lower()
+        legal = scale.dtype in (DType.FP32, DType.INT32, *INT64S)
+        require(op, legal, f"scale runtime scalar dtype {kind} is not supported", "pass it as pl.DT_FP32")
+    allowed = (_PLAIN if scale is None else _SCALED).get(source.dtype, ())
+    how = "without" if scale is None else "with"
+    message = f"{how} `scale`, {source.dtype.name} cannot leave the accumulator as {target.name}"
+    require(op, target in allowed, message, f"use one of {names(allowed)}")
+
+
+def _check_store(op: Op) -> None:
+    _check_copy(op)
+    type_, tensor = copy_operands(op)
+    rows, columns = copy_axes(op)
+    require(op, rows < columns, "order must be ascending: a store cannot transpose", "use pl.transpose first")
+    _check_fixpipe(op, tensor.dtype)
+    if type_.space is Space.Vec:
+        _check_same_size(op)
+    if isinstance(op.operands.get("scale"), TileRef):
+        require(
+            op, not op.options["relu_pre_mode"], "a scale tile cannot be used together with relu_pre_mode"
+        )
+        require(op, not op.options["phase"], "a scale tile cannot be combined with phase")
+    if op.options["atomic"] is AtomicType.AtomicAdd:
+        require(op, tensor.dtype in _ATOMIC, f"an atomic add takes {names(_ATOMIC)}, not {tensor.dtype.name}")
+
+
+def _in_tiles(record: OpRecord) -> OpRecord:
+    """The form of `load` or `store` whose offsets count whole tiles."""
+
+    def expand(op: Op) -> tuple[Op, ...]:
+        _check_order(op)
+        steps = dict(zip(sorted(copy_axes(op)), copy_operands(op)[0].shape, strict=True))
+        offsets = tuple(
+            _times(offset, steps[axis]) if axis in steps else offset
+            for axis, offset in enumerate(scalar_list(op, "tile_offsets"))
+        )
+        operands = {name: value for name, value in op.operands.items() if name != "tile_offsets"}
+        return (Op(record, {**operands, "offsets": offsets}, op.options, op.span),)
+
+    params = tuple(scalars("tile_offsets") if param.name == "offsets" else param for param in record.params)
+    summary = f"`{record.name}`, with the offsets along the tile's two axes counted in whole tiles."
+    assert record.pipe
+    return composed(f"{record.name}_tile", summary, params, expand, pipe=record.pipe, dtypes=record.dtypes)
+
+
+def _times(value: Scalar, factor: int) -> Scalar:
+    if isinstance(value, Const):
+        return Const(int(value.value) * factor, DType.INT64)
+    if value.dtype is not DType.INT64:
+        value = Apply("cast", (value,), DType.INT64)
+    return Apply("*", (value, Const(factor, DType.INT64)), DType.INT64)
+
+
+def _path(op: Op) -> tuple[Space, Space]:
+    return tile_type(op, "src_tile").space, tile_type(op, "dst_tile").space
+
+
+def lands_transposed(dst: TileType, src: TileType) -> bool:
+    """Whether the bytes of `src`, copied unchanged, read as its transpose in `dst`."""
+    return {dst.layout, src.layout} in _TRANSPOSES
+
+
+def _move_as_insert(op: Op) -> tuple[Op, ...] | None:
+    """A move into a part of a larger tile, or from UB into an L1 tile of the turned layout, is an insert."""
+    dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
+    if src.space is not Space.Vec or dst.space not in (Space.Vec, Space.Mat):
+        return None
+    turned = lands_transposed(dst, src)
+    rows, columns = dst.shape[::-1] if turned else dst.shape
+    if (rows, columns) == src.shape:
+        inserts = turned and dst.space is Space.Mat
+    else:
+        inserts = "offset" in op.operands and rows >= src.shape[0] and columns >= src.shape[1]
+    offset = op.operands.get("offset", (Const(0, DType.INT64),) * 2)
+    return (call(INSERT, op, op.operands["dst_tile"], op.operands["src_tile"], offset),) if inserts else None
+
+
+def _check_move(op: Op) -> None:
+    dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
+    paths = ", ".join(f"{a.name} to {b.name}" for a, b in MOVE_PIPES)
+    message = f"the chip has no path from {src.space.name} to {dst.space.name}"
+    require(op, _path(op) in MOVE_PIPES, message, f"use one of: {paths}")
+    _check_fixpipe(op, dst.dtype)
+    if _move_as_insert(op):
+        check_parts(op)
+        return
+    mode, shapes = op.options["acc_to_vec_mode"], f"{list(src.shape)} to {list(dst.shape)}"
+    if "offset" in op.operands:
+        _check_offsets(op, scalar_list(op, "offset"), src.shape, "source tile")
+        fits = mode or (dst.shape[0] <= src.shape[0] and dst.shape[1] <= src.shape[1])
+        require(op, fits, f"with `offset` the destination is a part of the source, but this is {shapes}")
+    else:
+        fits = mode or dst.shape in (src.shape, src.shape[::-1])
+        require(op, fits, f"cannot move {shapes}", "give both tiles one shape, or pass an `offset`")
+    if mode in SPLITS:
+        require(op, "scale" not in op.operands, "`scale` only supports single-mode moves, not a split")
+        require(op, dst.dtype is src.dtype, "a split move cannot convert", "move as FP32, then pl.cast")
+        require(op, dst.layout is not Layout.DN, "a split move cannot write a DN tile")
+    if src.space is not Space.Acc and not (dst.space is Space.Bias and dst.dtype is DType.FP32):
+        require_one_dtype(op)
+    if dst.space in (Space.Left, Space.Right):
+        allowed = (*FLOATS, DType.BF16, *INT8S, *FP8S, DType.HF8, DType.FP4E2M1, DType.FP4E1M2)
+        require(
+            op, dst.dtype in allowed, f"{dst.space.name} tiles hold {names(allowed)}, not {dst.dtype.name}"
+        )
+
+
+def _check_insert(op: Op) -> None:
+    dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
+    require_one_dtype(op)
+    _check_offsets(
+        op, scalar_list(op, "offset"), dst.shape[:: -1 if lands_transposed(dst, src) else 1], "tile"
+    )
+
+
+_RELU = option("relu_pre_mode", ReluPreMode, default=None)
+_ORDER = option("order", default=None)
+_PHASE = option("phase", STPhase, default=None)
+# A tensor is let through so that the check can say what to do instead.
+_SCALE = Param("scale", (Kind.SCALAR, Kind.TILE, Kind.TENSOR), default=None, keyword_only=True)
+
+LOAD = OpRecord(
+    "load",
+    "Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes.",
+    "load",
+    (
+        output("dst_tile", Space.Vec, Space.Mat),
+        Param("src_tensor", (Kind.TENSOR,)),
+        scalars("offsets"),
+        _ORDER,
+    ),
+    Pipe.MTE2,
+    STORABLE,
+    check=_check_load,
+)
+STORE = OpRecord(
+    "store",
+    "Copy the valid region of a tile to a tensor. An accumulator may be scaled, rectified and narrowed.",
+    "store",
+    (
+        Param("dst_tensor", (Kind.TENSOR,), Access.WRITE),
+        tile("src_tile", Space.Vec, Space.Acc),
+        scalars("offsets"),
+        _RELU,
+        _SCALE,
+        _ORDER,
+        option("atomic", AtomicType, default=AtomicType.AtomicNone),
+        _PHASE,
+    ),
+    lambda op: Pipe.FIX if tile_type(op, "src_tile").space is Space.Acc else Pipe.MTE3,
+    STORABLE,
+    check=_check_store,
+)
+INSERT = OpRecord(
+    "insert",
+    "Copy the valid region of a UB tile into a larger tile, at `[row, column]`, without changing its layout.",
+    "insert",
+    (output("dst_tile", Space.Mat, Space.Vec), tile("src_tile"), scalars("offset")),
+    lambda op: MOVE_PIPES.get(_path(op), Pipe.MTE3),
+    STORABLE,
+    check=_check_insert,
+)
+MOVE = OpRecord(
+    "move",
+    "Copy one tile to another. `offset` picks a part of a larger source, or a place in a larger destination.",
+    "move",
+    (
+        replace(output("dst_tile"), spaces=()),
+        replace(tile("src_tile"), spaces=()),
+        scalars("offset", default=None),
+        option("acc_to_vec_mode", AccToVecMode, default=None),
+        _RELU,
+        _SCALE,
+        _PHASE,
+    ),
+    lambda op: MOVE_PIPES.get(_path(op), Pipe.V),
+    STORABLE,
+    check=_check_move,
+    expand=_move_as_insert,
+)
+RECORDS = (LOAD, _in_tiles(LOAD), STORE, _in_tiles(STORE), MOVE, INSERT)
