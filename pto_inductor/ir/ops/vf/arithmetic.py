@@ -1,0 +1,325 @@
+"""`vf` ops that compute each lane from the same lane of their sources, and the reductions.
+
+A `meaning` takes the sources in order, after the old destination in form `vf.accumulate`. Scalars arrive
+converted to the register's dtype. The target applies the mask.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pto_inductor.ir.nodes import Op, Register, RegisterKind
+from pto_inductor.ir.ops.record import Kind, OpRecord, Param
+from pto_inductor.ir.ops.vf.common import (
+    FLOATS,
+    INTEGERS,
+    MASK,
+    NUMBERS,
+    SIGNED,
+    WIDE_INTEGERS,
+    ZEROING,
+    ZEROING_OR_MERGING,
+    dtype_of,
+    is_mask,
+    is_vector,
+    like_source,
+    operand,
+    option,
+    record,
+    require,
+    same_types,
+    sources,
+    two_like_source,
+)
+from pto_inductor.ir.ops.vf.enums import MergeMode, VFRoundMode
+from pto_inductor.ir.types import DType
+
+UNARY = (operand("src"), MASK)
+BINARY = (operand("src0"), operand("src1"), MASK)
+WITH_SCALAR = (operand("src"), operand("scalar", Kind.SCALAR), MASK)
+EITHER = (Kind.REGISTER, Kind.MASK)
+PRECISION = option("precision")
+MULTIPLIABLE = (*WIDE_INTEGERS, *FLOATS, DType.BF16)
+WORDS = (DType.INT32, DType.UINT32)
+TRUNCATE_MODES = {
+    VFRoundMode.CAST_TRUNC: np.trunc,
+    VFRoundMode.CAST_RINT: np.rint,
+    VFRoundMode.CAST_FLOOR: np.floor,
+    VFRoundMode.CAST_CEIL: np.ceil,
+}
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _fused(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` with no rounding of the product."""
+    if a.dtype.kind in "iu":
+        return a * b + c
+    return (a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(a.dtype)
+
+
+def _scaled_log(base: int) -> Callable[[Any], Any]:
+    return lambda a: np.log(a) * a.dtype.type(1 / math.log(base))
+
+
+def _leaky(a: Any, slope: Any) -> Any:
+    return np.where(a >= 0, a, a * slope)
+
+
+def _lanewise(
+    name: str,
+    summary: str,
+    params: tuple[Param, ...],
+    dtypes: tuple[DType, ...],
+    meaning: Callable[..., Any],
+    cost: str,
+    form: str = "lanewise",
+    mode: Param = ZEROING,
+) -> OpRecord:
+    return record(
+        name,
+        summary,
+        form,
+        (*params, mode),
+        cost,
+        results=like_source,
+        dtypes=dtypes,
+        meaning=meaning,
+        check=same_types,
+    )
+
+
+def _bitwise(name: str, summary: str, names: tuple[str, ...], meaning: Callable[..., Any]) -> OpRecord:
+    params = (*(operand(source, *EITHER) for source in names), MASK)
+    return _lanewise(name, f"{summary} of vectors or of masks.", params, (), meaning, "logic", "bitwise")
+
+
+def _shift(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
+    def check(op: Op) -> None:
+        shift = op.operands["shift"]
+        require(not is_vector(shift) or dtype_of(shift) in SIGNED, op, "needs a signed shift register")
+        require(dtype_of(op.operands["src"]) is op.results[0].dtype, op, "keeps the dtype of its source")
+
+    params = (operand("src"), operand("shift", Kind.REGISTER, Kind.SCALAR), MASK, ZEROING)
+    return record(
+        name,
+        summary,
+        "lanewise",
+        params,
+        "logic",
+        results=like_source,
+        dtypes=INTEGERS,
+        meaning=meaning,
+        check=check,
+    )
+
+
+def _compare(name: str, symbol: str, meaning: Callable[..., Any]) -> OpRecord:
+    def results(op: Op) -> tuple[Register, ...]:
+        return (Register("", RegisterKind.MASK, op.options["cmp_dtype"] or dtype_of(op.operands["a"])),)
+
+    def check(op: Op) -> None:
+        a, b = sources(op)
+        require(is_mask(op.results[0]), op, "gives a mask, but its destination is a vector", "use a new name")
+        if is_vector(b) and not op.options["cmp_dtype"]:
+            require(dtype_of(a).bits == dtype_of(b).bits, op, "needs sources of one width, or `cmp_dtype=`")
+
+    params = (
+        operand("a"),
+        operand("b", Kind.REGISTER, Kind.SCALAR),
+        MASK,
+        option("cmp_dtype", choices=DType),
+    )
+    summary = f"The mask of the active lanes where `a {symbol} b`."
+    return record(
+        name,
+        summary,
+        "compare",
+        params,
+        "compare",
+        results=results,
+        dtypes=NUMBERS,
+        meaning=meaning,
+        check=check,
+    )
+
+
+def _with_carry(name: str, summary: str, carry: str, meaning: Callable[..., Any]) -> OpRecord:
+    def results(op: Op) -> tuple[Register, ...]:
+        return Register("", RegisterKind.MASK, DType.UINT32), *like_source(op)
+
+    params = (operand("src0"), operand("src1"), operand(carry, Kind.MASK), MASK, ZEROING)
+    return record(name, summary, "carry", params, "add", results=results, dtypes=WORDS, meaning=meaning)
+
+
+def _reduce(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
+    params = (
+        *UNARY,
+        option("datablock", False),
+        option("merge_mode", MergeMode.ZEROING, (MergeMode.ZEROING,)),
+    )
+    return record(
+        name,
+        f"{summary} With `datablock=True`, one result for each 32 bytes, in the first eight lanes.",
+        "reduce",
+        params,
+        "reduce_sum" if meaning is np.add else "reduce_max",
+        results=like_source,
+        dtypes=(*WIDE_INTEGERS, *FLOATS),
+        meaning=meaning,
+        check=same_types,
+    )
+
+
+def _check_select(op: Op) -> None:
+    widths = {None if is_mask(value) else dtype_of(value).bits for value in (*sources(op), *op.results)}
+    require(len(widths) == 1, op, "needs sources and a destination of one kind and width")
+
+
+RECORDS = (
+    _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, np.add, "add", mode=ZEROING_OR_MERGING),
+    _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, np.subtract, "add"),
+    _lanewise("mul", "`src0 * src1`.", BINARY, MULTIPLIABLE, np.multiply, "mul"),
+    _lanewise("div", "`src0 / src1`.", BINARY, (*INTEGERS, *FLOATS), _divide, "div"),
+    _lanewise("max", "The larger source.", BINARY, NUMBERS, np.maximum, "max", mode=ZEROING_OR_MERGING),
+    _lanewise("min", "The smaller source.", BINARY, NUMBERS, np.minimum, "max", mode=ZEROING_OR_MERGING),
+    _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, np.add, "add"),
+    _lanewise("subs", "`src - scalar`.", WITH_SCALAR, NUMBERS, np.subtract, "add"),
+    _lanewise("muls", "`src * scalar`.", WITH_SCALAR, (*INTEGERS, *FLOATS), np.multiply, "mul"),
+    _lanewise("maxs", "The larger of `src` and `scalar`.", WITH_SCALAR, NUMBERS, np.maximum, "max"),
+    _lanewise("mins", "The smaller of `src` and `scalar`.", WITH_SCALAR, NUMBERS, np.minimum, "max"),
+    _lanewise("abs", "The absolute value.", UNARY, (*SIGNED, *FLOATS), np.abs, "logic"),
+    _lanewise("neg", "`-src`.", UNARY, (*SIGNED, *FLOATS), np.negative, "mul"),
+    _lanewise(
+        "relu",
+        "`max(src, 0)`.",
+        UNARY,
+        (DType.INT32, DType.INT64, *FLOATS),
+        lambda a: np.maximum(a, 0),
+        "max",
+    ),
+    _lanewise(
+        "leaky_relu",
+        "`src`, times the scalar `alpha` where it is negative.",
+        (operand("src"), operand("alpha", Kind.SCALAR), MASK),
+        FLOATS,
+        _leaky,
+        "mul",
+    ),
+    _lanewise(
+        "prelu",
+        "`src`, times `slope` where it is negative.",
+        (operand("src"), operand("slope"), MASK),
+        FLOATS,
+        _leaky,
+        "mul",
+    ),
+    _lanewise("sqrt", "The square root.", (*UNARY, PRECISION), FLOATS, np.sqrt, "div"),
+    _lanewise("exp", "`e ** src`.", (*UNARY, PRECISION), FLOATS, np.exp, "exp"),
+    _lanewise("ln", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
+    _lanewise("log", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
+    _lanewise("log2", "`ln(src)` times `1 / ln(2)`.", UNARY, FLOATS, _scaled_log(2), "scaled_ln"),
+    _lanewise("log10", "`ln(src)` times `1 / ln(10)`.", UNARY, FLOATS, _scaled_log(10), "scaled_ln"),
+    _lanewise(
+        "abs_sub", "`abs(src0 - src1)`.", BINARY, (*FLOATS, DType.INT64), lambda a, b: np.abs(a - b), "add"
+    ),
+    _lanewise(
+        "truncate",
+        "Rounds to a whole number of the same dtype: toward zero, or as `round_mode` says.",
+        (*UNARY, option("round_mode", VFRoundMode.CAST_TRUNC, tuple(TRUNCATE_MODES))),
+        (*FLOATS, DType.BF16),
+        lambda a, round_mode: TRUNCATE_MODES[round_mode](a),
+        "add",
+        "truncate",
+    ),
+    _lanewise(
+        "axpy",
+        "`dst = src * scalar + dst`, rounded once.",
+        WITH_SCALAR,
+        (*FLOATS, DType.INT64, DType.UINT64),
+        lambda dst, a, b: _fused(a, b, dst),
+        "mul",
+        "accumulate",
+    ),
+    _lanewise(
+        "mul_add_dst",
+        "`dst = src0 * src1 + dst`, rounded once.",
+        BINARY,
+        MULTIPLIABLE,
+        lambda dst, a, b: _fused(a, b, dst),
+        "mul",
+        "accumulate",
+    ),
+    _lanewise(
+        "mul_dst_add",
+        "`dst = dst * src0 + src1`, rounded once.",
+        BINARY,
+        (*FLOATS, DType.BF16),
+        _fused,
+        "mul",
+        "accumulate",
+    ),
+    _bitwise("and_", "The bitwise and", ("src0", "src1"), np.bitwise_and),
+    _bitwise("or_", "The bitwise or", ("src0", "src1"), np.bitwise_or),
+    _bitwise("xor", "The bitwise exclusive or", ("src0", "src1"), np.bitwise_xor),
+    _bitwise("not_", "The complement", ("src",), np.invert),
+    _shift("shift_left", "`src << shift`.", np.left_shift),
+    _shift("shift_right", "`src >> shift`, keeping the sign of a signed dtype.", np.right_shift),
+    _compare("eq", "==", np.equal),
+    _compare("ne", "!=", np.not_equal),
+    _compare("lt", "<", np.less),
+    _compare("le", "<=", np.less_equal),
+    _compare("gt", ">", np.greater),
+    _compare("ge", ">=", np.greater_equal),
+    record(
+        "select",
+        "`src_true` in the active lanes and `src_false` in the others.",
+        "select",
+        (operand("src_true", *EITHER), operand("src_false", *EITHER), MASK, ZEROING_OR_MERGING),
+        "logic",
+        results=like_source,
+        dtypes=(DType.BOOL, *(dtype for dtype in NUMBERS if dtype.bits < 64)),
+        check=_check_select,
+    ),
+    record(
+        "mull",
+        "The low and the high word of `src0 * src1`.",
+        "mull",
+        (*BINARY, ZEROING),
+        "mul",
+        results=two_like_source,
+        dtypes=WORDS,
+        check=same_types,
+    ),
+    _with_carry(
+        "addc", "The carry and the sum of `src0 + src1 + carry_in`.", "carry_in", lambda a, b, c: a + b + c
+    ),
+    _with_carry(
+        "subc",
+        "The borrow and the difference of `src0 - src1 - borrow_in`.",
+        "borrow_in",
+        lambda a, b, c: a - b - c,
+    ),
+    _reduce("reduce_sum", "The pairwise sum of the active lanes, in lane 0.", np.add),
+    _reduce(
+        "reduce_max", "The largest active lane, in lane 0, and the bits of its index in lane 1.", np.maximum
+    ),
+    _reduce(
+        "reduce_min", "The smallest active lane, in lane 0, and the bits of its index in lane 1.", np.minimum
+    ),
+    _lanewise(
+        "pair_reduce_sum",
+        "The sums of neighbouring lanes, in the lower half.",
+        UNARY,
+        FLOATS,
+        np.add,
+        "add",
+        "pair_reduce",
+    ),
+)
