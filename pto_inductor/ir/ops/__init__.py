@@ -1,6 +1,6 @@
 """The op table: one record for each op of the language, by the name written after `pl.`."""
 
-from pto_inductor.ir.ops import compound, debug, elementwise, matmul, movement, reductions, system, tiles
+from pto_inductor.ir.ops import compound, debug, elementwise, matmul, movement, reductions, system, tiles, vf
 from pto_inductor.ir.ops.common import main_dtype, pipe_of, primitives
 from pto_inductor.ir.ops.record import OpRecord
 
@@ -13,6 +13,7 @@ FAMILIES: dict[str, tuple[OpRecord, ...]] = {
     "Compound": compound.RECORDS,
     "Synchronisation and control": system.RECORDS,
     "Debugging": debug.RECORDS,
+    "Vector functions": vf.RECORDS,
 }
 OPS: dict[str, OpRecord] = {record.name: record for family in FAMILIES.values() for record in family}
 
