@@ -13,6 +13,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("auto", "cpu", "sim", "npu"),
     "handoff": ("auto", "onchip", "workspace"),
     "vector": ("auto", "tile", "vf"),
+    "depth": (None, 1, 2),
+    "order": ("auto", "rows", "columns"),
     "chip": tuple(chip.CHIPS),
     "autotune": (False, True),
     "strict": (False, True),
@@ -32,6 +34,8 @@ class Options:
     preload: int | None = None
     vector: str = "auto"
     tile: tuple[tuple[str, int], ...] = ()  # the pinned axes, as pairs so that options can be hashed
+    depth: int | None = None
+    order: str = "auto"
     chip: str = chip.DEFAULT_CHIP
     autotune: bool = False
     strict: bool = False
@@ -64,10 +68,8 @@ def _parse_tile(tile: Any) -> tuple[tuple[str, int], ...]:
     if not isinstance(tile, Mapping) or not set(tile) <= set(TILE_AXES):
         raise OptionError(f"Option 'tile' cannot be {tile!r}. Give None, or a dict with any of {_listed(TILE_AXES)}.")
     for axis, size in tile.items():
-        if type(size) is not int or size <= 0 or size % chip.FRACTAL_ROWS:
-            raise OptionError(
-                f"Tile size {axis!r} cannot be {size!r}. Give a positive multiple of {chip.FRACTAL_ROWS}."
-            )
+        if type(size) is not int or size <= 0:
+            raise OptionError(f"Tile size {axis!r} cannot be {size!r}. Give a positive integer.")
     return tuple((axis, tile[axis]) for axis in TILE_AXES if axis in tile)
 
 

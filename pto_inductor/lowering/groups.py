@@ -59,7 +59,8 @@ class RowGroup:
 
 
 PRODUCT = Expr("product")
-LOGSUMEXP = Expr("logsumexp")
+ROW_MAX = Expr("row_max_of_scores")
+ROW_SUM = Expr("row_sum_of_weights")
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class AttentionGroup:
     `[columns, k]` and the value `[columns, width]`; the key is the transpose of the `matmul` node's second
     factor, as users hold it, and its `order` describes it as it is passed.
 
-    An output's value is `PRODUCT`, or `LOGSUMEXP` per row, which is -inf where every score is.
+    An output's value is `PRODUCT`, or per row `ROW_MAX` or `ROW_SUM`, the sum of `exp(scores - ROW_MAX)`.
+    Where every score is -inf, those two are -inf and 0.
     """
 
     name: str
@@ -84,4 +86,32 @@ class AttentionGroup:
     weight_scale: Expr | None = None  # multiplies the weights after they are normalised, as dropout does
 
 
-Group = RowGroup | AttentionGroup
+QUERY_GRADIENT = Expr("query_gradient")
+KEY_GRADIENT = Expr("key_gradient")
+VALUE_GRADIENT = Expr("value_gradient")
+
+
+@dataclass(frozen=True)
+class AttentionGradientGroup:
+    """The backward pass of an attention group, which recomputes the scores.
+
+    The first four operands are the query, the key, the value and the output's gradient `[rows, width]`.
+    `weights` and `gradient` are pointwise in `matmul(query, key)` and `matmul(output gradient, value)`.
+    The outputs have the whole batch shape, and are any of:
+
+        QUERY_GRADIENT = gradient @ key
+        KEY_GRADIENT = gradient.T @ query
+        VALUE_GRADIENT = weights.T @ output gradient
+    """
+
+    name: str
+    batch_rank: int
+    operands: tuple[Operand, ...]
+    scalars: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    scores: Expr  # only to skip tiles: one where it is all -inf adds nothing
+    weights: Expr | None
+    gradient: Expr | None
+
+
+Group = RowGroup | AttentionGroup | AttentionGradientGroup
