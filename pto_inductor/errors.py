@@ -57,3 +57,23 @@ class DeadlockError(KernelError):
 
 class UninitializedError(KernelError):
     """Bytes that nothing wrote reach a stored result."""
+
+
+class LaunchError(KernelError, TypeError, ValueError):
+    """A launch's arguments, block count or keys do not match the kernel. Scripts may catch either built-in."""
+
+
+class LimitError(KernelError):
+    """A kernel is too long, or too deeply nested, to compile."""
+
+
+class DeviceError(KernelError):
+    """The `npu` target lacks a device or the vendor's software, or the vendor's compiler failed."""
+
+
+class PitchError(BoundsError):
+    """A fractal tile is read with another distance between its column blocks than it was written with."""
+
+
+class KernelWarning(UserWarning):
+    """A kernel breaks a rule that the chip may not enforce."""

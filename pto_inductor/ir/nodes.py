@@ -59,6 +59,7 @@ class Apply:
 
     `op` is one of `+ - * / // % & | ^ << >> == != < <= > >= and or min max`, `neg ~ not`, `cast`,
     `select` (condition, then, else), or `block_idx block_num subblock_idx subblock_num` with no operands.
+    As in C, `select`, `and` and `or` evaluate only the operands that they need.
     """
 
     op: str
@@ -100,6 +101,7 @@ class Slot:
     address: int
     mutex_ids: tuple[int, ...]
     span: Span
+    base: Slot | None = None  # for a view, `tile[a:b, c:d]`, the declared slot whose bytes it sees
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +217,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Stage:
-    """An inlined `@pl.pipeline.stage` call. `inputs` hold all that the body reads of the caller's scalars."""
+    """An inlined `@pl.pipeline.stage` call. `inputs` hold its arguments that can change between tasks."""
 
     name: str
     inputs: tuple[tuple[Var, Scalar], ...]  # assigned before the body, and saved for a delayed stage
@@ -231,10 +233,21 @@ class VectorFunction:
     body: Body
     span: Span
     locks: tuple[TileRef, ...] = ()
+    threads: tuple[int, int, int] | None = None  # set for `pl.simt.launch`: each thread runs the body
+    tiles: tuple[TileRef, ...] = ()  # the call's tile arguments
 
 
 Statement = Assign | Op | If | For | While | Jump | Section | Stage | VectorFunction
 Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tiling-data parameter: the name of its class, and the kernel parameter that holds each field."""
+
+    name: str
+    class_name: str
+    fields: tuple[tuple[str, Var | Array], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,8 +260,11 @@ class Kernel:
     body: Body
     span: Span
     auto_mutex: bool = True
-    preload: int | None = None  # None: no auto pipeline. 0: events only, with the stages in program order
+    # One for each pipelined loop, or one for all. (): no auto pipeline. 0: events only, in program order.
+    preloads: tuple[int, ...] = ()
     sides: frozenset[Side] = field(default_factory=frozenset)  # the kinds of section that it has
+    signature: tuple[Pointer | TensorRef | Var | Tiling, ...] = ()  # the parameters as they were declared
+    null_flags: tuple[tuple[Var, Pointer], ...] = ()  # the last of `params`: whether each pointer is None
 
 
 def children(statement: Statement) -> tuple[Body, ...]:

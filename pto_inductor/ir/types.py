@@ -113,3 +113,22 @@ class TileType:
     @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.bits // 8
+
+
+PUBLIC_NAMES: dict[type, str] = {
+    Space: "MemorySpace",
+    Pipe: "PipeType",
+    Pad: "TilePad",
+    Layout: "TensorLayout",
+}
+
+
+def spell(value: object) -> str:
+    """A compile-time value as a kernel writes it."""
+    if isinstance(value, DType):
+        return f"pl.{value!r}"
+    if isinstance(value, Layout):
+        return f"pl.{value.name}"
+    if isinstance(value, Enum):
+        return f"pl.{PUBLIC_NAMES.get(type(value), type(value).__name__)}.{value.name}"
+    return f"[{', '.join(map(spell, value))}]" if isinstance(value, tuple) else repr(value)

@@ -36,6 +36,11 @@ class Settings:
 _chosen: ContextVar[Settings | None] = ContextVar("pto_inductor.settings", default=None)
 
 
+def chosen() -> Settings | None:
+    """The settings of the innermost `target` block."""
+    return _chosen.get()
+
+
 def current() -> Settings:
     """The settings of the innermost `target` block, else those that `PTO_TARGET` asks for."""
     return _chosen.get() or Settings(os.environ.get("PTO_TARGET") or "auto")

@@ -1,0 +1,147 @@
+"""The `pto` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from pto_inductor import cache
+from pto_inductor.errors import KernelError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    return options.command(options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pto", description="Run and inspect PyPTO Pro kernels without a device."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="run a script written for the vendor's pypto_pro and torch_npu")
+    run.add_argument("--target", choices=("sim", "cpu"), help="where its kernels run (default: sim)")
+    run.add_argument(
+        "--no-check", action="store_true", help="on sim, do not look for races or unwritten data"
+    )
+    run.add_argument("--report", action="store_true", help="print each kernel's launches and modelled time")
+    run.add_argument("--trace", metavar="F", help="save the modelled timeline for Perfetto")
+    run.add_argument("--plot", metavar="F", help="save the modelled timeline as a picture")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    run.set_defaults(command=_run, fail=run.error)
+
+    commands.add_parser("info", help="show which targets work here, and why not").set_defaults(command=_info)
+
+    actions = commands.add_parser("cache", help="manage compiled kernels and tuning records").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    actions.add_parser("list", help="list the entries").set_defaults(command=_list_cache)
+    clear = actions.add_parser("clear", help="delete compiled kernels")
+    clear.add_argument("--records", action="store_true", help="delete the tuning records too")
+    clear.set_defaults(command=_clear_cache)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    from pto_inductor import compat, report
+    from pto_inductor.targets import settings as target_settings
+
+    command = (options.module or []) + options.script
+    if not command:
+        options.fail("give a SCRIPT, or -m MODULE")
+    if not options.module and not os.path.exists(command[0]):
+        options.fail(f"cannot open {command[0]}: no such file")
+    target = options.target or ("cpu" if os.environ.get("PTO_TARGET") == "cpu" else "sim")
+    if target != "sim" and (options.trace or options.plot):
+        options.fail("--trace and --plot show modelled time, so they need --target sim")
+    settings = target_settings.Settings(target, check=not options.no_check)
+    wants_report = options.report or options.trace or options.plot
+    with (
+        compat.stand_ins(settings),
+        target_settings.use(settings),
+        report.explain() if wants_report else contextlib.nullcontext(report.Report()) as launches,
+    ):
+        status = _execute(command, as_module=bool(options.module))
+    if options.report:
+        print(launches, file=sys.stderr)
+    try:
+        if options.trace:
+            launches.save_trace(options.trace)
+        if options.plot:
+            launches.save_plot(options.plot)
+    except (KernelError, OSError, ImportError) as error:
+        print(f"pto run: {error}", file=sys.stderr)
+        return status or 1
+    return status
+
+
+def _execute(command: list[str], *, as_module: bool) -> int:
+    """Runs a script as `python` would, and returns its exit status."""
+    saved = sys.argv, sys.path
+    sys.argv = command
+    sys.path = [os.getcwd() if as_module else str(Path(command[0]).resolve().parent), *sys.path]
+    try:
+        if as_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        return request.code if isinstance(request.code, int) else int(request.code is not None)
+    except KeyboardInterrupt:
+        print("pto run: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        _print_error(error)
+        return 1
+    finally:
+        sys.argv, sys.path = saved
+    return 0
+
+
+def _print_error(error: Exception) -> None:
+    """A traceback of the user's frames. Ours stay only for an error that we did not raise on purpose."""
+    described = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parent) + os.sep
+    frames = [
+        frame
+        for frame in described.stack
+        if frame.filename not in (__file__, "<frozen runpy>", runpy.__file__)
+    ]
+    if isinstance(error, KernelError):
+        frames = [frame for frame in frames if not frame.filename.startswith(ours)]
+    described.stack = traceback.StackSummary.from_list(frames)
+    print("".join(described.format()), end="", file=sys.stderr)
+
+
+def _info(options: argparse.Namespace) -> int:
+    return 0
+
+
+def _list_cache(options: argparse.Namespace) -> int:
+    entries = cache.entries()
+    for entry in entries:
+        print(f"{entry.kind:<10} {entry.bytes:>12,}  {entry.path.name}")
+    print(f"{len(entries)} entries, {sum(entry.bytes for entry in entries):,} bytes, in {cache.root()}")
+    return 0
+
+
+def _clear_cache(options: argparse.Namespace) -> int:
+    deleted = cache.clear(records=options.records)
+    print(
+        f"Deleted {len(deleted)} entries, {sum(entry.bytes for entry in deleted):,} bytes, from {cache.root()}"
+    )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""Stand-ins for the vendor's packages and device, so that its scripts run unchanged under `pto run`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pto_inductor.compat import device, npu_modules
+from pto_inductor.language.dispatch import Home
+from pto_inductor.language.modules import package_tree, vendor_modules
+from pto_inductor.targets import settings as target_settings
+from pto_inductor.targets.settings import Settings
+
+_VENDOR_PACKAGES = ("pypto", "pypto_pro", "torch_npu")
+
+
+@contextlib.contextmanager
+def stand_ins(settings: Settings) -> Iterator[None]:
+    """Inside the block, the vendor's imports give our modules, and "npu" tensors live on the CPU."""
+
+    def on_device() -> Settings:
+        """What plays the device: `settings`, unless a `target` block asks for `cpu` or `sim`."""
+        asked = target_settings.chosen()
+        return (
+            replace(settings, target=asked.target) if asked and asked.target in ("cpu", "sim") else settings
+        )
+
+    modules = vendor_modules(Home(on_device)) | package_tree(npu_modules.contents(settings))
+    hidden = {
+        name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in _VENDOR_PACKAGES
+    }
+    sys.modules.update(modules)
+    try:
+        with device.mapped_to_cpu(modules["torch_npu.npu"]):
+            yield
+    finally:
+        for name in modules:
+            sys.modules.pop(name, None)
+        sys.modules.update(hidden)

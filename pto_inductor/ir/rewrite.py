@@ -1,0 +1,111 @@
+"""Helpers that the passes share for reading and rebuilding a kernel's body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from pto_inductor.ir import nodes
+from pto_inductor.ir.nodes import Address, Array, Assign, Body, Op, Scalar, Statement, TensorRef, TileRef, Var
+from pto_inductor.ir.scalars import reads
+from pto_inductor.ir.types import Side
+
+
+def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
+    """`body` with each statement replaced by what `change` gives for it, innermost first."""
+    rebuilt: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, nodes.If):
+            then, otherwise = rewrite(statement.then, change), rewrite(statement.otherwise, change)
+            statement = replace(statement, then=then, otherwise=otherwise)
+        elif not isinstance(statement, Assign | Op | nodes.Jump):
+            statement = replace(statement, body=rewrite(statement.body, change))
+        rebuilt += change(statement)
+    return tuple(rebuilt)
+
+
+def walk_sides(body: Body, side: Side | None = None) -> Iterator[tuple[Statement, Side | None]]:
+    """Every statement, with the side of the section that holds it."""
+    for statement in body:
+        yield statement, side
+        for child in nodes.children(statement):
+            yield from walk_sides(child, statement.side if isinstance(statement, nodes.Section) else side)
+
+
+def tiles_of(op: Op) -> Iterator[tuple[str, TileRef]]:
+    """The tiles that `op` names, each with its parameter."""
+    for name, operand in op.operands.items():
+        for item in operand if isinstance(operand, tuple) else (operand,):
+            if isinstance(item, TileRef | Address):
+                yield name, item.tile if isinstance(item, Address) else item
+
+
+def possible_slots(tile: TileRef) -> tuple[nodes.Slot, ...]:
+    return (tile.slots[int(tile.index.value)],) if isinstance(tile.index, nodes.Const) else tile.slots
+
+
+def scalars_in(operand: object) -> Iterator[Scalar]:
+    if isinstance(operand, Scalar):
+        yield operand
+    elif isinstance(operand, tuple):
+        for item in operand:
+            yield from scalars_in(item)
+    elif isinstance(operand, TileRef):
+        yield from scalars_in((operand.index, operand.byte_offset))
+    elif isinstance(operand, Address):
+        yield from scalars_in((operand.tile, operand.offset))
+    elif isinstance(operand, TensorRef):
+        yield from scalars_in((operand.byte_offset, operand.shape, operand.strides))
+
+
+def variables_read(statement: Statement) -> Iterator[Var | Array]:
+    """What `statement` itself reads, leaving out the statements inside it."""
+    operands: object = ()
+    if isinstance(statement, Assign):
+        target = statement.target
+        operands = statement.value, target.index if isinstance(target, nodes.Element) else None
+    elif isinstance(statement, Op):
+        operands = (*statement.operands.values(), *statement.locks)
+    elif isinstance(statement, nodes.If | nodes.While):
+        operands = statement.condition
+    elif isinstance(statement, nodes.For):
+        operands = statement.start, statement.stop, statement.step
+    elif isinstance(statement, nodes.Stage):
+        operands = tuple(value for _, value in statement.inputs)
+    elif isinstance(statement, nodes.VectorFunction):
+        operands = statement.tiles
+    for scalar in scalars_in(operands):
+        yield from reads(scalar)
+
+
+def prune(body: Body) -> Body:
+    """`body` without the assignments on which no op and no branch depends."""
+    sources: dict[Var | Array, list[Var | Array]] = {}
+    pending: list[Var | Array] = []
+    for statement in nodes.walk(body):
+        if isinstance(statement, Assign):
+            sources.setdefault(written(statement), []).extend(variables_read(statement))
+        elif isinstance(statement, nodes.Stage):
+            for variable, value in statement.inputs:
+                sources.setdefault(variable, []).extend(reads(value))
+        else:
+            pending += variables_read(statement)
+    live = set()
+    while pending:
+        needed = pending.pop()
+        if needed not in live:
+            live.add(needed)
+            pending += sources.get(needed, ())
+
+    def keep_live(statement: Statement) -> Body:
+        if isinstance(statement, nodes.Stage):
+            return (replace(statement, inputs=tuple(pair for pair in statement.inputs if pair[0] in live)),)
+        if isinstance(statement, nodes.If | nodes.Section) and not any(nodes.children(statement)):
+            return ()
+        return () if isinstance(statement, Assign) and written(statement) not in live else (statement,)
+
+    return rewrite(body, keep_live)
+
+
+def written(assign: Assign) -> Var | Array:
+    return assign.target.array if isinstance(assign.target, nodes.Element) else assign.target

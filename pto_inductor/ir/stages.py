@@ -1,0 +1,222 @@
+"""Finds the auto pipeline's loops, checks its restrictions, and plans each stage's delay and events."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pto_inductor import chip
+from pto_inductor.errors import KernelError, Span
+from pto_inductor.ir.nodes import Body, For, Kernel, Op, Section, Stage, Statement, TileGroup, walk
+from pto_inductor.ir.ops import pipe_of
+from pto_inductor.ir.ops.record import Access
+from pto_inductor.ir.rewrite import tiles_of
+from pto_inductor.ir.types import Pipe, Side, Space
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One stage of a pipelined loop."""
+
+    section: Section
+    call: Stage
+    position: int
+    delay: int  # in beat `t` it runs task `t - delay`
+
+    @property
+    def side(self) -> Side:
+        return self.section.side
+
+
+@dataclass(frozen=True)
+class Use:
+    step: Step
+    pipes: tuple[Pipe, ...]  # in the order of their last use
+
+
+@dataclass(frozen=True)
+class Event:
+    """After task `t`, `setter` signals `ids[t % len(ids)]`. Before task `t + lead`, `waiter` waits for that."""
+
+    ids: tuple[int, ...]
+    setter: Step
+    set_pipe: Pipe
+    waiter: Step
+    wait_pipe: Pipe
+    lead: int
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    outermost: For  # tasks are numbered across all of this loop's iterations
+    loop: For
+    steps: tuple[Step, ...]
+    events: tuple[Event, ...]
+
+
+def find_pipelines(kernel: Kernel) -> list[Pipeline]:
+    found = [(outermost, loop) for outermost in kernel.body for loop in _stage_loops(outermost)]
+    if not found:
+        hint = "mark the loop's functions with @pl.pipeline.stage, or drop `pipeline=`"
+        raise KernelError("the kernel has a PipelineConfig, but calls no stage", kernel.span, hint)
+    if len(kernel.preloads) not in (1, len(found)):
+        message = f"`preload` has {len(kernel.preloads)} values for {len(found)} pipelined loop(s)"
+        raise KernelError(message, kernel.span)
+    pipelines: list[Pipeline] = []
+    for (outermost, loop), preload in zip(found, itertools.cycle(kernel.preloads), strict=False):
+        assert isinstance(outermost, For)
+        if pipelines and pipelines[-1].outermost is outermost:
+            raise KernelError("two pipelined loops cannot share an outer loop", loop.span)
+        steps = _steps(loop, preload)
+        pipelines.append(Pipeline(outermost, loop, steps, tuple(_events(kernel.groups, steps))))
+    return pipelines
+
+
+def _calls(body: Body) -> list[Stage]:
+    return [statement for statement in walk(body) if isinstance(statement, Stage)]
+
+
+def _stage_loops(statement: Statement) -> Iterator[For]:
+    if not isinstance(statement, For):
+        for call in _calls((statement,)):
+            message = f"the stage `{call.name}` must be called in a section directly inside a pl.range loop"
+            raise KernelError(message, call.span, "put run-time conditions inside the stage")
+    elif any(isinstance(inner, Section) and _calls((inner,)) for inner in statement.body):
+        yield statement
+    else:
+        for inner in statement.body:
+            yield from _stage_loops(inner)
+
+
+def _steps(loop: For, preload: int) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    for statement in loop.body:
+        calls = _calls((statement,))
+        if not calls and not isinstance(statement, Section):
+            continue
+        if (
+            not isinstance(statement, Section)
+            or len(calls) != 1
+            or not any(calls[0] is s for s in statement.body)
+        ):
+            message = "in a pipelined loop each section calls exactly one stage, under no run-time condition"
+            raise KernelError(message, statement.span, "move the other work into a stage")
+        if steps and steps[-1].side is statement.side:
+            message = (
+                f"`{steps[-1].call.name}` and `{calls[0].name}` are both on the {statement.side.value} core"
+            )
+            raise KernelError(message, calls[0].span, "merge them: cube and vector stages must alternate")
+        position = len(steps)
+        steps.append(
+            Step(statement, calls[0], position, position // 2 * preload + position % 2 if preload else 0)
+        )
+    return tuple(steps)
+
+
+def _uses(group: TileGroup, steps: Sequence[Step]) -> list[Use]:
+    uses = []
+    for step in steps:
+        pipes: list[Pipe] = []
+        for op in walk(step.call.body):
+            if isinstance(op, Op) and (pipe := pipe_of(op)):
+                touched = {param.name for param in op.record.params if param.access is not Access.NONE}
+                slots = (slot for name, tile in tiles_of(op) if name in touched for slot in tile.slots)
+                if any((slot.base or slot) in group.slots for slot in slots):
+                    pipes = [*(each for each in pipes if each is not pipe), pipe]
+        if pipes:
+            uses.append(Use(step, tuple(pipes)))
+    return uses
+
+
+def _events(groups: Sequence[TileGroup], steps: Sequence[Step]) -> Iterator[Event]:
+    uses = {group: _uses(group, steps) for group in groups if group.slots[0].base is None}
+    shared = [group for group in uses if (group.fwd_ids or group.bwd_ids) and uses[group]]
+    for group in shared:
+        _check_shared(group, uses[group])
+        producer, consumer = uses[group]
+        if group.fwd_ids:
+            for pipe in consumer.pipes:
+                yield Event(group.fwd_ids, producer.step, producer.pipes[-1], consumer.step, pipe, 0)
+        if group.bwd_ids:
+            for freed, needed in itertools.product(consumer.pipes, producer.pipes):
+                yield Event(group.bwd_ids, consumer.step, freed, producer.step, needed, len(group.slots))
+    taken = {each for group in shared for each in group.fwd_ids + group.bwd_ids}
+    spare = [each for each in range(chip.CROSS_CORE_IDS) if each not in taken]
+    for first, second in _overlaps(shared, [group for group in uses if uses[group]]):
+        for old, new in ((first, second), (second, first)):
+            yield from _reuse_events(old, uses[old], new, uses[new][0], spare)
+
+
+def _span(group: TileGroup) -> Span:
+    return group.slots[0].span
+
+
+def _check_shared(group: TileGroup, uses: Sequence[Use]) -> None:
+    name, count = group.name, len(group.slots)
+    if group.slots[0].type.space not in (Space.Vec, Space.Mat):
+        message = f"stages hand over tiles only in UB or L1, and `{name}` is in neither"
+        raise KernelError(message, _span(group), "move an accumulator to UB first")
+    for ids in (group.fwd_ids, group.bwd_ids):
+        if len(ids) not in (0, 1, count):
+            message = f"`{name}` has {count} tiles and {len(ids)} event ids in one direction"
+            raise KernelError(message, _span(group), "give one id for each tile, or one for all")
+    if len(uses) != 2 or uses[0].step.side is uses[1].step.side:
+        users = ", ".join(f"`{use.step.call.name}`" for use in uses)
+        message = f"`{name}` must be used by one cube stage and one vector stage, but is used by {users}"
+        raise KernelError(message, _span(group), "declare a group for each handoff")
+    needed = uses[1].step.delay - uses[0].step.delay + 1
+    if count < needed:
+        message = (
+            f"`{name}` has {count} tile(s), but its writer runs {needed - 1} task(s) ahead of its reader"
+        )
+        raise KernelError(message, _span(group), f"give it {needed} tiles, or lower `preload`")
+
+
+def _overlaps(
+    shared: Sequence[TileGroup], used: Sequence[TileGroup]
+) -> Iterator[tuple[TileGroup, TileGroup]]:
+    for index, group in enumerate(shared):
+        others = [other for other in used if other is not group and _overlap(group, other)]
+        if len(others) > 1:
+            raise KernelError(
+                f"`{group.name}` overlaps more than one other group of the pipeline", _span(group)
+            )
+        for other in others:
+            if [slot.mutex_ids for slot in group.slots] != [slot.mutex_ids for slot in other.slots]:
+                message = (
+                    f"`{group.name}` and `{other.name}` overlap, so they need the same slots and mutex ids"
+                )
+                raise KernelError(message, _span(other))
+            if other not in shared[:index]:
+                yield group, other
+
+
+def _overlap(left: TileGroup, right: TileGroup) -> bool:
+    return left.slots[0].type.space is right.slots[0].type.space and any(
+        a.address < b.address + b.type.bytes and b.address < a.address + a.type.bytes
+        for a, b in itertools.product(left.slots, right.slots)
+    )
+
+
+def _reuse_events(
+    old: TileGroup, old_uses: Sequence[Use], new: TileGroup, writer: Use, spare: list[int]
+) -> Iterator[Event]:
+    """Before a slot of `new` is written, the other core must have finished with the `old` data there."""
+    count, first, last = len(new.slots), old_uses[0].step, old_uses[-1]
+    written = writer.step.delay, writer.step.position
+    # The tasks that share a slot differ by multiples of `count`. Find the last one that wrote `old` earlier.
+    lead = count * ((first.delay - written[0] + (first.position >= written[1]) + count - 1) // count)
+    if lead < 0 or (last.step.delay - lead, last.step.position) > written:
+        message = f"`{new.name}` would overwrite `{old.name}` before `{last.step.call.name}` has read it"
+        raise KernelError(
+            message, _span(new), "give them separate addresses or more tiles, or lower `preload`"
+        )
+    if last.step.side is writer.step.side:
+        return  # their shared mutexes order them
+    for freed, needed in itertools.product(last.pipes, writer.pipes):
+        if not spare:
+            raise KernelError(
+                f"no event id is left to guard the overlap of `{old.name}` and `{new.name}`", _span(new)
+            )
+        yield Event((spare.pop(0),), last.step, freed, writer.step, needed, lead)

@@ -1,0 +1,35 @@
+"""Every name of `pl`, apart from `jit`."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+from pto_inductor.ir.ops import enums
+from pto_inductor.ir.ops.vf import enums as vf_enums
+from pto_inductor.ir.types import PUBLIC_NAMES, DType, Layout
+from pto_inductor.language import annotations, decorators, namespaces
+from pto_inductor.language.tile_type import TileType
+
+ENUMS: dict[str, type] = {name: enum for enum, name in PUBLIC_NAMES.items()} | {
+    name: enum
+    for module in (enums, vf_enums)
+    for name, enum in vars(module).items()
+    if isinstance(enum, type) and issubclass(enum, Enum) and enum is not Enum
+}
+
+NAMES: dict[str, Any] = {
+    **{repr(dtype): dtype for dtype in DType},
+    **{layout.name: layout for layout in Layout},
+    **{size.name: size for size in annotations.Size},
+    **ENUMS,
+    **{
+        cls.__name__: cls
+        for cls in (annotations.Tensor, annotations.Ptr, annotations.Tile, annotations.Scalar)
+    },
+    "TileType": TileType,
+    "vector_function": decorators.vector_function,
+    "inline": decorators.inline,
+    **{name: getattr(namespaces, name) for name in ("Vf", "system", "simt", "mutex", "pipeline")},
+    **namespaces.members(""),
+}

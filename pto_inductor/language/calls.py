@@ -1,0 +1,203 @@
+"""Turns a call of an op into an `Op`, guided only by the op's record."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from pto_inductor.errors import KernelError
+from pto_inductor.ir import scalars
+from pto_inductor.ir.nodes import (
+    Address,
+    Const,
+    Op,
+    Operand,
+    Register,
+    RegisterKind,
+    Scalar,
+    TensorRef,
+    TileRef,
+)
+from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
+from pto_inductor.ir.types import DType, spell
+from pto_inductor.language import values
+from pto_inductor.language.builder import Builder, Region
+from pto_inductor.language.values import Group, Ptr, Row, Struct, StructItem, Value, describe
+
+
+class KernelOnly:
+    """A function of `pl` that means something only to the parser."""
+
+    def __init__(self, name: str, doc: str | None, signature: inspect.Signature) -> None:
+        self.spelling = name if name.startswith("vf.") else f"pl.{name}"
+        self.__name__ = name.rpartition(".")[2]
+        self.__doc__ = doc
+        self.__signature__ = signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise KernelError(
+            f"{self.spelling} can only be used inside a kernel", hint="decorate it with @pl.jit"
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.spelling}{self.__signature__}"
+
+    def bind(self, args: Sequence[Value], kwargs: Mapping[str, Value]) -> dict[str, Value]:
+        parameters = self.__signature__.parameters
+        try:
+            return self.__signature__.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            unknown = [name for name in kwargs if name not in parameters]
+            if unknown and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                hint = did_you_mean(unknown[0], list(parameters)) or f"call it as {self!r}"
+                message = f"{self.spelling} got an unexpected keyword argument `{unknown[0]}`"
+                raise KernelError(message, hint=hint) from None
+            raise KernelError(f"{self.spelling}: {error}", hint=f"call it as {self!r}") from None
+
+
+class OpFunction(KernelOnly):
+    def __init__(self, record: OpRecord) -> None:
+        super().__init__(record.name, record.summary, inspect.Signature(list(map(_parameter, record.params))))
+        self.record = record
+
+
+class _Spelled(str):
+    """A default that a signature shows as it is written in a kernel."""
+
+    __repr__ = str.__str__
+
+
+def _parameter(param: Param) -> inspect.Parameter:
+    if param.variadic:
+        return inspect.Parameter(param.name, inspect.Parameter.VAR_POSITIONAL)
+    kind = inspect.Parameter.KEYWORD_ONLY if param.keyword_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    default = _Spelled(spell(param.default)) if isinstance(param.default, Enum) else param.default
+    return inspect.Parameter(
+        param.name, kind, default=inspect.Parameter.empty if default is REQUIRED else default
+    )
+
+
+def did_you_mean(name: str, choices: Sequence[str]) -> str | None:
+    close = difflib.get_close_matches(name, choices, n=3)
+    return " or ".join(f"`{choice}`" for choice in close) or None
+
+
+def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) -> Op:
+    """The call of `record` with `arguments` by parameter name. It has no results yet, and is not emitted."""
+    _check_region(builder.region, record)
+    operands: dict[str, Operand] = {}
+    options: dict[str, Any] = {}
+    for param in record.params:
+        value = arguments.get(param.name)
+        what = f"`{param.name}` of {record.name}"
+        left_out = value is None and param.default is not REQUIRED
+        if Kind.OPTION in param.kinds:
+            options[param.name] = param.default if left_out else _option(param, value, what)
+        elif param.variadic:
+            operands[param.name] = tuple(_variadic(item, what) for item in value or ())
+        elif not left_out:
+            operands[param.name] = _operand(param, value, what)
+        elif param.default is not None:
+            operands[param.name] = _operand(param, param.default, what)
+    return Op(record, operands, options, builder.span)
+
+
+def _check_region(region: Region, record: OpRecord) -> None:
+    if record.name.startswith("vf."):
+        if region is not Region.VECTOR:
+            hint = "move it into a function decorated with @pl.vector_function"
+            raise KernelError(f"{record.name} can only be used in a vector function", hint=hint)
+    elif region is not Region.KERNEL and record.form not in ("getval", "setval", "valid_shape"):
+        raise KernelError(
+            f"pl.{record.name} cannot be used in a {region.value}", hint="call it from the kernel"
+        )
+
+
+def _option(param: Param, value: Value, what: str) -> Any:
+    value = values.plain(value)
+    if not values.is_constant(value):
+        raise KernelError(f"{what} must be known at compile time, but it is {describe(value)}")
+    choices = param.choices
+    if isinstance(choices, type):
+        if not isinstance(value, choices):
+            raise KernelError(f"{what} cannot be {describe(value)}", hint=f"one of {_list(tuple(choices))}")
+    elif choices is not None and value not in choices:
+        raise KernelError(f"{what} cannot be {describe(value)}", hint=f"one of {_list(choices)}")
+    return value
+
+
+def _list(choices: Sequence[Any]) -> str:
+    return ", ".join(map(spell, choices))
+
+
+def _variadic(value: Value, what: str) -> Any:
+    if isinstance(value, Ptr):
+        return TensorRef(value.pointer, value.byte_offset, value.dtype, (scalars.ONE,), (scalars.ONE,))
+    return value if isinstance(value, TensorRef | TileRef) else values.to_scalar(value, what)
+
+
+def _operand(param: Param, value: Value, what: str) -> Operand:
+    kinds = param.kinds
+    if isinstance(value, TileRef | Address) and Kind.ADDRESS in kinds:
+        return value if isinstance(value, Address) else Address(value, scalars.ZERO)
+    if isinstance(value, TileRef) and Kind.TILE in kinds:
+        return value
+    if isinstance(value, TensorRef) and Kind.TENSOR in kinds:
+        return value
+    if (
+        isinstance(value, Register)
+        and (Kind.MASK if value.kind is RegisterKind.MASK else Kind.REGISTER) in kinds
+    ):
+        return value
+    if isinstance(value, values.Number) and param.name == "scale":
+        return Const(float(value), DType.FP32)  # the vendor passes its bits, so all digits survive
+    if isinstance(value, Scalar | values.Number) and Kind.SCALAR in kinds:
+        return values.to_scalar(value, what)
+    if isinstance(value, Struct | StructItem) and Kind.SCALARS in kinds:
+        return tuple(part for field in value.fields.values() for part in _storage(field))
+    if isinstance(value, tuple) and Kind.SCALARS in kinds and param.access is not Access.WRITE:
+        return tuple(
+            item
+            if isinstance(item, TensorRef | TileRef) and param.name == "workspaces"  # type: ignore[misc]
+            else values.to_index(item, f"each item in {what}")
+            for item in value
+        )
+    wanted = " or ".join(f"a {kind.value}" for kind in kinds)
+    hint = "pick one tile with .next(), .current() or [i]" if isinstance(value, Group) else None
+    if isinstance(value, Ptr):
+        hint = "view the pointer with pl.make_tensor"
+    raise KernelError(
+        f"{what.split(' of ')[1]}: {param.name} must be {wanted}, not {describe(value)}", hint=hint
+    )
+
+
+def _storage(field: Value) -> tuple[Scalar, ...]:
+    return (
+        tuple(field.element(scalars.integer(i)) for i in range(field.length))
+        if isinstance(field, Row)
+        else (field,)
+    )
+
+
+def emit_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) -> Value:
+    """Emit a call, and give its results fresh variables or registers."""
+    group = arguments.get("tile")
+    if record.form == "set_validshape" and isinstance(group, Group):
+        slots = group.declaration.slots
+        for index in range(len(slots)):
+            emit_op(builder, record, {**arguments, "tile": TileRef(slots, scalars.integer(index))})
+        return None
+    op = make_op(builder, record, arguments)
+    if record.form == "set_validshape":
+        builder.valid_shapes[arguments["tile"]] = builder.freeze(op.operands["shape"], "valid")
+    results = tuple(
+        Register(builder.names.fresh(builder.name_hint), result.kind, result.dtype)
+        if isinstance(result, Register)
+        else builder.variable(builder.name_hint, result.dtype)
+        for result in (record.results(op) if record.results else ())
+    )
+    builder.emit(Op(record, op.operands, op.options, op.span, results) if results else op)
+    return results[0] if len(results) == 1 else results or None

@@ -1,0 +1,108 @@
+"""Hands a parsed kernel to the target that the settings ask for."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from pto_inductor import report
+from pto_inductor.errors import LaunchError
+from pto_inductor.ir.nodes import Kernel, Pointer
+from pto_inductor.targets import settings as target_settings
+from pto_inductor.targets.settings import CompilerMissing, Settings, Unsupported
+
+
+class Runner(Protocol):
+    def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Home:
+    """What the kernels of one `jit` share."""
+
+    settings: Callable[[], Settings] = target_settings.current
+    config: dict[str, Any] = field(default_factory=dict)
+    standalone: bool = False  # whether their module imports the vendor's names and nothing of ours
+
+
+class Compiled:
+    """One kernel, and what each target has made of it."""
+
+    def __init__(self, kernel: Kernel, source: str, home: Home) -> None:
+        self.kernel = kernel
+        self.name, self.source, self.config = kernel.name, source, home.config
+        self._home = home
+        self._pointers = [index for index, param in enumerate(kernel.params) if isinstance(param, Pointer)]
+        self._tested_for_none = [kernel.params.index(pointer) for _, pointer in kernel.null_flags]
+        self._runners: dict[str, Runner] = {}
+        self._npu: Any = None
+        self._not_on_cpu: str | None = None
+
+    def run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
+        settings = self._home.settings()
+        target = settings.target
+        if target == "auto":
+            target = "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
+        if target == "npu":
+            report.record_launch(self, self._on_npu(stream, blocks, args))
+            return
+        for index in self._pointers:
+            tensor = args[index]
+            if tensor is not None and not tensor.is_cpu and not (tensor.is_meta and target == "sim"):
+                name = self.kernel.params[index].name
+                raise LaunchError(
+                    f"`{name}` is on {tensor.device}, where the target {target!r} cannot reach it"
+                )
+        if self._tested_for_none:
+            args += tuple(args[index] is None for index in self._tested_for_none)
+        if target == "cpu" and self._on_cpu(blocks, args, settings):
+            report.record_launch(self, None)
+        else:
+            report.record_launch(self, self._runner("sim").run(blocks, args, settings))
+
+    def _devices(self, args: Sequence[Any]) -> list[torch.device]:
+        return [args[index].device for index in self._pointers if args[index] is not None]
+
+    def _runner(self, target: str) -> Runner:
+        if target not in self._runners:
+            if target == "cpu":
+                from pto_inductor.targets.cpu import compile_kernel
+
+                self._runners[target] = compile_kernel(self.kernel)
+            else:
+                from pto_inductor.targets.sim import Simulation
+
+                self._runners[target] = Simulation(self.kernel)
+        return self._runners[target]
+
+    def _on_cpu(self, blocks: int, args: Sequence[Any], settings: Settings) -> bool:
+        reason = self._not_on_cpu
+        if reason is None:
+            try:
+                self._runner("cpu").run(blocks, args, settings)
+                return True
+            except Unsupported as refusal:
+                reason = str(refusal)
+                if "cpu" not in self._runners:  # a refusal by `run` holds only for these arguments
+                    self._not_on_cpu = reason
+                if isinstance(refusal, CompilerMissing):
+                    _warn_once(reason)
+        report.record_fallback(self.name, f"ran on sim: {reason}")
+        return False
+
+    def _on_npu(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
+        if self._npu is None:
+            from pto_inductor.targets import npu
+
+            self._npu = npu.DeviceKernel(self.kernel, self.source if self._home.standalone else None)
+        self._npu.run(stream, blocks, args)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"{reason} Until then, kernels run on the much slower simulator.", stacklevel=1)

@@ -1,0 +1,74 @@
+"""From a kernel's Python function to verified IR."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pto_inductor.errors import KernelError, LimitError
+from pto_inductor.ir.nodes import Kernel, walk
+from pto_inductor.ir.rewrite import prune, variables_read
+from pto_inductor.ir.verify import verify
+from pto_inductor.language import values
+from pto_inductor.language.builder import Builder
+from pto_inductor.language.parameters import Parameter, ir_params
+from pto_inductor.language.source import Definition
+from pto_inductor.language.statements import FunctionParser
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that parsing needs, apart from what a launch chooses."""
+
+    name: str
+    definition: Definition
+    names: Mapping[str, Any]
+    auto_mutex: bool
+    preloads: tuple[int, ...]
+
+
+def build_kernel(
+    source: Source, parameters: Sequence[Parameter], statics: Sequence[Any], specialised: Mapping[str, Any]
+) -> Kernel:
+    builder = Builder(source.definition.span, specialised, max(source.preloads, default=None))
+    try:
+        kernel = _parse(builder, source, parameters, statics)
+        verify(kernel)
+    except KernelError as error:
+        error.span = error.span or builder.span
+        raise
+    except RecursionError:
+        raise LimitError("the kernel is nested too deeply", builder.span, "give its parts names") from None
+    return kernel
+
+
+def _parse(
+    builder: Builder, source: Source, parameters: Sequence[Parameter], statics: Sequence[Any]
+) -> Kernel:
+    parser = FunctionParser(builder, source.definition, source.names)
+    signature, pointers = [], []
+    for parameter, static in zip(parameters, statics, strict=True):
+        declared, value = parameter.declare(builder, static)
+        parser.scope.bindings[parameter.name] = value
+        signature.append(declared)
+        if isinstance(value, values.Ptr):
+            pointers.append(value)
+    parser.block(source.definition.node.body)
+    body = prune(tuple(builder.body))
+    read = {variable for statement in walk(body) for variable in variables_read(statement)}
+    null_flags: Any = tuple((each.is_null, each.pointer) for each in pointers if each.is_null in read)
+    params = (*(param for declared in signature for param in ir_params(declared)), *dict(null_flags))
+    groups, span, sides = tuple(builder.groups.values()), source.definition.span, frozenset(builder.sides)
+    return Kernel(
+        source.name,
+        params,
+        groups,
+        body,
+        span,
+        source.auto_mutex,
+        source.preloads,
+        sides,
+        tuple(signature),
+        null_flags,
+    )
