@@ -8,5 +8,16 @@ from pto_inductor.errors import (
     RaceError,
     UninitializedError,
 )
+from pto_inductor.report import explain
+from pto_inductor.targets.settings import target
 
-__all__ = ["BoundsError", "CapacityError", "DeadlockError", "KernelError", "RaceError", "UninitializedError"]
+__all__ = [
+    "BoundsError",
+    "CapacityError",
+    "DeadlockError",
+    "KernelError",
+    "RaceError",
+    "UninitializedError",
+    "explain",
+    "target",
+]

@@ -1,0 +1,46 @@
+"""A plan: a design with numbers in it. This is all that a template needs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from pto_inductor.chip import Chip
+from pto_inductor.scheduler.design import Design
+from pto_inductor.scheduler.placement import Place, count_slots, place
+from pto_inductor.scheduler.sizes import Sizes
+from pto_inductor.scheduler.symbols import Size, evaluate
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    design: Design
+    sizes: Sizes  # the bucket that it was made for
+    chip: Chip
+    order: str  # which axis changes from one piece of work to the next
+    constants: dict[str, int]
+    slots: dict[str, int]
+
+    @classmethod
+    def fit(cls, design: Design, sizes: Sizes, chip: Chip, order: str, m: int, n: int, k: int) -> Plan:
+        """Raises `CapacityError` if these tile sizes overflow a buffer."""
+        constants = {"TILE_M": m, "TILE_N": n} | ({"TILE_K": k} if design.products else {})
+        for name, (value, _) in design.definitions.items():
+            constants[name] = evaluate(value, constants)
+        return cls(design, sizes, chip, order, constants, count_slots(design, constants))
+
+    @functools.cached_property
+    def places(self) -> dict[str, Place]:
+        return place(self.design, self.constants, self.slots)
+
+    def value(self, size: Size | int) -> int:
+        return evaluate(size, self.constants)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The options that lead to this plan."""
+        style = self.design.style
+        tile = {axis: self.constants[name] for axis in "mnk" if (name := f"TILE_{axis.upper()}") in self.constants}
+        mixed = {"handoff": style.handoff, "preload": style.preload} if self.design.products else {}
+        return {"tile": tile, **mixed, "vector": style.vector, "depth": style.depth, "order": self.order}

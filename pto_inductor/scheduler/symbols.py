@@ -1,0 +1,89 @@
+"""The SymPy vocabulary of plans: tile sizes, and integer arithmetic that prints as `pl` source."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from sympy.printing.str import StrPrinter
+
+Size = sympy.Expr
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+TILE_M, TILE_N, TILE_K = symbol("TILE_M"), symbol("TILE_N"), symbol("TILE_K")
+
+
+class FloorDiv(sympy.Function):
+    """`a // b`. The chip truncates, so both must be non-negative."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, a: Size, b: Size) -> Size | None:
+        if b == 1:
+            return a
+        return a // b if a.is_Integer and b.is_Integer else None
+
+
+class Smaller(sympy.Function):
+    """`min(a, b)`. SymPy's own takes milliseconds to try to order its operands."""
+
+    is_integer = True
+
+
+class Larger(sympy.Function):
+    is_integer = True
+
+
+def ceil_div(a: Size | int, b: Size | int) -> Size:
+    return FloorDiv(a + b - 1, b)
+
+
+def round_up(size: Size | int, multiple: int) -> Size:
+    return ceil_div(size, multiple) * multiple
+
+
+class _Printer(StrPrinter):
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def _operand(self, size: Size) -> str:
+        return self._print(size) if size.is_Atom or isinstance(size, Smaller | Larger) else f"({self._print(size)})"
+
+    def _print_FloorDiv(self, size: Size) -> str:
+        return " // ".join(map(self._operand, size.args))
+
+    def _print_Mul(self, size: Size) -> str:
+        coefficient, factors = size.as_coeff_mul()
+        if coefficient < 0:
+            return f"-{self._print(-size)}"
+        return " * ".join(map(self._operand, [*factors, *([] if coefficient == 1 else [coefficient])]))
+
+    def _print_Smaller(self, size: Size) -> str:
+        return f"{self.prefix}min({self.stringify(size.args, ', ')})"
+
+    def _print_Larger(self, size: Size) -> str:
+        return f"{self.prefix}max({self.stringify(size.args, ', ')})"
+
+
+@functools.cache
+def to_source(size: Size | int, prefix: str = "pl.") -> str:
+    """`size` as kernel source, or as plain Python with an empty `prefix`."""
+    return _Printer(prefix).doprint(sympy.sympify(size))
+
+
+@functools.cache
+def _compiled(size: Size | int) -> Any:
+    return compile(to_source(size, ""), "<size>", "eval")
+
+
+def evaluate(size: Size | int, values: Mapping[str, int]) -> int:
+    """Many times quicker than `subs`, which matters when hundreds of plans are weighed."""
+    return eval(_compiled(size), {}, values)

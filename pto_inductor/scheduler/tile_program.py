@@ -1,0 +1,208 @@
+"""A routine as a list of Tile-API instructions, with the scratch tiles that they need."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from pto_inductor.ir.types import DType
+from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder
+from pto_inductor.scheduler.routines import REDUCTIONS, Frame, Routine, Tile, Varies
+
+MASK = DType.UINT8
+_COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne")
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_EXPANDED = {"mul": "expand_mul", "sub": "expand_sub", "div": "expand_div"} | {
+    "maximum": "expand_max",
+    "minimum": "expand_min",
+}
+_OVERFLOWS_AT = {DType.FP16: 65520.0, DType.BF16: 3.3961775292304e38}
+_HUGE = 1e38  # a saturating cast makes it a number whose square is infinite, in both 16-bit types
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`pl.<op>(out, *args)`, or with op `getval`, the scalar `out` read from a tile."""
+
+    op: str
+    out: Tile
+    args: tuple[Tile | Expr, ...]  # an Expr is a scalar
+
+
+@dataclass
+class TileProgram:
+    summary: str
+    frame: Frame
+    instructions: list[Instruction] = field(default_factory=list)
+    scratch: list[Tile] = field(default_factory=list)
+
+    def needs_column_view(self, instruction: Instruction) -> Tile | None:
+        """The operand that the instruction takes as a DN `[lines, 1]` tile, if there is one."""
+        if instruction.op in REDUCTIONS:
+            vector: Tile | Expr = instruction.out
+        elif instruction.op in _EXPANDED.values():
+            vector = instruction.args[1]
+        else:
+            return None
+        return vector if isinstance(vector, Tile) and vector.varies is self.frame.by_line else None
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """The `detail` of an instruction's node."""
+
+    varies: Varies
+    dtype: DType = DType.FP32
+
+
+def _kind(value: Expr) -> _Kind | None:
+    """None for a scalar."""
+    if isinstance(value.detail, Tile):
+        return _Kind(value.detail.varies, value.detail.dtype)
+    return value.detail if isinstance(value.detail, _Kind) and value.op != "getval" else None
+
+
+def _varies(value: Expr) -> Varies:
+    kind = _kind(value)
+    return kind.varies if kind else Varies.NEVER
+
+
+class _Selector:
+    """Rewrites expressions so that each node is one instruction with legal operands."""
+
+    def __init__(self, frame: Frame, bounded: bool) -> None:
+        self.frame = frame
+        self.bounded = bounded
+
+    def select(self, roots: list[Expr]) -> list[Expr]:
+        done: dict[Expr, Expr] = {}
+        for node in postorder(roots):
+            done[node] = self.instruction(node, [done[arg] for arg in node.args])
+        return [done[root] for root in roots]
+
+    def instruction(self, node: Expr, args: list[Expr]) -> Expr:
+        if node.op == "tile":
+            return self.as_fp32(node)
+        if node.op == "index" and node.detail in (ROW, COLUMN):
+            varies = Varies.BY_ROW if node.detail == ROW else Varies.BY_COLUMN
+            return Expr("cast", (Expr("fill_index", (), _Kind(varies, DType.INT32)),), _Kind(varies))
+        if not args:
+            return node
+        if node.op in _MIRRORED:
+            return Expr(node.op, tuple(args))  # the `where` that reads it decides its shape
+        if node.op == "where":
+            return self.where(*args)
+        if node.op in REDUCTIONS:
+            return Expr(node.op, (self.widen(args[0], Varies.BY_BOTH),), _Kind(Varies.BY_ROW))
+        varies = (_varies(args[0]) | _varies(args[-1])) or self.frame.by_lane
+        if len(args) == 1:
+            return Expr(node.op, (self.widen(args[0], varies),), _Kind(varies))
+        return self.binary(node.op, args[0], args[1], varies)
+
+    def as_fp32(self, value: Expr) -> Expr:
+        tile = value.detail
+        if tile.dtype is DType.INT8:  # there is no direct cast
+            value = Expr("cast", (value,), _Kind(tile.varies, DType.FP16))
+        if tile.dtype is not DType.FP32:
+            value = Expr("cast", (value,), _Kind(tile.varies))
+        return value if tile.varies else Expr("getval", (value,), _Kind(Varies.NEVER))
+
+    def binary(self, op: str, left: Expr, right: Expr, varies: Varies) -> Expr:
+        if _varies(left) is not varies and _varies(right) is varies:
+            if op in _COMMUTATIVE:
+                left, right = right, left
+            elif op == "sub":
+                return self.binary("add", Expr("neg", (right,), _Kind(varies)), left, varies)
+        left = self.widen(left, varies)
+        if _varies(right) in (varies, Varies.NEVER):
+            return Expr(op, (left, right), _Kind(varies))
+        if op == "add":  # there is no expand_add
+            op, right = "sub", Expr("neg", (right,), _kind(right))
+        if right.op == "tile" and right.detail.varies is self.frame.by_line:
+            right = Expr("move", (right,), _kind(right))  # only scratch tiles have a column view
+        return Expr(_EXPANDED[op], (left, right), _Kind(varies))
+
+    def where(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        op, (left, right) = condition.op, condition.args
+        varies = (_varies(left) | _varies(right) | _varies(then) | _varies(otherwise)) or self.frame.by_lane
+        if not _kind(left):
+            op, left, right = _MIRRORED[op], right, left
+        right, otherwise = (self.widen(x, varies) if _kind(x) else x for x in (right, otherwise))
+        mask = Expr(op, (self.widen(left, varies), right), _Kind(varies, MASK))
+        return Expr("select", (mask, self.widen(then, varies), otherwise), _Kind(varies))
+
+    def widen(self, value: Expr, varies: Varies) -> Expr:
+        if not _kind(value):
+            return Expr("expands", (value,), _Kind(varies))
+        if _varies(value) is varies:
+            return value
+        return self.binary("mul", self.widen(const(1.0), varies), value, varies)  # there is no broadcast copy
+
+    def stored(self, tile: Tile, value: Expr) -> Expr:
+        value = self.widen(value, tile.varies)
+        if tile.dtype is DType.FP32:
+            return value
+        narrow = _Kind(tile.varies, tile.dtype)
+        saturated = Expr("cast", (value,), narrow)
+        if self.bounded:
+            return saturated
+        # The cast turns NaN into 0 and clamps infinities. Multiplying just those by infinity undoes both.
+        magnitude = Expr("abs", (value,), _Kind(tile.varies))
+        in_range = apply("lt", magnitude, _OVERFLOWS_AT[tile.dtype])
+        root = Expr("cast", (self.where(in_range, const(1.0), const(_HUGE)),), narrow)
+        return Expr("mul", (saturated, Expr("mul", (root, root), narrow)), narrow)
+
+
+def to_tile_program(routine: Routine, pool: str, bounded: bool = False) -> TileProgram:
+    """`pool` prefixes the scratch tiles' names. `bounded` promises that 16-bit results cannot overflow."""
+    selector = _Selector(routine.frame, bounded)
+    values = selector.select(list(routine.stores.values()))
+    results = {tile: selector.stored(tile, value) for tile, value in zip(routine.stores, values, strict=True)}
+    program = TileProgram(routine.summary, routine.frame)
+    _allocate(program, results, pool)
+    return program
+
+
+def _allocate(program: TileProgram, results: dict[Tile, Expr], pool: str) -> None:
+    """A linear scan. A result goes straight to its tile unless the old contents are still to be read."""
+    nodes = postorder(results.values())
+    uses = Counter([*(arg for node in nodes for arg in node.args), *results.values()])
+    destination = {value: tile for tile, value in results.items()}
+    column_operands = {node.args[1] for node in nodes if node.op in _EXPANDED.values()}
+    place: dict[Expr, Tile | Expr] = {}
+    free: list[Tile] = []
+
+    def scratch(kind: _Kind) -> Tile:
+        for tile in reversed(free):
+            if _kind(tile.value) == kind:
+                free.remove(tile)
+                return tile
+        role = {Varies.BY_BOTH: "tile", Varies.BY_ROW: "rows", Varies.BY_COLUMN: "columns"}.get(kind.varies, "one")
+        suffix = {DType.FP32: "", MASK: "_mask"}.get(kind.dtype, f"_{kind.dtype.name.lower()}")
+        number = sum(_kind(tile.value) == kind for tile in program.scratch)
+        program.scratch.append(Tile(f"{pool}_{role}{suffix}_{number}", kind.dtype, kind.varies))
+        return program.scratch[-1]
+
+    for node in nodes:
+        if not isinstance(node.detail, _Kind):
+            place[node] = node.detail if node.op == "tile" else node
+            continue
+        args = tuple(place[arg] for arg in node.args)
+        uses.subtract(node.args)
+        for arg in dict.fromkeys(node.args):
+            held = place[arg]
+            if not uses[arg] and isinstance(held, Tile) and held in program.scratch:
+                free.append(held)
+        target = destination.get(node)
+        as_column = node.op in REDUCTIONS or node in column_operands
+        if node.op == "getval":
+            out = Tile(f"{pool}_scalar_{len(program.instructions)}", DType.FP32, Varies.NEVER)
+        elif target and not uses[target.value] and not (as_column and target.varies is program.frame.by_line):
+            out = target
+        else:
+            out = scratch(node.detail)
+        place[node] = Expr("variable", detail=out.name) if node.op == "getval" else out
+        program.instructions.append(Instruction(node.op, out, args))
+    moves = [Instruction("move", tile, (place[value],)) for tile, value in results.items() if place[value] != tile]
+    # A plain copy of another tile goes first, before that tile's own new value lands.
+    program.instructions += sorted(moves, key=lambda move: move.args[0] in program.scratch)
