@@ -9,6 +9,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 from pto_inductor import cache
@@ -124,6 +125,23 @@ def _print_error(error: Exception) -> None:
 
 
 def _info(options: argparse.Namespace) -> int:
+    import torch
+
+    from pto_inductor import chip
+    from pto_inductor.targets import cpu, npu
+    from pto_inductor.targets.settings import Unsupported
+
+    print(
+        f"pto_inductor {metadata.version('pto_inductor')}, torch {torch.__version__}, cache in {cache.root()}"
+    )
+    print(f"sim: available\n  chip: Ascend {chip.DEFAULT_CHIP}, unless the option `chip` names another")
+    for name, target in (("cpu", cpu), ("npu", npu)):
+        try:
+            facts = target.describe()
+        except (KernelError, Unsupported) as error:
+            print(f"{name}: not available\n  {error}")
+        else:
+            print(f"{name}: available", *(f"  {key}: {value}" for key, value in facts.items()), sep="\n")
     return 0
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from pto_inductor import chip
 from pto_inductor.targets.settings import Settings
 
 SOC_VERSION = 260  # torch_npu's number for the Ascend 950
+FORMAT_ND, FORMAT_NZ = 2, 29
 
 
 class Stream:
@@ -54,6 +56,34 @@ def trans_quant_param(scale: torch.Tensor, offset: torch.Tensor | None = None) -
     return packed
 
 
+def get_format(tensor: torch.Tensor) -> int:
+    return getattr(tensor, "_npu_format", FORMAT_ND)
+
+
+def format_cast(tensor: torch.Tensor, npu_format: int) -> torch.Tensor:
+    """Rearranges the last two axes between rows (ND) and column blocks of 32 bytes (NZ), keeping the shape.
+
+    Torch's own ops see an NZ tensor's elements in storage order here: cast it back before reading it.
+    """
+    if npu_format not in (FORMAT_ND, FORMAT_NZ):
+        raise ValueError(
+            f"the stand-in knows the formats {FORMAT_ND} (ND) and {FORMAT_NZ} (NZ), not {npu_format}"
+        )
+    if npu_format == get_format(tensor):
+        return tensor
+    block = chip.DATA_BLOCK_BYTES // tensor.element_size()
+    rows, columns = tensor.shape[-2:]
+    if rows % chip.FRACTAL_ROWS or columns % block:
+        raise ValueError(
+            f"the stand-in cannot pad {[rows, columns]} to whole [{chip.FRACTAL_ROWS}, {block}] fractals"
+        )
+    axes = (rows, columns // block) if npu_format == FORMAT_NZ else (columns // block, rows)
+    result = tensor.reshape(-1, *axes, block).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    result = result.view(tensor.shape)
+    result._npu_format = npu_format  # type: ignore[attr-defined]
+    return result
+
+
 def contents(settings: Settings) -> dict[str, dict[str, Any]]:
     stream = Stream()
 
@@ -77,6 +107,11 @@ def contents(settings: Settings) -> dict[str, dict[str, Any]]:
     }
     return {
         "pypto": {"options": Options},
-        "torch_npu": {"npu_trans_quant_param": trans_quant_param},
+        "torch_npu": {
+            "STAND_IN": True,
+            "npu_trans_quant_param": trans_quant_param,
+            "npu_format_cast": format_cast,
+            "get_npu_format": get_format,
+        },
         "torch_npu.npu": npu,
     }

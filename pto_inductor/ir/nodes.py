@@ -90,6 +90,7 @@ class TensorRef:
     shape: tuple[Scalar, ...]
     strides: tuple[Scalar, ...]
     layout: Layout = Layout.ND
+    name: str = field(default="", compare=False)  # the author's, for a view made by `make_tensor`
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ class Turn:
         if self.method == "next":
             builder.assign(cursor, index)
             index = cursor
-        return builder.freeze(TileRef(slots, index), f"{builder.name_hint}_slot")
+        return builder.freeze(TileRef(slots, index), builder.name_hint)
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ def _assign_field(builder: Builder, field: Var | Element | Row, value: Value) ->
         return
     if not isinstance(value, tuple) or len(value) != field.length:
         raise KernelError(f"this field holds {field.length} values, and cannot be assigned {describe(value)}")
-    for index, item in enumerate(builder.freeze(value, "item")):
-        _assign_field(builder, field.element(scalars.integer(index)), item)
+    for element, item in zip(field.elements, builder.freeze(value, "item"), strict=True):
+        _assign_field(builder, element, item)
 
 
 def _flat_offset(owner: TileRef | TensorRef, indices: tuple[Value, ...]) -> Scalar:

@@ -109,6 +109,8 @@ class Builder:
         if isinstance(value, TensorRef) and value in self.parameters:
             return value
 
+        name += "_index" * isinstance(value, TileRef)
+
         def hold(scalar: Scalar) -> Scalar:
             variable = (
                 scalar if isinstance(scalar, Var) and scalar not in self.mutable else self.save(name, scalar)

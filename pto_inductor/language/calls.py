@@ -25,7 +25,7 @@ from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
 from pto_inductor.ir.types import DType, spell
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder, Region
-from pto_inductor.language.values import Group, Ptr, Row, Struct, StructItem, Value, describe
+from pto_inductor.language.values import Group, Ptr, Struct, StructItem, Value, describe
 
 
 class KernelOnly:
@@ -157,7 +157,7 @@ def _operand(param: Param, value: Value, what: str) -> Operand:
     if isinstance(value, Scalar | values.Number) and Kind.SCALAR in kinds:
         return values.to_scalar(value, what)
     if isinstance(value, Struct | StructItem) and Kind.SCALARS in kinds:
-        return tuple(part for field in value.fields.values() for part in _storage(field))
+        return tuple(part for field in value.fields.values() for part in getattr(field, "elements", [field]))
     if isinstance(value, tuple) and Kind.SCALARS in kinds and param.access is not Access.WRITE:
         return tuple(
             item
@@ -171,14 +171,6 @@ def _operand(param: Param, value: Value, what: str) -> Operand:
         hint = "view the pointer with pl.make_tensor"
     raise KernelError(
         f"{what.split(' of ')[1]}: {param.name} must be {wanted}, not {describe(value)}", hint=hint
-    )
-
-
-def _storage(field: Value) -> tuple[Scalar, ...]:
-    return (
-        tuple(field.element(scalars.integer(i)) for i in range(field.length))
-        if isinstance(field, Row)
-        else (field,)
     )
 
 

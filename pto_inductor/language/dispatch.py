@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from pto_inductor import report
 from pto_inductor.errors import LaunchError
 from pto_inductor.ir.nodes import Kernel, Pointer
+from pto_inductor.language.source import Definition
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings, Unsupported
 
@@ -28,14 +29,16 @@ class Home:
     settings: Callable[[], Settings] = target_settings.current
     config: dict[str, Any] = field(default_factory=dict)
     standalone: bool = False  # whether their module imports the vendor's names and nothing of ours
+    reroute: bool = True  # whether what `cpu` declines runs on `sim`, rather than raising `Unsupported`
 
 
 class Compiled:
     """One kernel, and what each target has made of it."""
 
-    def __init__(self, kernel: Kernel, source: str, home: Home) -> None:
+    def __init__(self, kernel: Kernel, definition: Definition, home: Home) -> None:
         self.kernel = kernel
-        self.name, self.source, self.config = kernel.name, source, home.config
+        self.name, self.source, self.config = kernel.name, definition.text, home.config
+        self._module = (definition.text, definition.node.name) if home.standalone else None
         self._home = home
         self._pointers = [index for index, param in enumerate(kernel.params) if isinstance(param, Pointer)]
         self._tested_for_none = [kernel.params.index(pointer) for _, pointer in kernel.null_flags]
@@ -49,7 +52,7 @@ class Compiled:
         if target == "auto":
             target = "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
         if target == "npu":
-            report.record_launch(self, self._on_npu(stream, blocks, args))
+            self._on_npu(stream, blocks, args)
             return
         for index in self._pointers:
             tensor = args[index]
@@ -87,6 +90,8 @@ class Compiled:
                 self._runner("cpu").run(blocks, args, settings)
                 return True
             except Unsupported as refusal:
+                if not self._home.reroute:
+                    raise
                 reason = str(refusal)
                 if "cpu" not in self._runners:  # a refusal by `run` holds only for these arguments
                     self._not_on_cpu = reason
@@ -96,11 +101,16 @@ class Compiled:
         return False
 
     def _on_npu(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
-        if self._npu is None:
-            from pto_inductor.targets import npu
+        from pto_inductor.targets import npu
 
-            self._npu = npu.DeviceKernel(self.kernel, self.source if self._home.standalone else None)
+        if self._npu is None:
+            self._npu = npu.DeviceKernel(self.kernel, self._module)
+            if npu.is_stand_in():  # then the "vendor's" kernel is one of ours, and reports its own launches
+                function = self._npu.function
+                function.home = replace(function.home, config=self.config)
         self._npu.run(stream, blocks, args)
+        if not npu.is_stand_in():
+            report.record_launch(self, None)
 
 
 @functools.cache

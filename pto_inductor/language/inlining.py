@@ -116,7 +116,8 @@ def _stage(
                 {key: part if isinstance(part, Row) else saved(f"{name}_{key}", part) for key, part in fields}
             )  # type: ignore[misc]
         if isinstance(value, Scalar | TileRef):
-            return values.map_scalars(value, lambda part: saved(name, part))
+            label = f"{name}_index" if isinstance(value, TileRef) else name
+            return values.map_scalars(value, lambda part: saved(label, part))
         return builder.freeze(values.map_scalars(value, lambda part: unchanging(name, part)), name)
 
     span = builder.span

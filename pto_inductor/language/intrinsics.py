@@ -204,7 +204,8 @@ def make_tensor(
     strides = values.contiguous_strides(sizes) if stride is None else _indices(stride, "`stride`")
     if len(strides) != len(sizes):
         raise KernelError(f"`shape` has {len(sizes)} sizes, but `stride` has {len(strides)}")
-    return TensorRef(source.pointer, source.byte_offset, dtype_of(dtype or source.dtype), sizes, strides)
+    dtype = dtype_of(dtype or source.dtype)
+    return TensorRef(source.pointer, source.byte_offset, dtype, sizes, strides, name=builder.name_hint)
 
 
 # Aggregates.
@@ -231,8 +232,8 @@ def struct(builder: Builder, name: Value, /, **fields: Value) -> Struct:
         label = f"{builder.name_hint}_{field}"
         if isinstance(initial, tuple):
             row = storage[field] = Row(builder.array(label, dtype, len(parts)), scalars.ZERO, len(parts))
-            for index, part in enumerate(parts):
-                builder.assign(row.element(scalars.integer(index)), part)
+            for element, part in zip(row.elements, parts, strict=True):
+                builder.assign(element, part)
         else:
             variable = storage[field] = builder.variable(label, dtype, mutable=True)
             builder.assign(variable, parts[0])

@@ -51,7 +51,7 @@ class JitKernel:
         self._signature = inspect.signature(function)
         self._code = code
         self._keys = keys
-        self._home = home
+        self.home = home
         self._variants: dict[Hashable, _Variant] = {}
 
     def __repr__(self) -> str:
@@ -92,7 +92,7 @@ class JitKernel:
 
     def with_constants(self, values: Mapping[str, Any]) -> JitKernel:
         """The same kernel, with these values for names that it or its helpers take from outside."""
-        return JitKernel(self.__wrapped__, self._code, replace(self._keys, constants=values), self._home)
+        return JitKernel(self.__wrapped__, self._code, replace(self._keys, constants=values), self.home)
 
     def _variant(self, keys: Sequence[Any]) -> _Variant:
         if not keys and () in self._variants and self._keys.are_empty:
@@ -144,7 +144,9 @@ class JitKernel:
     def _compiled(self, variant: _Variant, statics: tuple[Hashable, ...]) -> Compiled:
         if statics not in variant.by_static_sizes:
             kernel = build_kernel(self._code, variant.parameters, statics, variant.specialised)
-            variant.by_static_sizes[statics] = Compiled(kernel, self._code.definition.text, self._home)
+            # Source with keys or replaced constants does not say by itself which kernel this is.
+            home = replace(self.home, standalone=False) if variant.specialised else self.home
+            variant.by_static_sizes[statics] = Compiled(kernel, self._code.definition, home)
         return variant.by_static_sizes[statics]
 
 
@@ -217,9 +219,11 @@ def make_jit(home: Home) -> Callable[..., Any]:
         keys = _Keys(None if tiling_key is None else TilingKey(tiling_key), dict(datatype or {}))
         caller = sys._getframe(1).f_locals
 
-        def decorate(function: Any) -> JitKernel:
-            if not isinstance(function, FunctionType):
+        def decorate(function: Any) -> Any:
+            if not isinstance(function, FunctionType | JitKernel):
                 raise LaunchError(f"@pl.jit decorates a function, not {function!r}")
+            if isinstance(function, JitKernel) or not inspect.signature(function).parameters:
+                return function  # the vendor's `jit` also leaves alone what it cannot take for a kernel
             _check_names(function, keys)
             linecache.checkcache(function.__code__.co_filename)
             definition = source.definition_of(function)

@@ -78,14 +78,16 @@ def package_tree(contents: dict[str, dict[str, Any]]) -> dict[str, ModuleType]:
 _IDENTITY = ("__name__", "__package__", "__loader__", "__spec__")
 
 
-def load_module(source: str, settings: Settings, config: dict[str, Any] | None = None) -> ModuleType:
+def load_module(
+    source: str, settings: Settings, config: dict[str, Any] | None = None, *, reroute: bool = True
+) -> ModuleType:
     """Runs a module that imports `pypto_pro`. Its kernels run under `settings`, and report `config`."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise LimitError(f"a kernel's module has at most {MAX_SOURCE_CHARACTERS:,} characters")
     path = str(cache.store_text(source))
     # Kept in memory, so that clearing the cache does not take the source from under a running process.
     linecache.cache[path] = len(source), None, io.StringIO(source, newline=None).readlines(), path
-    stand_ins = vendor_modules(Home(lambda: settings, config or {}, standalone=True))
+    stand_ins = vendor_modules(Home(lambda: settings, config or {}, standalone=True, reroute=reroute))
 
     def import_module(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0

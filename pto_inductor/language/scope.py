@@ -87,7 +87,7 @@ class Scope:
             self.builder.assign(variable, value)
             value = variable
         else:
-            value = self.builder.freeze(value, f"{name}_index")
+            value = self.builder.freeze(value, name)
         self.bindings[name] = value
 
     def _variable(self, name: str, dtype: DType) -> Var:
@@ -206,7 +206,7 @@ class Scope:
         if value is None:
             return home
         if not isinstance(value, Scalar):
-            value = self.builder.freeze(value, f"{name}_index")
+            value = self.builder.freeze(value, name)
         moves: list[tuple[Var, Scalar]] = []
 
         def pick(parts: list[Scalar]) -> Scalar:

@@ -63,6 +63,10 @@ class Row:
     def element(self, index: Scalar) -> Element:
         return Element(self.array, scalars.binary("+", self.start, index), self.array.dtype)
 
+    @property
+    def elements(self) -> tuple[Element, ...]:
+        return tuple(self.element(scalars.integer(index)) for index in range(self.length))
+
 
 @dataclass(frozen=True, eq=False)
 class Struct:
@@ -238,6 +242,8 @@ def join(values: Sequence[Value], pick: Callable[[list[Scalar]], Scalar]) -> Val
             return replace(first, **{name: part(name) for name in _HELD_BY_VALUE[type(first)]})
         if all(value is first or (isinstance(value, str | Group) and value == first) for value in values):
             return first
+    if any(isinstance(value, Struct | StructItem) for value in values):
+        return join([_copy_of(value) for value in values], pick)
     other = next((value for value in values if value is not first), first)
     if type(other) is type(first):
         raise Mismatch(f"{describe(first)} in one case and a different one in another")
@@ -252,6 +258,15 @@ _MUST_AGREE: dict[type, tuple[str, ...]] = {
     StructItem: ("structs",),
     NamedTuple: ("names",),
 }
+
+
+def _copy_of(value: Value) -> Value:
+    """Different structs cannot share storage, so what stands for either is an immutable copy."""
+    if not isinstance(value, Struct | StructItem):
+        return value
+    fields = value.fields
+    items = (field.elements if isinstance(field, Row) else field for field in fields.values())
+    return NamedTuple(tuple(fields), tuple(items))
 
 
 def _join_tiles(tiles: Sequence[TileRef], pick: Callable[[list[Scalar]], Scalar]) -> TileRef:

@@ -26,6 +26,7 @@ class Settings:
     target: str = "auto"  # `npu` for NPU tensors, else `cpu`
     chip: str = DEFAULT_CHIP
     check: bool = True  # whether `sim` looks for races and uninitialised data
+    shuffle: int | None = None  # for testing the checker: the seed of another legal schedule on `sim`
 
     def __post_init__(self) -> None:
         for name, value, choices in (("target", self.target, TARGETS), ("chip", self.chip, tuple(CHIPS))):

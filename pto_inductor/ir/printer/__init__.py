@@ -1,0 +1,63 @@
+"""Prints a kernel as ordinary `pl` source: its pipeline expanded, its helpers inlined, its names kept."""
+
+from __future__ import annotations
+
+from pto_inductor.ir.names import Names
+from pto_inductor.ir.nodes import Array, Kernel, Pointer, TensorRef, Tiling, Var
+from pto_inductor.ir.pipeline import expand_pipeline
+from pto_inductor.ir.printer.expressions import Speller
+from pto_inductor.ir.printer.lines import INDENT, call_lines
+from pto_inductor.ir.printer.statements import BodyPrinter
+from pto_inductor.ir.types import DType, Layout, spell
+
+_FIELD_TYPES = {DType.INT64: "int", DType.FP32: "float", DType.BOOL: "bool"}
+
+
+def function_name(kernel: Kernel) -> str:
+    return Names().fresh(kernel.name)
+
+
+def to_source(kernel: Kernel) -> str:
+    """A module that imports only `pypto_pro`, and defines the kernel under its `function_name`."""
+    kernel = expand_pipeline(kernel)
+    speller = Speller(kernel)
+    printer = BodyPrinter(speller)
+    body = printer.kernel_body()
+    imports = ["import pypto_pro.language as pl"]
+    if printer.functions:
+        imports.append("from pypto_pro.language import Vf as vf")
+    definitions = list(printer.functions)
+    parameters = []
+    for declared in kernel.signature:
+        if isinstance(declared, Tiling):
+            imports.insert(0, "from dataclasses import dataclass\n")
+            class_name = speller.names.fresh(declared.class_name)
+            definitions.insert(0, _tiling_class(class_name, declared))
+            parameters.append(f"{declared.name}: {class_name}")
+        else:
+            parameters.append(_parameter(declared))
+    header = call_lines(f"def {function_name(kernel)}", parameters, "", end=":")
+    definitions.append([f"@pl.jit(auto_mutex={kernel.auto_mutex})", *header, *body])
+    return "\n\n\n".join("\n".join(lines) for lines in (imports, *definitions)) + "\n"
+
+
+def _parameter(declared: Pointer | TensorRef | Var) -> str:
+    dtype = spell(declared.dtype)
+    if isinstance(declared, TensorRef):
+        sizes = ", ".join(
+            "pl.DYNAMIC" if isinstance(size, Var) else str(size.value) for size in declared.shape
+        )  # type: ignore[union-attr]
+        layout = "" if declared.layout is Layout.ND else f", {spell(declared.layout)}"
+        return f"{declared.pointer.name}: pl.Tensor[[{sizes}], {dtype}{layout}]"
+    return (
+        f"{declared.name}: pl.Ptr[{dtype}]" if isinstance(declared, Pointer) else f"{declared.name}: {dtype}"
+    )
+
+
+def _tiling_class(name: str, tiling: Tiling) -> list[str]:
+    lines = ["@dataclass", f"class {name}:"]
+    for field, param in tiling.fields:
+        kind = _FIELD_TYPES[param.dtype]
+        annotation = f'"{kind}[{param.length}]"' if isinstance(param, Array) else kind
+        lines.append(f"{INDENT}{field}: {annotation}")
+    return lines

@@ -1,0 +1,93 @@
+"""Imports a kernel's source with the vendor's compiler, and launches it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pto_inductor import cache
+from pto_inductor.errors import DeviceError, KernelError, LaunchError
+from pto_inductor.ir.nodes import Kernel, Pointer, TensorRef, Tiling
+from pto_inductor.ir.printer import function_name, to_source
+from pto_inductor.targets.npu.platform import is_stand_in, require
+
+
+class DeviceKernel:
+    def __init__(self, kernel: Kernel, module: tuple[str, str] | None = None) -> None:
+        """`module` is source that the vendor can import as it is, and the kernel's name in it."""
+        require()
+        source, name = module or (to_source(kernel), function_name(kernel))
+        self.kernel = kernel
+        self.path = cache.store_text(source)
+        self._device_type = "cpu" if is_stand_in() else "npu"
+        with self._vendor_errors():
+            self._module = _import(self.path)
+        self.function = getattr(self._module, name)
+
+    def run(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
+        """Queues the kernel on `stream`, or on the current stream of its tensors' device."""
+        values = dict(zip(self.kernel.params, args, strict=False))
+        device = self._device_of(values)
+        arguments = [self._argument(declared, values) for declared in self.kernel.signature]
+        npu = sys.modules["torch_npu"].npu
+        # The vendor's launcher passes bare addresses, and uses whichever device is current.
+        with npu.device(-1 if device is None else device.index), self._vendor_errors():
+            self.function[npu.current_stream() if stream is None else stream, blocks](*arguments)
+
+    def _device_of(self, values: dict[Any, Any]) -> torch.device | None:
+        device = None
+        for param, tensor in values.items():
+            if isinstance(param, Pointer) and tensor is not None:
+                device = device or tensor.device
+                if tensor.device.type != self._device_type or tensor.device != device:
+                    message = f"`{param.name}` is on {tensor.device}, but every tensor must be on one NPU"
+                    raise LaunchError(message, hint='move it with .to("npu")')
+        return device
+
+    def _argument(self, declared: Any, values: dict[Any, Any]) -> Any:
+        if isinstance(declared, Tiling):
+            (cls,) = (each for each in vars(self._module).values() if dataclasses.is_dataclass(each))
+            return cls(**{field: values[param] for field, param in declared.fields})  # type: ignore[operator]
+        return values[declared.pointer if isinstance(declared, TensorRef) else declared]
+
+    @contextlib.contextmanager
+    def _vendor_errors(self) -> Iterator[None]:
+        # A failed build raises only the kernel's name. The compiler's own text goes to the root logger.
+        log = _ErrorLog()
+        logging.root.addHandler(log)
+        try:
+            yield
+        except KernelError:
+            raise
+        except Exception as error:
+            text = "\n".join([f"{type(error).__name__}: {error}", *log.messages])
+            raise DeviceError(f"pypto_pro failed on `{self.kernel.name}`, in {self.path}:\n{text}") from error
+        finally:
+            logging.root.removeHandler(log)
+
+
+class _ErrorLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def _import(path: Path) -> ModuleType:
+    """The vendor's parser reads a kernel back from its file, and finds a tiling class through `sys.modules`."""
+    spec = importlib.util.spec_from_file_location(f"_pto_kernel_{path.stem}", path)
+    assert spec
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
