@@ -1,0 +1,21 @@
+"""The `cpu` target: an optimising compiler from kernel IR to C++."""
+
+from __future__ import annotations
+
+from pto_inductor.ir.nodes import Kernel
+from pto_inductor.targets.cpu import toolchain
+from pto_inductor.targets.cpu.launch import CompiledKernel, parallel_entry, threads
+
+
+def compile_kernel(kernel: Kernel) -> CompiledKernel:
+    """Raises `Unsupported` if only `sim` can run the kernel faithfully, and `CompilerMissing` without a compiler."""
+    return CompiledKernel(kernel)
+
+
+def describe() -> dict[str, str]:
+    found = toolchain.find()
+    return {
+        "compiler": found.version,
+        "instruction set": found.instruction_set,
+        "threads": str(threads()) if parallel_entry() else "1 (this torch has no OpenMP)",
+    }

@@ -1,0 +1,112 @@
+"""Calls a built kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from pto_inductor.errors import BoundsError, KernelError
+from pto_inductor.ir.nodes import Array, Kernel, Pointer, Var
+from pto_inductor.ir.types import DType
+from pto_inductor.targets.cpu import toolchain
+from pto_inductor.targets.cpu.program import translate
+from pto_inductor.targets.settings import Settings, Unsupported
+
+_BOUNDS, _INVALID, _REFUSED, _MEMORY = range(1, 5)  # `Fault` in runtime/block.h
+
+
+class _Failure(ctypes.Structure):
+    _fields_ = (
+        ("fault", ctypes.c_int64),
+        ("message", ctypes.c_char_p),
+        ("site", ctypes.c_int64),
+        ("values", ctypes.c_int64 * 3),
+    )
+
+
+@functools.cache
+def parallel_entry() -> int:
+    """The address of `GOMP_parallel` in the OpenMP library that torch has loaded, or 0."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0 if entry else 0
+
+
+# OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+_PROCESS = os.getpid()
+
+
+def threads() -> int:
+    return torch.get_num_threads() if os.getpid() == _PROCESS else 1
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return (last + 1) * tensor.itemsize
+
+
+def _letter(dtype: DType) -> str:
+    return "d" if dtype.is_float else "Q" if dtype is DType.UINT64 else "q"
+
+
+class CompiledKernel:
+    def __init__(self, kernel: Kernel) -> None:
+        self._program = translate(kernel)
+        runtime, self._library = toolchain.find().load(self._program.source)
+        self._launch: Callable[[bytes], int | None] = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
+            ("pto_launch", runtime)
+        )
+        self._head = ctypes.addressof(ctypes.c_char.in_dll(self._library, "pto_program")), parallel_entry()
+        params = list(enumerate(kernel.params))
+        self._pointers = [index for index, param in params if isinstance(param, Pointer)]
+        self._scalars = [index for index, param in params if isinstance(param, Var | Array)]
+        self._has_arrays = any(isinstance(param, Array) for param in kernel.params)
+        letters = (
+            _letter(kernel.params[i].dtype) * getattr(kernel.params[i], "length", 1) for i in self._scalars
+        )
+        self._pack = struct.Struct(f"=QQqq{'Qq' * len(self._pointers)}{''.join(letters)}").pack
+
+    @property
+    def source(self) -> str:
+        return self._program.source
+
+    def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> None:
+        words = [*self._head, blocks, threads()]
+        for index in self._pointers:
+            tensor = args[index]
+            if tensor is None:
+                words += (0, 0)
+            else:
+                words += (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else _extent(tensor))
+        scalars = [args[index] for index in self._scalars]
+        if self._has_arrays:
+            scalars = [
+                item for value in scalars for item in (value if isinstance(value, Sequence) else (value,))
+            ]
+        if failure := self._launch(self._pack(*words, *scalars)):
+            self._raise(_Failure.from_address(failure))
+
+    def _raise(self, failure: _Failure) -> NoReturn:
+        message = failure.message.decode().format(*failure.values)
+        if failure.fault == _MEMORY:
+            raise MemoryError(message)
+        name, span = self._program.sites[failure.site]
+        message = f"{name}: {message}" if name else message
+        if failure.fault == _BOUNDS:
+            raise BoundsError(message, span, "nothing is clipped: give the tile of a tail its valid shape")
+        if failure.fault == _INVALID:
+            raise KernelError(message, span)
+        if self._program.updates_tensors:
+            hint = 'run it on the target "sim", which does what the chip would'
+            raise KernelError(
+                f"cpu cannot go on, and cannot start again after its stores. {message}", span, hint
+            )
+        raise Unsupported(f"{message} ({span})")

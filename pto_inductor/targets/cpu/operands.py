@@ -1,0 +1,96 @@
+"""How generated code reaches the tiles and tensors of an op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pto_inductor.chip import FRACTAL_ROWS
+from pto_inductor.ir.nodes import Const, Op, Pointer, TileRef
+from pto_inductor.ir.ops.common import tile_ref
+from pto_inductor.ir.types import Layout, Space, TileType
+from pto_inductor.targets.cpu.code import Code, expression, literal, unsupported
+from pto_inductor.targets.cpu.storage import Kind, Layouts
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One operand. The strings are C++."""
+
+    ref: TileRef
+    kind: Kind
+    slot: str
+    rows: str  # of its valid shape
+    cols: str
+
+    @property
+    def type(self) -> TileType:
+        return self.ref.type
+
+    @property
+    def size(self) -> int:
+        return self.type.dtype.bits // 8
+
+    @property
+    def pitch(self) -> int:
+        """Elements from one row of an ND tile to the next, or from one column of a DN tile."""
+        return self.type.shape[self.type.layout is not Layout.DN]
+
+    def place(self, turned: bool | None = None) -> str:
+        turned = self.type.layout is Layout.ZN if turned is None else turned
+        core = "half_index()" if self.type.space is Space.Vec else "0"
+        return f"Place{{SLOTS[{self.slot}].storage, {core}, {literal(turned)}}}"
+
+
+@dataclass(frozen=True)
+class Context:
+    code: Code
+    layouts: Layouts
+    tensors: dict[Pointer, int]
+
+    def slot(self, ref: TileRef) -> str:
+        """C++ for the number of the slot."""
+        numbers = [self.layouts.slots[slot] for slot in ref.slots]
+        if isinstance(ref.index, Const) and 0 <= ref.index.value < len(numbers):
+            return str(numbers[int(ref.index.value)])
+        table = self.code.name("choices")
+        self.code.line(f"static constexpr int {table}[] = {{{', '.join(map(str, numbers))}}};")
+        return self.code.let("slot", f"{table}[position({expression(ref.index)}, {len(numbers)})]")
+
+    def tile(self, op: Op, name: str) -> Tile:
+        ref = tile_ref(op, name)
+        if ref.type.dtype.bits < 8:
+            unsupported(op, f"on {ref.type.dtype.name}")
+        slot = self.slot(ref)
+        shape = self.code.let("shape", f"valid[{slot}]")
+        return Tile(ref, self.layouts.kind(ref), slot, f"{shape}.rows", f"{shape}.cols")
+
+    def address(
+        self,
+        tile: Tile,
+        rows: str,
+        cols: str,
+        *,
+        writes: bool = False,
+        overwrites: bool = False,
+        core: str = "half_index()",
+    ) -> str:
+        """A `char*` to a UB tile, of which the op touches `rows` by `cols`, and perhaps overwrites all that."""
+        type_, view = tile.type, tile.ref.byte_offset
+        lines, length = (cols, rows) if type_.layout is Layout.DN else (rows, cols)
+        offset = "0" if view is None else self.code.let("offset", expression(view), "i64")
+        if view is not None or (rows, cols) != (tile.rows, tile.cols):
+            end = f"{offset} + (({lines} - 1) * {tile.pitch} + {length}) * {tile.size}"
+            self.code.refuse_unless(
+                f"{offset} >= 0 && {length} <= {tile.pitch} && {end} <= {type_.bytes}",
+                "it runs past the end of a tile",
+            )
+        arguments = f"SLOTS[{tile.slot}], {core}"
+        if overwrites and view is None:
+            arguments += f", {length} == {tile.pitch} ? {lines} * {tile.pitch * tile.size} : 0"
+        return self.code.let(
+            "bytes", f"{'writing' if writes or overwrites else 'reading'}({arguments}) + {offset}"
+        )
+
+
+def in_fractals(rows: str) -> str:
+    return f"round_up({rows}, {FRACTAL_ROWS})"

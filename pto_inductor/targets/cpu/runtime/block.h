@@ -1,0 +1,99 @@
+// What a kernel's library and the runtime's know of each other. They share no symbol, only these types.
+#pragma once
+#include "view.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace pto {
+
+// In the order of `_ERRORS` in launch.py. REFUSED: only the simulator can say what the chip would do.
+enum class Fault : i64 { NONE, BOUNDS, INVALID, REFUSED, MEMORY };
+
+struct Failure {
+  Fault fault;
+  const char* message;  // a Python format string over `values`
+  i64 site;             // the statement's number
+  i64 values[3];
+};
+
+struct Tensor {
+  char* data;
+  i64 bytes;
+  bool constant;
+};
+
+// Counted, so that a cube tile can refer to a vector core's bytes. Whoever writes a shared one gets another.
+struct Buffer {
+  char* data;
+  int users, size_class;
+  Buffer* next_free;
+};
+
+// The contents of one or more slots. storage.py decides which slots share one, and its kind.
+struct Storage {
+  enum Kind { BYTES, MATRIX, PRODUCT } kind;
+  int space, begin, end;  // where it lies on the chip
+  int rows, cols;         // of a MATRIX or a PRODUCT, as an NZ tile
+  int fractal_cols;
+};
+
+struct Place {
+  int storage;
+  int core;     // which vector core's; 0 for the cube's
+  bool turned;  // the slot is ZN: it sees its storage transposed
+};
+
+struct Rect {
+  int row, col, rows, cols;
+
+  int bottom() const { return row + rows; }
+  int right() const { return col + cols; }
+  bool empty() const { return rows <= 0 || cols <= 0; }
+  Rect transposed() const { return {col, row, cols, rows}; }
+  Rect operator&(const Rect& other) const {
+    int top = max(row, other.row), left = max(col, other.col);
+    return {top, left, min(bottom(), other.bottom()) - top, min(right(), other.right()) - left};
+  }
+};
+
+// One thread's model of a block's buffers.
+//
+// A `pitch` is the distance between fractal columns that the chip would use. The runtime lays nothing out in
+// fractals: it only refuses to go on where a reader's pitch is not the writer's, which scrambles a tile.
+class Block {
+ public:
+  const i64* scalars;
+  const Tensor* tensors;
+  i64 index, count;
+  i64 site;
+  Buffer* (*bytes)[2];  // by storage and core
+
+  [[noreturn]] virtual void fail(Fault, const char* message, i64 = 0, i64 = 0, i64 = 0) = 0;
+
+  // Replaces a shared buffer by a copy. Bytes from `begin` to `end` are about to be overwritten.
+  virtual void unshare(Place, i64 begin, i64 end) = 0;
+  virtual void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) = 0;
+
+  // Three ways to fill part of a MATRIX: from global memory, from row-major BYTES, and from NZ ones.
+  virtual void load(Place to, const View& from) = 0;
+  virtual void borrow(Place to, int pitch, Place owner, const View& from) = 0;
+  virtual void gather(Place to, Rect where, const char* from, int from_pitch, Format) = 0;
+  virtual void move(Place to, int row, int col, int pitch, Place from, Rect part, int from_pitch) = 0;
+
+  // These record a product, and compute nothing until it is read.
+  virtual void multiply(Place to, Place left, Place right, int m, int k, int n, bool accumulate) = 0;
+  virtual void add_bias(Place to, Place bias) = 0;
+  virtual bool holds(Place from, Rect part) = 0;
+  virtual void drain(const Target& to, Place from, Rect part, int from_pitch) = 0;
+  virtual float* spare(i64 floats) = 0;  // lasts until the next call
+};
+
+struct Program {
+  void (*run)(Block&);
+  const Storage* storages;
+  int storage_count;
+  const bool* written;  // for each tensor
+  int tensor_count;
+};
+
+}  // namespace pto

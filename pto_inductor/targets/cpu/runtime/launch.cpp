@@ -1,0 +1,313 @@
+// Runs a kernel's blocks on torch's OpenMP threads.
+#include "product.h"
+
+inline void* operator new(__SIZE_TYPE__, void* place) noexcept { return place; }
+
+namespace pto {
+namespace {
+
+constexpr int FRACTAL_ROWS = 16;
+
+template <class T> T oriented(Place place, const T& value) { return place.turned ? value.transposed() : value; }
+
+class Worker final : public Block {
+ public:
+  void begin(const Program& to_run) {
+    program = &to_run;
+    packs.left.forget(), packs.right.forget();
+    int storages = program->storage_count;
+    bytes = (Buffer*(*)[2])byte_table.reserve(storages * sizeof *bytes);
+    contents = (Contents*)content_table.reserve(storages * sizeof *contents);
+    for (int s = 0; s < storages; s++) {
+      Contents& held = contents[s];
+      bytes[s][0] = bytes[s][1] = held.product.settled.owner = nullptr;
+      held.matrices[0].count = held.matrices[1].count = held.product.count = 0;
+    }
+    in_use = storages;
+    for (int s = 0; s < storages; s++)
+      if (const Storage& storage = program->storages[s]; storage.kind == Storage::BYTES)
+        for (Buffer*& buffer : bytes[s]) buffer = pool.take(storage.end - storage.begin);
+  }
+
+  void run(i64 block) {
+    index = block;
+    forget_tiles();
+    program->run(*this);
+  }
+
+  void end() {
+    forget_tiles();
+    for (; in_use; in_use--)
+      for (Buffer* buffer : bytes[in_use - 1]) pool.release(buffer);
+  }
+
+  [[noreturn]] void fail(Fault fault, const char* message, i64 a = 0, i64 b = 0, i64 c = 0) override {
+    throw Failure{fault, message, site, {a, b, c}};
+  }
+
+  void unshare(Place place, i64 begin, i64 end) override {
+    Buffer*& buffer = bytes[place.storage][place.core];
+    i64 size = storage_of(place).end - storage_of(place).begin;
+    Buffer* copy = pool.take(size);
+    __builtin_memcpy(copy->data, buffer->data, begin);
+    __builtin_memcpy(copy->data + end, buffer->data + end, size - end);
+    pool.release(buffer);
+    buffer = copy;
+  }
+
+  void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) override {
+    constexpr int AHEAD = 2048;  // bytes. Short rows far apart defeat the processor's own prefetcher
+    i64 rows_ahead = AHEAD / row_bytes + 1;
+    for (int r = 0; r < rows; r++, to += to_pitch, from += from_pitch) {
+      i64 at = 0, lead = r + rows_ahead < rows ? rows_ahead : 0;
+      for (; at + CACHE_LINE <= row_bytes; at += CACHE_LINE) {
+        prefetch_l1(from + at, lead * from_pitch), prefetch_l1(to + at, lead * to_pitch);
+        UNROLL for (int v = 0; v < CACHE_LINE; v += VECTOR_BYTES) write(to + at + v, read<Words>(from + at + v));
+      }
+      copy_bytes(to + at, from + at, row_bytes - at);
+    }
+  }
+
+  void load(Place to, const View& from) override {
+    Piece piece{from, 0, 0, nullptr};
+    // The chip fills up the last fractal with zeros, which is what no piece stands for.
+    Rect filled = oriented(to, piece.rect());
+    filled.cols = round_up(filled.cols, storage_of(to).fractal_cols);
+    matrix_of(to).erase(pool, storage_of(to), filled);
+    if (from.constant) put(to, 0, piece);
+    else put_owned(to, 0, snapshot(pool, piece));
+  }
+
+  void borrow(Place to, int pitch, Place owner, const View& from) override {
+    Piece piece{from, 0, 0, bytes[owner.storage][owner.core]};
+    // Sharing makes the next writer copy all that it does not overwrite, so a small part is copied now.
+    bool is_most = 2 * 4 * from.rows * from.cols > storage_of(owner).end - storage_of(owner).begin;
+    if (is_most && from.format == Format::FLOAT) put(to, pitch, piece);
+    else put_owned(to, pitch, snapshot(pool, piece));
+  }
+
+  void gather(Place to, Rect where, const char* from, int from_pitch, Format format) override {
+    int width = 32 / size_of(format);
+    Piece dense = new_piece(pool, {where.row, where.col, where.rows, where.cols + LANES});
+    for (int col = 0; col < where.cols; col += width, from += from_pitch * 32)
+      pack(floats_of(dense) + col, dense.view.row_stride, {from, width, 1, where.rows, width, format});
+    put_owned(to, 0, dense.within(where));
+  }
+
+  void move(Place to, int row, int col, int pitch, Place from, Rect part, int from_pitch) override {
+    const Matrix& source = readable(from, part, from_pitch);
+    Matrix& destination = writable(to, pitch);
+    destination.erase(pool, storage_of(to), oriented(to, Rect{row, col, part.rows, part.cols}));
+    destination.foreign |= source.foreign;
+    for (const Piece& stored : source) {
+      Piece piece = oriented(from, stored);
+      Rect moved = piece.rect() & part;
+      if (moved.empty()) continue;
+      piece = piece.within(moved);
+      piece.row += row - part.row, piece.col += col - part.col;
+      destination.put(pool, storage_of(to), oriented(to, piece));
+    }
+  }
+
+  void multiply(Place to, Place left, Place right, int m, int k, int n, bool accumulate) override {
+    Product& product = contents[to.storage].product;
+    if (m > storage_of(to).rows || n > storage_of(to).cols)
+      fail(Fault::REFUSED, "a product of [{0}, {1}] is larger than its accumulator", m, n);
+    if (!accumulate) {
+      evict_overlapping(to);
+      product.clear(pool);
+      product.rows = m, product.cols = n;
+    } else if (product.rows != m || product.cols != n) {
+      fail(Fault::REFUSED, "a product of [{0}, {1}] is added to an accumulator that holds no such matrix", m, n);
+    }
+    const Matrix& a = factor(left, {0, 0, m, k}, round_up(m, FRACTAL_ROWS));
+    const Matrix& b = factor(right, {0, 0, k, n}, round_up(n, FRACTAL_ROWS));
+    // The terms that start at K = 0 cover the product once, and come first.
+    for (int later = 0; later < 2; later++)
+      for (const Piece& a_stored : a)
+        for (const Piece& b_stored : b) {
+          Piece x = oriented(left, a_stored), y = oriented(right, b_stored);
+          Rect from_x = x.rect() & Rect{0, y.row, m, min(k - y.row, y.view.rows)};
+          Rect from_y = y.rect() & Rect{from_x.col, 0, from_x.cols, n};
+          if (!from_x.empty() && !from_y.empty() && (from_x.col > 0) == later)
+            product.add(pool, packs, {x.within(from_x), y.within(from_y), !accumulate && !later});
+        }
+  }
+
+  void add_bias(Place to, Place bias) override {
+    static constexpr float ONE = 1;
+    Product& product = contents[to.storage].product;
+    Piece ones{{(const char*)&ONE, 0, 1, product.rows, 1, Format::FLOAT}};
+    Rect row{0, 0, 1, product.cols};
+    for (const Piece& piece : factor(bias, row, 0))
+      if (Rect part = piece.rect() & row; !part.empty()) product.add(pool, packs, {ones, piece.within(part), false});
+  }
+
+  bool holds(Place from, Rect part) override {
+    const Product& product = contents[from.storage].product;
+    return part.bottom() <= product.rows && part.right() <= product.cols;
+  }
+
+  void drain(const Target& to, Place from, Rect part, int from_pitch) override {
+    Product& product = contents[from.storage].product;
+    Rect known = part & Rect{0, 0, product.rows, product.cols};
+    if (!product.rows) fail(Fault::REFUSED, "an accumulator is read that no matmul wrote as this tile");
+    check_pitch(from, known, round_up(product.rows, FRACTAL_ROWS), from_pitch);
+    if (known.empty()) return;
+    // The rest is stale on the chip. Here it could hold subnormal numbers, which would slow down a tail.
+    if (int last = known.cols / LANES * LANES; last < known.cols && last + LANES <= part.cols)
+      for (int r = 0; r < known.rows; r++) write(to.at(r, last), Floats{});
+    product.read(pool, packs, to, known);
+  }
+
+  float* spare(i64 floats) override { return (float*)spare_memory.reserve(floats * 4 + Pool::SLACK); }
+
+ private:
+  struct Contents {
+    Matrix matrices[2];
+    Product product;
+  };
+
+  const Storage& storage_of(Place place) const { return program->storages[place.storage]; }
+  Matrix& matrix_of(Place place) { return contents[place.storage].matrices[place.core]; }
+
+  void forget(int storage, bool foreign) {
+    contents[storage].product.clear(pool);
+    for (Matrix& matrix : contents[storage].matrices) matrix.clear(pool), matrix.foreign = foreign, matrix.pitch = 0;
+  }
+
+  void forget_tiles() {
+    for (int s = 0; s < in_use; s++)
+      if (program->storages[s].kind != Storage::BYTES) forget(s, false);
+  }
+
+  void evict_overlapping(Place place) {
+    const Storage& written = storage_of(place);
+    for (int s = 0; s < in_use; s++) {
+      const Storage& other = program->storages[s];
+      if (other.space == written.space && other.begin < written.end && written.begin < other.end && s != place.storage)
+        forget(s, true);
+    }
+  }
+
+  Matrix& writable(Place place, int pitch) {
+    evict_overlapping(place);
+    Matrix& matrix = matrix_of(place);
+    if (pitch != matrix.pitch && matrix.count) matrix.clear(pool), matrix.foreign = true;
+    matrix.pitch = pitch;
+    return matrix;
+  }
+
+  void check_pitch(Place place, Rect stored, int written, int read) {
+    if (read != written && stored.right() > storage_of(place).fractal_cols)
+      fail(Fault::REFUSED, "a tile written with a fractal pitch of {0} rows is read with one of {1}", written, read);
+  }
+
+  Matrix& readable(Place place, Rect part, int pitch) {
+    Matrix& matrix = matrix_of(place);
+    if (matrix.count) check_pitch(place, oriented(place, part), matrix.pitch, pitch);
+    return matrix;
+  }
+
+  const Matrix& factor(Place place, Rect part, int pitch) {
+    Matrix& matrix = readable(place, part, pitch);
+    Rect stored = oriented(place, part);
+    if (!matrix.covers(stored)) {
+      if (matrix.foreign || stored.rows > storage_of(place).rows || stored.cols > storage_of(place).cols)
+        fail(Fault::REFUSED, "a matmul reads bytes that were written as another tile");
+      matrix.flatten(pool, storage_of(place));
+    }
+    return matrix;
+  }
+
+  void put(Place to, int pitch, const Piece& piece) {
+    writable(to, pitch).put(pool, storage_of(to), oriented(to, piece));
+  }
+
+  void put_owned(Place to, int pitch, const Piece& piece) {
+    put(to, pitch, piece);
+    pool.release(piece.owner);
+  }
+
+  const Program* program = nullptr;
+  int in_use = 0;
+  Contents* contents = nullptr;
+  Scratch byte_table, content_table, spare_memory;
+  Pool pool;
+  Packs packs;
+};
+
+// Made on a thread's first launch, and freed when the thread ends.
+Worker& this_worker() {
+  static thread_local struct Holder {
+    Worker* worker = nullptr;
+    ~Holder() {
+      if (worker) worker->~Worker(), free(worker);
+    }
+  } holder;
+  if (!holder.worker) holder.worker = new (allocate(sizeof(Worker))) Worker;
+  return *holder.worker;
+}
+
+struct Launch {
+  const Program& program;
+  const Tensor* tensors;
+  const i64* scalars;
+  i64 blocks, next_block = 0;
+  bool failed = false;
+  Failure failure;
+
+  void report(const Failure& found) {
+    if (!__atomic_exchange_n(&failed, true, __ATOMIC_RELAXED)) failure = found;
+  }
+  i64 take_block() {
+    return __atomic_load_n(&failed, __ATOMIC_RELAXED) ? blocks : __atomic_fetch_add(&next_block, 1, __ATOMIC_RELAXED);
+  }
+};
+
+void work(void* shared) {
+  Launch& launch = *(Launch*)shared;
+  Worker* worker = nullptr;
+  try {
+    worker = &this_worker();
+    worker->tensors = launch.tensors, worker->scalars = launch.scalars, worker->count = launch.blocks;
+    worker->begin(launch.program);
+    for (i64 block; (block = launch.take_block()) < launch.blocks;) worker->run(block);
+  } catch (const Failure& failure) {
+    launch.report(failure);
+  } catch (const OutOfMemory&) {
+    launch.report({Fault::MEMORY, "there is no memory left for a kernel's tiles"});
+  }
+  if (worker) worker->end();
+}
+
+}  // namespace
+
+// What launch.py packs. The address and the size of each tensor follow, and then the scalars.
+struct Request {
+  const Program* program;
+  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);  // GOMP_parallel, or null
+  i64 blocks, threads;
+};
+
+// Returns null, or what went wrong.
+EXPORT const Failure* pto_launch(const Request* request) {
+  const Program& program = *request->program;
+  const i64* words = (const i64*)(request + 1);
+  Tensor* tensors = (Tensor*)__builtin_alloca((program.tensor_count + 1) * sizeof(Tensor));
+  for (int t = 0; t < program.tensor_count; t++, words += 2) tensors[t] = {(char*)words[0], words[1], true};
+  for (int w = 0; w < program.tensor_count; w++)
+    for (int t = 0; t < program.tensor_count && program.written[w]; t++)
+      if (tensors[t].data < tensors[w].data + tensors[w].bytes && tensors[w].data < tensors[t].data + tensors[t].bytes)
+        tensors[t].constant = false;
+
+  Launch launch{program, tensors, words, request->blocks};
+  // A team of another size than torch's would make libgomp end and start threads at every call.
+  if (request->parallel && min(request->blocks, request->threads) > 1) request->parallel(work, &launch, request->threads, 0);
+  else work(&launch);
+  if (!launch.failed) return nullptr;
+  static thread_local Failure failure;
+  return &(failure = launch.failure);
+}
+
+}  // namespace pto

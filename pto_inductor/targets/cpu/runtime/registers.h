@@ -1,0 +1,102 @@
+// What vector functions are made of. A 256-byte register is a few native vectors, its strips.
+// A mask is a register too: each of its 256 bits is a byte, of 0 or 0xff.
+#pragma once
+#include "block.h"
+#include "lanes.h"
+
+namespace pto {
+
+constexpr int REGISTER_BYTES = 256;
+constexpr int STRIPS = REGISTER_BYTES / VECTOR_BYTES;
+constexpr int GROUP = 4;  // strips whose instructions are interleaved, to hide their latency
+using Register = Words[STRIPS];
+
+#define EACH_STRIP UNROLL for (int s = 0; s < STRIPS; s++)
+
+// The number, within its register, of the `SIZE`-byte lane at `byte` of each word of strip `s`.
+template <int SIZE> INLINE Ints lanes_at(int s, int byte) {
+  return lane_numbers() * (4 / SIZE) + (s * VECTOR_BYTES + byte) / SIZE;
+}
+
+INLINE Ints is_set(Words mask, int byte) { return (mask & (1u << 8 * byte)) != 0; }
+
+template <int SIZE> INLINE Words repeat_first(const void* from) {
+  u32 lane = 0;
+  __builtin_memcpy(&lane, from, SIZE);
+  return splat(lane * (SIZE == 1 ? 0x01010101u : SIZE == 2 ? 0x00010001u : 1u));
+}
+
+// A tile, as a vector function sees it. A load must start inside it, and a store must stay inside it.
+struct Window {
+  Block& block;
+  char* data;
+  i64 bytes;
+
+  [[noreturn]] __attribute__((cold)) NOINLINE static void refuse(Block& block, int site, i64 offset, i64 bytes) {
+    block.site = site;
+    block.fail(Fault::BOUNDS, "byte {0} is misaligned, or the access runs outside its tile of {1} bytes", offset, bytes);
+    __builtin_unreachable();
+  }
+
+  INLINE char* at(i64 offset, int width, int alignment, int site) const {
+    if (offset < 0 || offset > bytes - width || offset % alignment) refuse(block, site, offset, bytes);
+    return data + offset;
+  }
+
+  NOINLINE static void write_bytes(Window tile, i64 offset, const char* value, const char* keep, int count, int site) {
+    for (int i = 0; i < count; i++)
+      if (keep[i]) *tile.at(offset + i, 1, 1, site) = value[i];
+  }
+
+  // Stores the bytes of strip `s` that are set in `keep`.
+  template <class V> INLINE void blend(i64 start, int s, V value, V keep, int site) const {
+    if (start % 32) refuse(block, site, start, bytes);
+    i64 offset = start + s * i64(sizeof(V));
+    if (__builtin_expect(offset >= 0 && offset <= bytes - i64(sizeof(V)), true)) {
+      write(data + offset, V((value & keep) | (read<V>(data + offset) & ~keep)));
+    } else {
+      V copies[] = {value, keep};
+      write_bytes({block, data, bytes}, offset, (const char*)&copies[0], (const char*)&copies[1], sizeof(V), site);
+    }
+  }
+
+  // A 32-byte block moves whole if any of its mask's bits is set.
+  template <bool STORE> INLINE void move_blocks(i64 offset, i64 stride, Register& value, const Register& mask, int site) const {
+    UNROLL for (int b = 0; b < REGISTER_BYTES / 32; b++) {
+      const u64* bits = (const u64*)mask + 4 * b;
+      char* held = (char*)value + 32 * b;
+      if (!(bits[0] | bits[1] | bits[2] | bits[3])) {
+        if (!STORE) __builtin_memset(held, 0, 32);
+      } else if (STORE) {
+        __builtin_memcpy(at(offset + b * stride * 32, 32, 32, site), held, 32);
+      } else {
+        __builtin_memcpy(held, at(offset + b * stride * 32, 1, 32, site), 32);
+      }
+    }
+  }
+};
+
+template <class T, class Combine> INLINE Lanes<T> reduce_register(const Register& from, Combine combine) {
+  Lanes<T> parts[STRIPS];
+  EACH_STRIP parts[s] = decode<T>(from[s]);
+  UNROLL for (int step = 1; step < STRIPS; step *= 2)
+    UNROLL for (int s = 0; s < STRIPS; s += 2 * step) parts[s] = combine(parts[s], parts[s + step]);
+  return fold_lanes(parts[0], combine);
+}
+
+// The first lane that holds `wanted`, or any NaN.
+template <class T> INLINE Words first_lane_of(const Register& from, Lanes<T> wanted) {
+  Register places;
+  EACH_STRIP {
+    Lanes<T> x = decode<T>(from[s]);
+    places[s] = (Words)((x == wanted) | (x != x) ? lanes_at<4>(s, 0) : splat(REGISTER_BYTES));
+  }
+  return reduce_register<u32>(places, [](Words a, Words b) LAMBDA { return minimum(a, b); });
+}
+
+// Lane `i` of `to` is lane `source(i)` of `from`, or 0 if that is negative. `T` has the lanes' size.
+template <class T, class Source> INLINE void pick_lanes(Register& to, const void* from, Source source) {
+  for (int i = 0; i < int(REGISTER_BYTES / sizeof(T)); i++) ((T*)to)[i] = source(i) < 0 ? 0 : ((const T*)from)[source(i)];
+}
+
+}  // namespace pto

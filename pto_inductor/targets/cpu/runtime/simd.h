@@ -1,0 +1,244 @@
+// Native vectors, and all that differs between instruction sets.
+//
+// No system header is included: immintrin.h alone takes longer to parse than a kernel takes to build.
+// Inline assembly stands in for intrinsics, because g++ and clang++ spell their builtins differently.
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define VECTOR_BYTES 16
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, f) __builtin_shufflevector(a, b, EACH_LANE(f))
+#else
+#define SHUFFLE(a, b, f) __builtin_shuffle(a, b, Ints{EACH_LANE(f)})
+#endif
+
+namespace pto {
+
+using i8 = __INT8_TYPE__;
+using i16 = __INT16_TYPE__;
+using i32 = __INT32_TYPE__;
+using i64 = __INT64_TYPE__;
+using u8 = __UINT8_TYPE__;
+using u16 = __UINT16_TYPE__;
+using u32 = __UINT32_TYPE__;
+using u64 = __UINT64_TYPE__;
+struct half { u16 bits; };
+struct bfloat { u16 bits; };
+
+constexpr int LANES = VECTOR_BYTES / 4;
+constexpr int CACHE_LINE = 64;
+constexpr float INF = __builtin_inff();
+
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T, int N = LANES> using Vector = typename VectorOf<T, N>::type;
+using Floats = Vector<float>;
+using Ints = Vector<i32>;  // also a mask, with all or none of each lane's bits set
+using Words = Vector<u32>;
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+template <class T> INLINE T min(T a, T b) { return b < a ? b : a; }
+template <class T> INLINE T max(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE T clamp(T x, T low, T high) { return min(max(x, low), high); }
+template <class T> INLINE T round_up(T x, int unit) { return (x + unit - 1) / unit * unit; }
+
+template <class T> INLINE T read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T> INLINE void write(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+template <class To, class From> INLINE To bit_cast(From value) { return read<To>(&value); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(i32 x) { return x + Ints{}; }
+INLINE Words splat(u32 x) { return x + Words{}; }
+
+#define LANE_NUMBER(i) i
+INLINE Ints lane_numbers() { return Ints{EACH_LANE(LANE_NUMBER)}; }
+
+// Lanes of 8 or 16 bits in memory, zero-extended to 32.
+template <class T> INLINE Words load_widened(const void* from) {
+  if constexpr (sizeof(T) == 4) return read<Words>(from);
+#if defined(__AVX2__)
+  struct Bytes { char bytes[LANES * sizeof(T)]; };
+  Words wide;
+  if constexpr (sizeof(T) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const Bytes*)from));
+  else asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(*(const Bytes*)from));
+  return wide;
+#else
+  if constexpr (sizeof(T) == 2) return __builtin_convertvector(read<Vector<u16>>(from), Words);
+  else return __builtin_convertvector(read<Vector<u8>>(from), Words);
+#endif
+}
+
+// The low `sizeof(T)` bytes of each lane.
+template <class T> INLINE auto narrowed(Words x) {
+  if constexpr (sizeof(T) == 4) return x;
+  else if constexpr (sizeof(T) == 2) return __builtin_convertvector(x, Vector<u16>);
+  else return __builtin_convertvector(x, Vector<u8>);
+}
+
+// 16-bit floats sit in the low half of a 32-bit lane. Narrowing rounds to nearest, ties to even.
+
+INLINE Floats from_bfloat(Words x) { return (Floats)(x << 16); }
+INLINE Words to_bfloat(Floats x) {
+  Words bits = (Words)x, rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return (x == x ? rounded : splat(0x7fc00000u)) >> 16;
+}
+
+#if defined(__AVX2__)
+INLINE Floats from_packed_half(Vector<u16> x) {
+  Floats wide;
+  asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+  return wide;
+}
+INLINE Vector<u16> to_packed_half(Floats x) {
+  Vector<u16> narrow;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
+  return narrow;
+}
+#elif defined(__aarch64__)
+INLINE Floats from_packed_half(Vector<u16> x) {
+  Floats wide;
+  asm("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
+  return wide;
+}
+INLINE Vector<u16> to_packed_half(Floats x) {
+  Vector<u16> narrow;
+  asm("fcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(x));
+  return narrow;
+}
+#else
+INLINE Floats from_packed_half(Vector<u16> packed) {
+  Words x = __builtin_convertvector(packed, Words), magnitude = (x & 0x7fff) << 13;
+  Words rebiased = (Words)((Floats)magnitude * 0x1p112f);  // exact for subnormals too
+  return (Floats)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : rebiased) | (x & 0x8000) << 16);
+}
+INLINE Vector<u16> to_packed_half(Floats x) {
+  Words magnitude = (Words)x & 0x7fffffff;
+  Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;  // the addition does the rounding
+  Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  Words special = magnitude > 0x7f800000 ? splat(0x7e00u) : splat(0x7c00u);
+  Words bits = magnitude >= 0x47800000 ? special : magnitude < 0x38800000 ? subnormal : normal;
+  return narrowed<u16>(bits | (((Words)x >> 16) & 0x8000));
+}
+#endif
+INLINE Floats from_half(Words x) { return from_packed_half(narrowed<u16>(x)); }
+INLINE Words to_half(Floats x) { return __builtin_convertvector(to_packed_half(x), Words); }
+
+template <class T> INLINE Floats load_floats(const T* from) {
+  if constexpr (same<T, half>) return from_packed_half(read<Vector<u16>>(from));
+  else if constexpr (same<T, bfloat>) return from_bfloat(load_widened<u16>(from));
+  else return read<Floats>(from);
+}
+
+// Copies fewer bytes than a vector holds, touching no others.
+INLINE void copy_few(void* to, const void* from, int bytes) {
+#if defined(__AVX512F__)
+  Words scratch;
+  asm volatile("vmovdqu8 (%2), %0%{%3%}%{z%}\n\tvmovdqu8 %0, (%1)%{%3%}"
+               : "=&v"(scratch)
+               : "r"(to), "r"(from), "Yk"((u64(1) << bytes) - 1)
+               : "memory");
+#else
+  __builtin_memcpy(to, from, bytes);
+#endif
+}
+
+// The first `count` elements, then zeros.
+template <class T> INLINE Floats load_floats(const T* from, int count) {
+  if (count >= LANES) return load_floats(from);
+  T padded[LANES] = {};
+  if (count > 0) copy_few(padded, from, count * sizeof(T));
+  return load_floats(padded);
+}
+
+INLINE void copy_bytes(char* to, const char* from, i64 bytes) {
+  i64 at = 0;
+  for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) write(to + at, read<Words>(from + at));
+  if (at < bytes) copy_few(to + at, from + at, bytes - at);
+}
+
+// These two give `b` if either is NaN.
+INLINE Floats max_or_second(Floats a, Floats b) {
+#if defined(__AVX2__)
+  Floats larger;
+  asm("vmaxps %2, %1, %0" : "=v"(larger) : "v"(a), "v"(b));
+  return larger;
+#else
+  return a > b ? a : b;
+#endif
+}
+INLINE Floats min_or_second(Floats a, Floats b) {
+#if defined(__AVX2__)
+  Floats smaller;
+  asm("vminps %2, %1, %0" : "=v"(smaller) : "v"(a), "v"(b));
+  return smaller;
+#else
+  return a < b ? a : b;
+#endif
+}
+
+INLINE Floats square_root(Floats x) {
+#if defined(__AVX2__)
+  asm("vsqrtps %0, %0" : "+v"(x));
+#else
+  for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+#endif
+  return x;
+}
+
+template <int D> INLINE void swap_blocks(Floats (&rows)[LANES]) {
+#define UPPER_ROW(i) (i & D ? LANES + i - D : i)
+#define LOWER_ROW(i) (i & D ? LANES + i : i + D)
+  UNROLL for (int r = 0; r < LANES; r++) {
+    if (r & D) continue;
+    Floats upper = rows[r], lower = rows[r | D];
+    rows[r] = SHUFFLE(upper, lower, UPPER_ROW);
+    rows[r | D] = SHUFFLE(upper, lower, LOWER_ROW);
+  }
+  if constexpr (D > 1) swap_blocks<D / 2>(rows);
+}
+INLINE void transpose(Floats (&rows)[LANES]) { swap_blocks<LANES / 2>(rows); }
+
+// Combines all lanes pairwise, and leaves the result in each.
+template <int D = 1, class V, class Combine> INLINE V fold_lanes(V x, Combine combine) {
+#define PARTNER(i) (i ^ D)
+  x = combine(x, (V)SHUFFLE(x, x, PARTNER));
+  if constexpr (2 * D < LANES) return fold_lanes<2 * D>(x, combine);
+  else return x;
+}
+
+INLINE void prefetch_l1(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 3); }
+INLINE void prefetch_l2(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 2); }
+
+// While one lives, subnormal results become zero. On x86 each would cost a hundred cycles.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+  u32 saved = __builtin_ia32_stmxcsr();
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(saved | 0x8000); }
+  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(saved); }
+#else
+  ~FlushSubnormals() {}
+#endif
+};
+
+}  // namespace pto

@@ -1,0 +1,84 @@
+// What Tile ops are made of. A whole vector may be read at a tail, since buffers have slack, but never written.
+#pragma once
+#include "lanes.h"
+
+namespace pto {
+
+template <class T> INLINE Lanes<T> get(const T* from) {
+  if constexpr (is_float<T>) return load_floats(from);
+  else return decode<T>(load_widened<T>(from));
+}
+
+template <class V> INLINE void put_first(void* to, V vector, int count) {
+  if (count >= LANES) write(to, vector);
+  else copy_few(to, &vector, count * (sizeof vector / LANES));
+}
+
+template <class T> INLINE void put_bits(T* to, Words bits, int count) { put_first(to, narrowed<T>(bits), count); }
+
+template <class T> INLINE void put(T* to, Lanes<T> x, int count) {
+  if constexpr (same<T, half>) put_first(to, to_packed_half(x), count);
+  else put_bits(to, encode<T>(x), count);
+}
+
+template <class T> INLINE Lanes<T> get_one(const T* from) { return splat(get(from)[0]); }
+
+// A compare leaves one bit for each element, low bit first, from the start of the row.
+INLINE Ints get_flags(const void* row, int col) {
+  return ((splat(u32(read<u16>((const u8*)row + col / 8) >> col % 8)) >> (Words)lane_numbers()) & 1) != 0;
+}
+
+INLINE void put_flags(void* row, int col, Ints flags, int count) {
+  Ints weights = flags & (lane_numbers() < count) & (splat(1) << lane_numbers());
+  u32 bits = fold_lanes(weights, [](Ints a, Ints b) LAMBDA { return a | b; })[0];
+  u8* to = (u8*)row + col / 8;
+  to[0] = col % 8 ? to[0] | bits << col % 8 : bits;
+  if (LANES > 8 && count > 8) to[1] = bits >> 8;
+}
+
+template <class T, class Combine> INLINE Lanes<T> reduce_row(const T* row, int cols, Lanes<T> identity, Combine combine) {
+  Lanes<T> total = identity;
+  for (int c = 0; c < cols; c += LANES) total = combine(total, lane_numbers() < cols - c ? get(row + c) : identity);
+  return fold_lanes(total, combine);
+}
+
+// `T` is an unsigned type of the element's size. `to` gets `cols` rows.
+template <class T> NOINLINE void transpose_tile(T* to, int to_pitch, const T* from, int from_pitch, int rows, int cols) {
+  for (int r = 0; r < rows; r += LANES)
+    for (int c = 0; c < cols; c += LANES) {
+      Floats square[LANES];
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = (Floats)get(from + min(r + i, rows - 1) * from_pitch + c);
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++)
+        if (c + i < cols) put_bits(to + (c + i) * to_pitch + r, (Words)square[i], rows - r);
+    }
+}
+
+// Rows become columns of 32-byte blocks, `pitch` blocks apart.
+INLINE void to_fractals(char* to, int pitch, const char* from, int from_pitch, int rows, int row_bytes) {
+  for (int r = 0; r < rows; r++)
+    for (int at = 0; at < row_bytes; at += 32) __builtin_memcpy(to + at * pitch + r * 32, from + r * from_pitch + at, 32);
+}
+
+// What the FIX pipe does to an accumulator on its way out.
+template <class T, bool RELU> NOINLINE void finish_product(T* to, i64 pitch, const float* from, int rows, int cols) {
+  for (int r = 0; r < rows; r++)
+    for (int c = 0; c < cols; c += LANES) {
+      Floats x = get(from + r * cols + c);
+      put(to + r * pitch + c, RELU ? maximum(x, Floats{}) : x, cols - c);
+    }
+}
+
+// `to` is global memory, so nothing past a tail may be read from it.
+template <class T> NOINLINE void add_rows(T* to, i64 pitch, const T* from, int from_pitch, int rows, int cols) {
+  for (int r = 0; r < rows; r++, to += pitch, from += from_pitch) {
+    int c = 0;
+    for (; c + LANES <= cols; c += LANES) put(to + c, get(to + c) + get(from + c), LANES);
+    if (c == cols) continue;
+    T tail[LANES] = {};
+    copy_few(tail, to + c, (cols - c) * sizeof(T));
+    put(to + c, get(tail) + get(from + c), cols - c);
+  }
+}
+
+}  // namespace pto

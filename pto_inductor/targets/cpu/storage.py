@@ -1,0 +1,118 @@
+"""Decides what stands for each slot at run time.
+
+UB slots keep their bytes, and those that overlap share one buffer. Cube slots hold values instead: views of
+whatever they were loaded from. So does a UB slot that only stages an NZ tile on its way to L1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from pto_inductor.chip import DATA_BLOCK_BYTES
+from pto_inductor.ir.nodes import Op, Slot, TileRef
+from pto_inductor.ir.ops.common import tile_type
+from pto_inductor.ir.rewrite import tiles_of
+from pto_inductor.ir.types import DType, Layout, Space, TileType
+
+FORMATS = {DType.FP32: "Format::FLOAT", DType.FP16: "Format::HALF", DType.BF16: "Format::BFLOAT"}
+
+
+class Kind(Enum):
+    BYTES = "BYTES"
+    MATRIX = "MATRIX"
+    PRODUCT = "PRODUCT"
+
+
+@dataclass(frozen=True)
+class Storage:
+    kind: Kind
+    space: Space
+    begin: int
+    end: int
+    shape: tuple[int, int] = (0, 0)  # as an NZ tile: a ZN one is the same bytes, transposed
+    dtype: DType = DType.UINT8
+    in_fractals: bool = True
+
+    @property
+    def fractal_columns(self) -> int:
+        return DATA_BLOCK_BYTES * 8 // (16 if self.kind is Kind.PRODUCT else self.dtype.bits)
+
+
+class Layouts:
+    """The tables of slots and storages of one kernel."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.slots: dict[Slot, int] = {}
+        needs_bytes: set[Slot] = set()
+        for op in ops:
+            for name, tile in tiles_of(op):
+                for slot in tile.slots:
+                    self.slots.setdefault(slot, len(self.slots))
+                if tile.type.space is Space.Vec and not _only_stages(op, name, tile.type):
+                    needs_bytes.update(tile.slots)
+        self.storage_of = {slot: _value_storage(slot) for slot in self.slots}
+        for cluster in _clusters(slot for slot in self.slots if slot.type.space is Space.Vec):
+            if needs_bytes.intersection(cluster) or len({self.storage_of[slot] for slot in cluster}) > 1:
+                storage = Storage(Kind.BYTES, Space.Vec, cluster[0].address, max(map(_end, cluster)))
+                self.storage_of.update(dict.fromkeys(cluster, storage))
+        self._agree_within_groups(ops)
+        self.storages = {storage: n for n, storage in enumerate(dict.fromkeys(self.storage_of.values()))}
+
+    def kind(self, tile: TileRef) -> Kind:
+        return self.storage_of[tile.slots[0]].kind
+
+    def _agree_within_groups(self, ops: Sequence[Op]) -> None:
+        """One op serves every slot that its index can pick, so they must all be of one kind."""
+        groups = [tile.slots for op in ops for _, tile in tiles_of(op)]
+        while mixed := next((g for g in groups if len({self.storage_of[slot].kind for slot in g}) > 1), None):
+            values = {self.storage_of[slot] for slot in mixed if self.storage_of[slot].kind is Kind.MATRIX}
+            for slot, storage in self.storage_of.items():
+                if storage in values:
+                    self.storage_of[slot] = Storage(Kind.BYTES, Space.Vec, storage.begin, storage.end)
+
+
+def overlap(a: Slot, b: Slot) -> bool:
+    return a.type.space is b.type.space and a.address < _end(b) and b.address < _end(a)
+
+
+def _end(slot: Slot) -> int:
+    return slot.address + slot.type.bytes
+
+
+def _only_stages(op: Op, name: str, type_: TileType) -> bool:
+    form = op.record.form
+    if type_.layout is not Layout.NZ or type_.dtype not in FORMATS:
+        return False
+    if form in ("move", "insert") and name == "src_tile":
+        return tile_type(op, "dst_tile").space is Space.Mat
+    if form == "move":
+        return tile_type(op, "src_tile").space is Space.Vec and tile_type(op, "src_tile").layout is Layout.ND
+    return form in ("set_validshape", "valid_shape")
+
+
+def _value_storage(slot: Slot) -> Storage:
+    type_ = slot.type
+    rows, columns = type_.shape
+    return Storage(
+        Kind.PRODUCT if type_.space is Space.Acc else Kind.MATRIX,
+        type_.space,
+        slot.address,
+        _end(slot),
+        (columns, rows) if type_.layout is Layout.ZN else (rows, columns),
+        type_.dtype,
+        type_.layout in (Layout.NZ, Layout.ZN),
+    )
+
+
+def _clusters(slots: Iterable[Slot]) -> list[list[Slot]]:
+    """The sets of slots that overlap, directly or through others, each in order of address."""
+    clusters: list[list[Slot]] = []
+    end = 0
+    for slot in sorted(slots, key=lambda slot: slot.address):
+        if not clusters or slot.address >= end:
+            clusters.append([])
+        clusters[-1].append(slot)
+        end = max(end, _end(slot))
+    return clusters

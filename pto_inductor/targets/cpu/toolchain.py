@@ -1,0 +1,157 @@
+"""Finds the C++ compiler, and builds the runtime and the kernels with it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pto_inductor import cache
+from pto_inductor.targets.settings import CompilerMissing
+
+RUNTIME = Path(__file__).with_name("runtime")
+BUILD_SECONDS = 300
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
+# By `torch.backends.cpu.get_cpu_capability()`. Any other processor gets its compiler's baseline: NEON on Arm.
+_INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")}
+_FLAGS = (
+    *("-std=c++17", "-fPIC", "-pipe", "-w", "-fvisibility=hidden"),
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+)
+# Without these, g++ leaves each strip's long chain of dependent instructions in one piece.
+_INTERLEAVE = ("-fschedule-insns", "-fsched-pressure")
+# The runtime's files. Bookkeeping gains nothing from a slower build.
+_RUNTIME_LEVELS = {"gemm.cpp": "-O2", "launch.cpp": "-O1", "pack.cpp": "-O1"}
+_INSTALL = (
+    "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler."
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    version: str
+    instruction_set: str
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*_FLAGS, *_INSTRUCTION_SETS.get(self.instruction_set, ()))
+
+    def load(self, source: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
+        """The runtime, and the library built from `source`. On a first call they are built side by side."""
+        if self in _runtimes:
+            return _runtimes[self], self.load_alone(source)
+        with ThreadPoolExecutor(1) as pool:
+            library = pool.submit(self.load_alone, source)
+            files = {
+                name: ((RUNTIME / name).read_text(), (level,)) for name, level in _RUNTIME_LEVELS.items()
+            }
+            return _runtimes.setdefault(self, self._library(files)), library.result()
+
+    def load_alone(self, source: str) -> ctypes.CDLL:
+        tuning = () if "clang" in self.version else _INTERLEAVE
+        return self._library({"kernel.cpp": (source, ("-O2", *tuning))})
+
+    def _library(self, files: dict[str, tuple[str, tuple[str, ...]]]) -> ctypes.CDLL:
+        def build(folder: Path) -> bytes:
+            for name, (text, _) in files.items():
+                (folder / name).write_text(text)
+            compiler = (*self.command, *self.flags, "-I", str(RUNTIME), "-c")
+            _run([(*compiler, *flags, name) for name, (_, flags) in files.items()], folder)
+            objects = [str(Path(name).with_suffix(".o")) for name in files]
+            _run([(*self.command, "-shared", *objects, "-o", "library.so")], folder)
+            return (folder / "library.so").read_bytes()
+
+        key = cache.digest(
+            repr((self, self.flags, files)), platform.machine(), *platform.libc_ver(), _headers()
+        )
+        path = cache.library(key, build)
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise CompilerMissing(
+                f"A built kernel cannot be loaded: {error}. Set PTO_CACHE_DIR to another folder."
+            ) from None
+
+
+_runtimes: dict[Toolchain, ctypes.CDLL] = {}
+
+
+def find() -> Toolchain:
+    """`CXX`, else g++, else clang++, for the widest instructions that torch uses."""
+    return _find(
+        os.environ.get("CXX", ""), os.environ.get("PATH", ""), torch.backends.cpu.get_cpu_capability()
+    )
+
+
+@functools.cache
+def _find(chosen: str, path: str, capability: str) -> Toolchain:
+    if sys.platform == "win32":
+        raise CompilerMissing("The cpu target does not build on Windows. Use WSL.")
+    words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+    for program, *arguments in [words] if words else [["g++"], ["clang++"], ["c++"]]:
+        if found := shutil.which(program, path=path):
+            command = (os.path.abspath(found), *arguments)
+            version = _run([(*command, "--version")], None).partition("\n")[0]
+            baseline = "NEON" if platform.machine() in ("aarch64", "arm64") else "portable"
+            return Toolchain(command, version, capability if capability in _INSTRUCTION_SETS else baseline)
+    raise CompilerMissing(f"There is no C++ compiler{f' at CXX={chosen}' if words else ''}. {_INSTALL}")
+
+
+@functools.cache
+def _headers() -> str:
+    return cache.digest(*(path.read_text() for path in sorted(RUNTIME.glob("*.h"))))
+
+
+def _run(commands: Sequence[Sequence[str]], folder: Path | None) -> str:
+    """Runs the commands side by side, and returns what the last one printed."""
+    output = ""
+    with ExitStack() as stack:
+        for process in [_start(stack, command, folder) for command in commands]:
+            name = Path(commands[0][0]).name
+            try:
+                output = process.communicate(timeout=BUILD_SECONDS)[0]
+            except subprocess.TimeoutExpired:
+                raise CompilerMissing(f"{name} did not finish in {BUILD_SECONDS} s. {_INSTALL}") from None
+            if process.returncode and os.strerror(errno.ENOSPC) in output:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if process.returncode:
+                raise CompilerMissing(
+                    f"{name} failed with status {process.returncode}:\n{output[:2000].strip()}\n{_INSTALL}"
+                )
+    return output
+
+
+def _start(stack: ExitStack, command: Sequence[str], folder: Path | None) -> subprocess.Popen[str]:
+    """The process and its children are killed if they are still running when `stack` closes."""
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**os.environ, "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise CompilerMissing(f"{command[0]} cannot be started: {error.strerror}. {_INSTALL}") from None
+    stack.enter_context(process)
+    stack.callback(lambda: process.returncode is None and os.killpg(process.pid, signal.SIGKILL))
+    return process

@@ -1,0 +1,324 @@
+"""C++ for the ops that move whole tiles, and for matmul. The pitches are those of the chip's instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pto_inductor.chip import FRACTAL_ROWS
+from pto_inductor.ir.nodes import Op
+from pto_inductor.ir.ops.common import scalar_list, tile_type
+from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, lands_transposed
+from pto_inductor.ir.types import DType, Layout, Pad, Space
+from pto_inductor.targets.cpu.code import element_type, expression, literal, unsupported
+from pto_inductor.targets.cpu.operands import Context, Tile, in_fractals
+from pto_inductor.targets.cpu.storage import FORMATS, Kind
+
+_FRACTALS = (Layout.NZ, Layout.ZN)
+
+
+@dataclass(frozen=True)
+class _Region:
+    """The part of a tensor that a load or a store moves: runs of adjacent elements, `pitch` elements apart."""
+
+    address: str
+    pitch: str
+    runs: str
+    length: str
+
+
+def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region:
+    code, tensor = context.code, copy_operands(op)[1]
+    if tensor.layout is not Layout.ND:
+        unsupported(op, f"on a tensor in {tensor.layout.name}")
+    row_axis, column_axis = copy_axes(op)
+    extents = {row_axis: tile.rows, column_axis: tile.cols}
+    strides = {
+        axis: code.let("stride", expression(stride), "i64") for axis, stride in enumerate(tensor.strides)
+    }
+    if row_axis < 0:
+        code.refuse_unless(f"{tile.rows} == 1", "it copies several rows of a tensor that has one axis")
+        strides[row_axis] = "0"
+    terms = []
+    for axis, (offset, size) in enumerate(zip(scalar_list(op, "offsets"), tensor.shape, strict=True)):
+        start = code.let("start", expression(offset), "i64")
+        code.line(f"check_axis({axis}, {start}, {extents.get(axis, 1)}, {expression(size)});")
+        terms.append(f"{start} * {strides[axis]}")
+    outer, inner = (column_axis, row_axis) if down_columns else (row_axis, column_axis)
+    code.refuse_unless(f"{strides[inner]} == 1 || {extents[inner]} == 1", "the innermost stride is not 1")
+    size = tensor.dtype.bits // 8
+    first = f"{expression(tensor.byte_offset)} + ({' + '.join(terms)}) * {size}"
+    number, runs, length = context.tensors[tensor.pointer], extents[outer], extents[inner]
+    address = code.let(
+        "memory", f"locate({number}, {first}, {strides[outer]} * {size}, {runs}, {length} * {size})"
+    )
+    return _Region(address, strides[outer], runs, length)
+
+
+def _format(op: Op, tile: Tile) -> str:
+    if tile.type.dtype not in FORMATS:
+        unsupported(op, f"on {tile.type.dtype.name} for the cube")
+    return FORMATS[tile.type.dtype]
+
+
+def _require_layout(op: Op, tile: Tile, *layouts: Layout) -> None:
+    if tile.type.layout not in layouts:
+        unsupported(op, f"with a {tile.type.space.name} tile in {tile.type.layout.name}")
+
+
+def _offset(context: Context, op: Op) -> tuple[str, str]:
+    if "offset" not in op.operands:
+        return "0", "0"
+    row, column = (
+        context.code.let("offset", expression(value), "i64") for value in scalar_list(op, "offset")
+    )
+    return row, column
+
+
+def _part(context: Context, corner: tuple[str, str], rows: str, cols: str, within: tuple[int, int]) -> str:
+    """A `Rect` that is known to lie inside a tile of shape `within`."""
+    row, column = corner
+    inside = (
+        f"{row} >= 0 && {column} >= 0 && {row} <= {within[0]} - {rows} && {column} <= {within[1]} - {cols}"
+    )
+    context.code.refuse_unless(inside, "it runs past the end of a tile")
+    return context.code.let("part", f"Rect{{int({row}), int({column}), {rows}, {cols}}}")
+
+
+def load(context: Context, op: Op) -> None:
+    tile = context.tile(op, "dst_tile")
+    row_axis, column_axis = copy_axes(op)
+    transposes = row_axis > column_axis
+    if tile.kind is Kind.BYTES:
+        _require_layout(op, tile, Layout.ND, Layout.DN)
+        region = _region(context, op, tile, tile.type.layout is Layout.DN)
+        if tile.type.pad is not Pad.null:
+            context.code.refuse_unless(f"{region.length} * {tile.size} % 32 == 0", "it pads a partial block")
+        to = context.address(tile, tile.rows, tile.cols, overwrites=True)
+        context.code.line(
+            f"block.copy_rows({to}, {tile.pitch * tile.size}, {region.address}, {region.pitch} * {tile.size}, "
+            f"{region.runs}, {region.length} * {tile.size});"
+        )
+        return
+    _require_layout(op, tile, Layout.NZ, Layout.ZN if transposes else Layout.ND)
+    region = _region(context, op, tile, transposes)
+    constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
+    view = f"View{{{region.address}, {region.pitch}, 1, {region.runs}, {region.length}, {_format(op, tile)}, {constant}}}"
+    context.code.line(f"block.load({tile.place()}, {view}{'.transposed()' * transposes});")
+
+
+def _finished(
+    context: Context, op: Op, acc: Tile, part: str, pitch: str, dtype: DType, to: str, to_pitch: str
+) -> None:
+    """Computes `part` of an accumulator into the rows at `to`, as the FIX pipe would write them."""
+    if "scale" in op.operands or acc.type.dtype is not DType.FP32:
+        unsupported(op, "with `scale` or on integers")
+    code, relu = context.code, bool(op.options["relu_pre_mode"])
+    direct = dtype is DType.FP32 and not relu
+    floats = f"(float*){to}" if direct else code.let("floats", f"block.spare({part}.rows * {part}.cols)")
+    target = f"{{{floats}, {floats}, {to_pitch if direct else f'{part}.cols'}, 0}}"
+    code.line(f"block.drain({target}, {acc.place()}, {part}, {pitch});")
+    if not direct:
+        type_ = element_type(op, dtype)
+        code.line(
+            f"finish_product<{type_}, {literal(relu)}>(({type_}*){to}, {to_pitch}, {floats}, {part}.rows, {part}.cols);"
+        )
+
+
+def _stored_pitch(acc: Tile) -> str:
+    return in_fractals(acc.rows) if acc.type.compact == 1 else str(acc.type.shape[0])
+
+
+def store(context: Context, op: Op) -> None:
+    code, tile, dtype = context.code, context.tile(op, "src_tile"), copy_operands(op)[1].dtype
+    atomic, size = op.options["atomic"] is AtomicType.AtomicAdd, dtype.bits // 8
+    region = _region(context, op, tile, tile.type.layout is Layout.DN)
+    if tile.kind is Kind.PRODUCT:
+        part = code.let("part", f"Rect{{0, 0, {tile.rows}, {tile.cols}}}")
+        code.refuse_unless(f"block.holds({tile.place()}, {part})", "it stores more than the matmul computed")
+        if not atomic:
+            code.refuse_unless(
+                f"{region.pitch} >= {tile.cols} || {tile.rows} == 1", "the rows that it stores overlap"
+            )
+            _finished(context, op, tile, part, _stored_pitch(tile), dtype, region.address, region.pitch)
+            return
+        # A narrower type is packed in place: it never overtakes the floats that it is made from.
+        source, pitch = code.let("floats", f"block.spare({tile.rows} * {tile.cols})"), tile.cols
+        _finished(context, op, tile, part, _stored_pitch(tile), dtype, source, pitch)
+    else:
+        _require_layout(op, tile, Layout.ND, Layout.DN)
+        source, pitch = context.address(tile, tile.rows, tile.cols), str(tile.pitch)
+    if atomic:
+        type_ = element_type(op, dtype)
+        code.line("AtomicStore turn;")
+        code.line(
+            f"add_rows(({type_}*){region.address}, {region.pitch}, ({type_}*){source}, {pitch}, {region.runs}, {region.length});"
+        )
+    else:
+        code.line(
+            f"block.copy_rows({region.address}, {region.pitch} * {size}, {source}, {pitch} * {size}, "
+            f"{region.runs}, {region.length} * {size});"
+        )
+
+
+def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:
+    _require_layout(op, to, Layout.ND)
+    code, mode = context.code, op.options["acc_to_vec_mode"]
+    rows, cols = acc.rows, acc.cols
+    is_static = 0 < acc.type.valid_shape[0] < acc.type.shape[0]
+    pitch = str(acc.type.shape[0]) if is_static else in_fractals(rows)
+    if mode not in (AccToVecMode.DualModeSplitM, AccToVecMode.DualModeSplitN):
+        if "offset" in op.operands:
+            rows, cols, pitch = to.rows, to.cols, _stored_pitch(acc)
+        part = _part(context, _offset(context, op), rows, cols, acc.type.shape)
+        core = str(int(mode is AccToVecMode.SingleModeVec1))
+        address = context.address(to, rows, cols, overwrites=True, core=core)
+        _finished(context, op, acc, part, pitch, to.type.dtype, address, str(to.pitch))
+        return
+    if "offset" in op.operands or op.options["relu_pre_mode"] or acc.type.dtype is not DType.FP32:
+        unsupported(op, "split, with an offset, ReLU or integers")
+
+    def half(core: int, rows: str, cols: str) -> str:
+        return f"(float*){context.address(to, rows, cols, overwrites=True, core=str(core))}"
+
+    # The chip rounds the accumulator's valid shape up, so that it can be halved.
+    if mode is AccToVecMode.DualModeSplitM:
+        code.line(f"valid[{acc.slot}].rows = round_up({rows}, 2);")
+        first = code.let("rows", f"({rows} + 1) / 2")
+        target = f"{{{half(0, first, cols)}, {half(1, first, cols)}, {to.pitch}, {first}}}"
+        code.line(f"block.drain({target}, {acc.place()}, {{0, 0, 2 * {first}, {cols}}}, {pitch});")
+        return
+    code.line(f"valid[{acc.slot}].cols = round_up({cols}, 32);")
+    first = code.let("cols", f"round_up({cols}, 32) / 2")
+    for core in (0, 1):
+        floats = half(core, rows, first)
+        part = f"{{0, {core} * {first}, {rows}, {first}}}"
+        code.line(f"block.drain({{{floats}, {floats}, {to.pitch}, 0}}, {acc.place()}, {part}, {pitch});")
+
+
+def _staging_pitch(tile: Tile) -> str:
+    return f"{in_fractals(tile.rows)} + {int(tile.type.compact == 2)}"
+
+
+def _vec_to_vec(context: Context, op: Op, to: Tile, source: Tile) -> None:
+    code = context.code
+    _require_layout(op, source, Layout.ND)
+    _require_layout(op, to, Layout.ND, Layout.NZ)
+    if "offset" in op.operands or to.type.shape != source.type.shape:
+        unsupported(op, "between UB tiles of different shapes")
+    origin = context.address(source, source.rows, to.cols)
+    if to.type.layout is Layout.NZ:
+        code.refuse_unless(f"{source.rows} <= {_staging_pitch(to)}", "the source has more valid rows")
+    if to.kind is Kind.MATRIX:
+        view = f"{{{origin}, {source.pitch}, 1, {source.rows}, {to.cols}, {_format(op, source)}}}"
+        code.line(f"block.borrow({to.place()}, {_staging_pitch(to)}, {source.place()}, {view});")
+        return
+    pitch, width = source.pitch * source.size, f"{to.cols} * {to.size}"
+    if to.type.layout is Layout.ND:
+        rows, cols = f"min({to.rows}, {source.rows})", f"min({to.cols}, {source.cols})"
+        address = context.address(to, rows, cols, writes=True)
+        code.line(f"block.copy_rows({address}, {pitch}, {origin}, {pitch}, {rows}, {cols} * {to.size});")
+        return
+    end = f"(round_up({width}, 32) - 32) * ({_staging_pitch(to)}) + {source.rows} * 32"
+    code.refuse_unless(f"{end} <= {to.type.bytes}", "it runs past the end of a tile")
+    address = context.address(to, to.rows, to.cols, writes=True)
+    code.line(f"to_fractals({address}, {_staging_pitch(to)}, {origin}, {pitch}, {source.rows}, {width});")
+
+
+def _mat_to_operand(context: Context, op: Op, to: Tile, source: Tile) -> None:
+    _format(op, to)
+    if to.type.space is Space.Bias:
+        _require_layout(op, source, Layout.ND)
+        rows, cols, pitch = "1", str(to.type.shape[1]), "0"
+    else:
+        _require_layout(op, source, *_FRACTALS)
+        if "offset" not in op.operands and to.type.shape != source.type.shape:
+            unsupported(op, "into a tile of the transposed shape")
+        is_left = to.type.space is Space.Left
+        rows, cols = map(str, to.type.shape)
+        if to.type.compact == 1:
+            rows, cols = to.rows, to.cols
+        pitch = in_fractals(rows if is_left else cols)
+    corner = _offset(context, op)
+    along_lines = corner[source.type.layout is Layout.ZN]
+    context.code.refuse_unless(f"{along_lines} % {FRACTAL_ROWS} == 0", "its offset cuts a fractal")
+    rows, cols = (
+        f"int(clamp<i64>({limit} - {start}, 1, {size}))"
+        for size, limit, start in zip((rows, cols), source.type.shape, corner, strict=True)
+    )
+    part = _part(context, corner, rows, cols, source.type.shape)
+    context.code.line(f"block.move({to.place()}, 0, 0, {pitch}, {source.place()}, {part}, 0);")
+
+
+def insert(context: Context, op: Op) -> None:
+    code, to, source = context.code, context.tile(op, "dst_tile"), context.tile(op, "src_tile")
+    _require_layout(op, source, Layout.NZ)
+    _require_layout(op, to, *_FRACTALS)
+    if to.type.space is not Space.Mat:
+        unsupported(op, "into UB")
+    height, width = to.type.shape
+    within = (width, height) if lands_transposed(to.type, source.type) else (height, width)
+    part = _part(context, _offset(context, op), source.rows, source.cols, within)
+    code.refuse_unless(f"{part}.col * {to.size} % 32 == 0", "its column is not a multiple of 32 bytes")
+    pitch = _staging_pitch(source) if source.type.compact else str(source.type.shape[0])
+    if source.kind is Kind.MATRIX:
+        whole = f"{{0, 0, {source.rows}, {source.cols}}}"
+        code.line(
+            f"block.move({to.place(False)}, {part}.row, {part}.col, 0, {source.place()}, {whole}, {pitch});"
+        )
+        return
+    end = f"(round_up({source.cols} * {source.size}, 32) - 32) * ({pitch}) + {source.rows} * 32"
+    code.refuse_unless(f"{end} <= {source.type.bytes}", "it runs past the end of a tile")
+    origin = context.address(source, source.rows, source.cols)
+    code.line(f"block.gather({to.place(False)}, {part}, {origin}, {pitch}, {_format(op, source)});")
+
+
+def _vec_to_mat(context: Context, op: Op, to: Tile, source: Tile) -> None:
+    """A copy of bytes by the destination's valid shape. For a whole tile, that is an insert."""
+    if "offset" in op.operands or to.type.shape != source.type.shape or source.type.compact == 2:
+        unsupported(op, "of a part of a tile to L1")
+    same = f"{to.rows} == {source.rows} && {to.cols} == {source.cols}"
+    context.code.refuse_unless(
+        f"{same} && {in_fractals(to.rows)} == {to.type.shape[0]}", "it moves a tail to L1"
+    )
+    insert(context, op)
+
+
+_MOVES: dict[tuple[Space, Space], Callable[[Context, Op, Tile, Tile], None]] = {
+    (Space.Acc, Space.Vec): _acc_to_vec,
+    (Space.Vec, Space.Vec): _vec_to_vec,
+    (Space.Vec, Space.Mat): _vec_to_mat,
+    (Space.Mat, Space.Left): _mat_to_operand,
+    (Space.Mat, Space.Right): _mat_to_operand,
+    (Space.Mat, Space.Bias): _mat_to_operand,
+}
+
+
+def move(context: Context, op: Op) -> None:
+    path = tile_type(op, "src_tile").space, tile_type(op, "dst_tile").space
+    if path not in _MOVES:
+        unsupported(op, f"from {path[0].name} to {path[1].name}")
+    _MOVES[path](context, op, context.tile(op, "dst_tile"), context.tile(op, "src_tile"))
+
+
+def matmul(context: Context, op: Op) -> None:
+    code = context.code
+    to, left, right = (context.tile(op, name) for name in ("dst_tile", "lhs_tile", "rhs_tile"))
+    _format(op, left)
+    accumulates = "acc_tile" in op.operands  # the chip adds to the destination, whichever tile is named
+    sizes = f"{left.rows}, {left.cols}, {right.cols}"
+    code.line(
+        f"block.multiply({to.place()}, {left.place()}, {right.place()}, {sizes}, {literal(accumulates)});"
+    )
+    if "bias_tile" in op.operands:
+        code.line(f"block.add_bias({to.place()}, {context.tile(op, 'bias_tile').place()});")
+
+
+FORMS: dict[str, Callable[[Context, Op], None]] = {
+    "load": load,
+    "store": store,
+    "move": move,
+    "insert": insert,
+    "matmul": matmul,
+}
