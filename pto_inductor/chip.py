@@ -41,8 +41,18 @@ MUTEX_IDS = 32
 PIPE_FLAG_IDS = 8
 CROSS_CORE_IDS = 16
 CROSS_CORE_COUNTER_LIMIT = 15
+UNIT_FLAG_BYTES = 512  # of L0C for each unit flag
+SELF_ORDERED_FRACTALS = 10  # matmuls with fewer result fractals need a barrier between them (`Mmad` page)
+SCALAR_BUFFER_BYTES = 3 * KIB  # SSBuf, which the scalar units of a block share
 
 L2_BYTES = 128 * KIB * KIB
+
+# Peak rates, from the vendor's tables of theoretical performance and its platform files.
+CUBE_MACS_PER_CYCLE = {32: 256, 16: 4096, 8: 8192, 4: 16384}  # by the bits of an input element
+L1_TO_L0_BYTES_PER_CYCLE = 256
+FIX_BYTES_PER_CYCLE = 128  # to each destination
+UB_TO_L1_BYTES_PER_CYCLE = 128
+L2_READ_BYTES_PER_CYCLE = 100  # for one core
 
 
 @dataclass(frozen=True)
