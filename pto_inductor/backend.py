@@ -1,0 +1,95 @@
+"""The `torch.compile` backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import aot_module_simplified, default_partition
+from torch import fx
+
+from pto_inductor import runtime
+from pto_inductor.lowering.attention import write_out_attention
+from pto_inductor.lowering.cleanup import clean_up
+from pto_inductor.lowering.decompositions import DECOMPOSITIONS
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.options import Options
+from pto_inductor.report import is_recording, record_fallback
+from pto_inductor.scheduler.grouping import group, recompute_scores
+from pto_inductor.targets import settings
+from pto_inductor.wrapper import write_wrapper
+
+Compiled = Callable[..., Any]
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Compiled:
+    """Compiles a graph that Dynamo captured. This is what `backend="pto"` names."""
+    parsed = Options.parse(mode, options)
+    # The target is read now: a backward graph is compiled later, perhaps on another thread.
+    on_cpu = _runs_on_cpu(parsed, example_inputs)
+    compile_aten = functools.partial(
+        _compile_aten_graph, options=parsed, weigh_cpu_cost=on_cpu and not parsed.pins_plan
+    )
+    write_out_attention(module)
+    compiled = aot_module_simplified(
+        module,
+        example_inputs,
+        fw_compiler=compile_aten,
+        bw_compiler=torch.compiler.disable(lambda *args: torch.compiler.disable(compile_aten(*args))),
+        partition_fn=functools.partial(_partition, strict=parsed.strict),
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )
+    return torch.compiler.disable(compiled)
+
+
+def _runs_on_cpu(options: Options, inputs: Sequence[Any]) -> bool:
+    target = settings.current().target if options.target == "auto" else options.target
+    if target == "auto":
+        return not any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in inputs)
+    return target == "cpu"
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, *, strict: bool, **kwargs: Any) -> Any:
+    """Splits the joint graph of a forward and a backward pass, having made the backward recompute the scores."""
+    try:
+        recompute_scores(joint, kwargs["num_fwd_outputs"])
+    except Exception as error:  # every step of the rewrite leaves a graph that is right
+        if strict:
+            raise
+        runtime.warn_of_failure("Attention's backward pass", error)
+    return default_partition(joint, inputs, **kwargs)
+
+
+def _compile_aten_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Options, weigh_cpu_cost: bool
+) -> Compiled:
+    try:
+        clean_up(module.graph)
+        graph = Graph(module)
+        grouping = group(graph, weigh_cpu_cost)
+        return write_wrapper(grouping, options)
+    except Exception as error:
+        if options.strict:
+            raise
+        runtime.warn_of_failure("This graph", error)
+        return _in_aten(module, runtime.describe_failure(error))
+
+
+def _in_aten(module: fx.GraphModule, reason: str) -> Compiled:
+    module.recompile()
+
+    def run(inputs: list[Any]) -> Any:
+        if is_recording():
+            record_fallback("a whole graph", reason)
+        return module(*inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

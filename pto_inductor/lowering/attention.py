@@ -1,0 +1,155 @@
+"""Writes SDPA and FlexAttention out in plain ops, so that all attention reaches the fusion IR in one form.
+
+This is done in Dynamo's graph, since further down SDPA has become something different on each device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+
+from pto_inductor.lowering.values import KERNEL_FLOATS
+
+
+def write_out_attention(module: fx.GraphModule) -> None:
+    """Replaces the attention calls in a Dynamo graph, and in those nested in it, in place."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule) and sum(map(_replace, each.graph.nodes)):
+            each.recompile()
+
+
+def _replace(node: fx.Node) -> bool:
+    if node.target is F.scaled_dot_product_attention:
+        replacement: Callable[..., Any] = _scaled_dot_product_attention
+        result = node.meta.get("example_value")
+    elif node.target is torch.ops.higher_order.flex_attention:
+        replacement, result = _flex_attention, node.meta.get("example_value", [None])[0]
+    else:
+        return False
+    operands = [each.meta.get("example_value") for each in node.all_input_nodes]
+    if result is None or not all(
+        can_write_out(each) for each in (result, *operands[:3]) if torch.is_tensor(each)
+    ):
+        return False
+    node.target = replacement
+    node.kwargs = {**node.kwargs, "dtype": result.dtype, "order": memory_order(result)}
+    return True
+
+
+def can_write_out(tensor: Tensor) -> bool:
+    """Subclasses such as DTensor have rules of their own for SDPA, and nothing is gained on what cannot fuse."""
+    is_plain = not torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
+    has_kernel_type = tensor.dtype in (*KERNEL_FLOATS, torch.bool)
+    return is_plain and has_kernel_type and not any(statically_known_true(size == 0) for size in tensor.shape)
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """A tensor's dimensions, outermost in memory first."""
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -optimization_hint(tensor.stride(dim))))
+
+
+def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.permute(*order).contiguous().permute(*(order.index(dim) for dim in range(len(order))))
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, once for each query head. Kernels see through this, and copy nothing."""
+    *batch, groups, length, width = tensor.shape
+    if statically_known_true(groups == heads):
+        return tensor
+    grouped = tensor.unsqueeze(-3).expand(*batch, groups, heads // groups, length, width)
+    return grouped.reshape(*batch, heads, length, width)
+
+
+def scale_of(query: Tensor, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def masked_scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    scores = (query @ key.mT) * scale_of(query, scale)
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if is_causal:
+        queries, keys = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = torch.where(keys <= queries[:, None], scores, -math.inf)
+    return scores
+
+
+def _scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    dtype: torch.dtype,
+    order: Sequence[int],
+) -> Tensor:
+    # `dtype` already holds what autocast chose. The ops are in fp32 so that they are right unfused, too.
+    if attn_mask is not None and attn_mask.is_floating_point() and torch._C._is_any_autocast_enabled():
+        attn_mask = attn_mask.to(dtype)
+    with torch._C._DisableAutocast():
+        query, key, value = (each.to(dtype).float() for each in (query, key, value))
+        if enable_gqa:
+            key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
+        weights = torch._safe_softmax(masked_scores(query, key, attn_mask, is_causal, scale), -1)
+        if dropout_p > 0:
+            weights = F.dropout(weights, dropout_p)
+        return laid_out((weights @ value).to(dtype), order)
+
+
+def _flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_captures: Sequence[Any] = (),
+    mask_captures: Sequence[Any] = (),
+    *,
+    dtype: torch.dtype,
+    order: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    with torch._C._DisableAutocast():
+        query, key, value = (each.to(dtype).float() for each in (query, key, value))
+        key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
+        scores = masked_scores(query, key, None, False, scale)
+        indices = [torch.arange(size, device=query.device) for size in scores.shape]
+        with TransformGetItemToIndex():
+            kept = _over_scores(lambda *at: block_mask[-1](*at, *mask_captures), ())(*indices)
+            scores = _over_scores(lambda *at: score_mod(*at, *score_captures), (0,))(scores, *indices)
+        weights, largest, total = softmax_in_steps(torch.where(kept, scores.float(), -math.inf))
+        out = laid_out((weights @ value).to(dtype), order)
+        logsumexp = torch.where(largest == -math.inf, largest, largest + total.log())
+        return out, logsumexp.squeeze(-1) / math.log(2), largest.squeeze(-1) / math.log(2)
+
+
+def _over_scores(function: Callable[..., Tensor], leading: tuple[int, ...]) -> Callable[..., Tensor]:
+    """Maps a function of one score's four indices over all of them."""
+    for dim in reversed(range(4)):
+        function = torch.vmap(function, (*leading, *(0 if each == dim else None for each in range(4))))
+    return function
+
+
+def softmax_in_steps(scores: Any, zero_masked_rows: bool = True) -> tuple[Any, Any, Any]:
+    """A softmax, with its rows' maxima and sums, from which a backward pass can have it again."""
+    largest = torch.amax(scores, -1, keepdim=True)
+    exponentials = torch.exp(scores - largest)
+    total = torch.sum(exponentials, -1, keepdim=True)
+    weights = exponentials / total
+    return torch.where(largest == -math.inf, 0, weights) if zero_masked_rows else weights, largest, total

@@ -1,0 +1,87 @@
+"""Removes the copies that tracing leaves in an ATen graph, and that neither a kernel nor ATen needs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pto_inductor.lowering.nodes import base_of, has_effect
+
+aten = torch.ops.aten
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_IN_PLACE = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+}
+
+
+def clean_up(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        _skip_empty_parts(node)
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
+    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
+    casts: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.target is aten.clone.default and _is_needless_clone(node, returned):
+            if node in returned:
+                returned.add(base_of(node.all_input_nodes[0]))
+            _replace(node, node.all_input_nodes[0])
+        elif node.target in _CASTS and node not in returned:  # autocast casts a tensor anew for each use
+            first = casts.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
+            if first is not node:
+                _replace(node, first)
+        elif node.target is aten.copy_.default:
+            _update_in_place(node, returned)
+
+
+def _replace(node: fx.Node, replacement: fx.Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def _layout(node: fx.Node) -> list[Any] | None:
+    """Sizes, strides and offset, in a form that compares without adding a guard."""
+    tensor = node.meta["val"]
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        return None
+    return [str(each) for each in (*tensor.shape, *tensor.stride(), tensor.storage_offset())]
+
+
+def _skip_empty_parts(cat: fx.Node) -> None:
+    """A cache that is still empty is joined to the first keys, which only copies them."""
+    result = cat.meta["val"]
+    parts = [part for part in cat.args[0] if not statically_known_true(part.meta["val"].numel() == 0)]  # type: ignore[union-attr]
+    if len(parts) == 1 and parts[0].meta["val"].dtype == result.dtype and is_contiguous_or_false(result):
+        cat.target, cat.args, cat.kwargs = (
+            aten.clone.default,
+            (parts[0],),
+            {"memory_format": torch.contiguous_format},
+        )
+
+
+def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:
+    """Dropout leaves such clones outside training."""
+    source = clone.all_input_nodes[0]
+    base = base_of(source)
+    if base.op != "call_function" or has_effect(base) or (clone in returned and base in returned):
+        return False
+    same_memory = str(base.meta["val"].numel()) == str(clone.meta["val"].numel())
+    return same_memory and _layout(source) is not None and _layout(source) == _layout(clone)
+
+
+def _update_in_place(write_back: fx.Node, returned: set[fx.Node]) -> None:
+    """Writes a few entries straight into an input, such as a static cache, instead of copying all of it twice."""
+    target, update = write_back.args[:2]
+    if not isinstance(target, fx.Node) or not isinstance(update, fx.Node) or update.target not in _IN_PLACE:
+        return
+    is_only_reader = set(target.users) == {update, write_back} and update.args[0] is target
+    reads_once = len(update.all_input_nodes) > 1 and target not in update.args[1:]
+    if is_only_reader and reads_once and update not in returned and _layout(update) == _layout(target):
+        if not any(has_effect(user) for user in update.users if user is not write_back):
+            update.target = _IN_PLACE[update.target]
+            _replace(write_back, update)

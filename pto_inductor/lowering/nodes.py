@@ -1,0 +1,88 @@
+"""Questions about the nodes of an ATen graph."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from pto_inductor.lowering.sizes import Size, product
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LEFT_FACTOR = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "_int_mm": 0,
+    "_scaled_mm": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "addmv": 1,
+}
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+
+
+def op_name(node: fx.Node) -> str:
+    """`softmax` for any overload of ATen's or prims' `softmax`. Other ops keep their namespace."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        namespace, name = node.target.namespace, node.target.overloadpacket.__name__
+        return name if namespace in ("aten", "prims") else f"{namespace}.{name}"
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def is_size_query(node: fx.Node) -> bool:
+    """Whether a node asks only for a size that the traced shapes already give."""
+    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def is_alias(node: fx.Node) -> bool:
+    """Whether a node's result is another look at the memory of its first input."""
+    if node.target is operator.getitem:
+        return is_alias(node.all_input_nodes[0])
+    return isinstance(node.target, torch._ops.OpOverload) and (
+        node.target.is_view or node.target is aten._unsafe_view.default
+    )
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that allocated `node`'s memory."""
+    while is_alias(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether a node must run even though nothing reads its result."""
+    return node.op == "call_function" and (
+        node.is_impure() or getattr(node.target, "namespace", "") in ("_c10d_functional", "c10d")
+    )
+
+
+def source_line(node: fx.Node) -> str | None:
+    """The innermost line outside torch that made a node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return ":".join(frames[-1]) if frames else None
+
+
+def display_name(node: fx.Node) -> str:
+    """An op as the report names it, such as `aten.addmm`."""
+    return (
+        str(node.target.overloadpacket) if isinstance(node.target, torch._ops.OpOverload) else op_name(node)
+    )
+
+
+def matmul_flops(node: fx.Node, size: Callable[[Any], Size]) -> Size:
+    """The work of a matmul, and 0 for any other node. `size` converts traced sizes."""
+    left = _LEFT_FACTOR.get(op_name(node))
+    if left is None:
+        return 0
+    depth = node.args[left].meta["val"].shape[-1]  # type: ignore[union-attr]
+    return 2 * product(map(size, (*node.meta["val"].shape, depth)))

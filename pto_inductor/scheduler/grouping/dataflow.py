@@ -1,0 +1,54 @@
+"""Facts about every value of a graph that grouping asks for again and again, found in one pass."""
+
+from __future__ import annotations
+
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.nodes import is_alias
+from pto_inductor.lowering.values import Iota, Matmul, Opaque, Pointwise, Reindex, Value, is_copy, is_view
+
+RECOMPUTED_OPS = 32  # the most that a kernel spends to make a mask again, rather than load it
+TRACKED_MATMULS = 3
+
+
+class Dataflow:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.base: dict[Value, Value] = {}  # what a value is a view of, or the value itself
+        self.readers: dict[Value, list[Value]] = {}  # what computes from a base, through any views
+        self.matmuls: dict[Value, list[Value]] = {}  # the latest matmuls that a value is computed from
+        self._recomputed_ops: dict[Value, int] = {}
+        for value in graph.values:
+            self._add(value)
+
+    def is_generated(self, value: Value) -> bool:
+        """Whether a value comes cheaply from indices and from tensors smaller than itself, as masks do."""
+        return value in self._recomputed_ops
+
+    def original(self, value: Value) -> Value:
+        """The value that this one is a view, copy or cast of."""
+        value = self.base[value]
+        while is_copy(value):
+            value = self.base[value.source]
+        return value
+
+    def _add(self, value: Value) -> None:
+        if is_view(value) and (value.node is None or is_alias(value.node)):
+            self.base[value] = self.base[value.source]
+        else:
+            self.base[value], self.readers[value] = value, []
+            for base in dict.fromkeys(self.base[source] for source in value.sources):
+                self.readers[base].append(value)
+
+        if isinstance(value, Matmul | Opaque):
+            self.matmuls[value] = [value] if isinstance(value, Matmul) else []
+        else:
+            found = {each for source in value.sources for each in self.matmuls[source]}
+            self.matmuls[value] = sorted(found, key=lambda each: each.order)[-TRACKED_MATMULS:]
+
+        costs = [self._recomputed_ops.get(source) for source in value.sources]
+        if isinstance(value, Reindex) and value.broadcasts:
+            self._recomputed_ops[value] = costs[0] or 0
+        elif (is_view(value) or isinstance(value, Pointwise | Iota)) and None not in costs:
+            cost = sum(filter(None, costs)) + (not is_view(value))
+            if cost <= RECOMPUTED_OPS:
+                self._recomputed_ops[value] = cost

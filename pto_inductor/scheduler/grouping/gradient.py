@@ -1,0 +1,194 @@
+"""Builds attention's backward kernel from the matmuls that autograd wrote, once their scores are recomputed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pto_inductor.lowering.expr import Expr, postorder, rewrite
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.groups import KEY_GRADIENT, QUERY_GRADIENT, VALUE_GRADIENT, AttentionGradientGroup
+from pto_inductor.lowering.indexing import Index, flat_index
+from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value
+from pto_inductor.scheduler.grouping.attention import is_gradient
+from pto_inductor.scheduler.grouping.binding import Binder, Grid, length, merge, varies
+from pto_inductor.scheduler.grouping.dataflow import Dataflow
+from pto_inductor.scheduler.grouping.kernel import Kernel
+from pto_inductor.scheduler.grouping.reader import Access, Contraction, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.grouping.region import Declined, Policy, Region, with_cuts
+from pto_inductor.scheduler.grouping.weights import expose_mask, holds, is_multiple
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A matmul that sums a function of the scores, over their columns or else over their rows."""
+
+    product: Matmul
+    side: int
+    over_columns: bool
+
+    @property
+    def factor(self) -> Value:
+        return self.product.sources[self.side]
+
+    @property
+    def transposed(self) -> bool:
+        return self.over_columns == bool(self.side)
+
+
+def gradient_kernel(product: Matmul, side: int, flow: Dataflow, stored: Collection[Value]) -> Kernel:
+    """Fuses `product`, a query's or a key's gradient, with the other two gradients of its attention."""
+    inner = [
+        each for each in flow.matmuls[product.sources[side]] if each.numel == product.sources[side].numel
+    ]
+    if len(inner) != 2 or not is_gradient(product, side, flow):
+        raise Declined("it is not a gradient of attention")
+    uses = _uses(inner, flow, stored)
+    if all(use.product is not product for use in uses):
+        raise Declined("it is not a gradient of attention")
+    policy = Policy(
+        is_settled=lambda reader: False,
+        is_wanted=lambda value, region: False,
+        is_excluded=lambda value: (
+            value in stored or isinstance(value, Reduce | Pick) or _is_other(value, inner)
+        ),
+        may_recompute=lambda value, region: value.numel == inner[0].numel and bool(flow.matmuls[value]),
+        computed_factors=[use.factor for use in uses],
+        hoists_scales=False,
+    )
+
+    def build(region: Region) -> Kernel:
+        return with_splits(region, lambda reader: _build(reader, uses, inner, flow.graph))
+
+    return with_cuts([use.product for use in uses], flow, policy, build)
+
+
+def _is_other(value: Value, inner: list[Value]) -> bool:
+    return isinstance(value, Matmul) and value not in inner
+
+
+def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list[_Use]:
+    """The matmuls that take a function of the `inner` ones, and share their other factor with one of them."""
+    originals = [flow.original(factor) for each in inner for factor in each.sources]
+    uses, waiting, seen = [], list(inner), set(inner)
+    while waiting:
+        value = waiting.pop()
+        for reader in flow.readers[value]:
+            if not isinstance(reader, Matmul):
+                if reader not in seen and reader.numel == value.numel and flow.matmuls[reader]:
+                    seen.add(reader)
+                    waiting.append(reader)
+                continue
+            side = int(flow.base[reader.sources[1]] is value)
+            if reader.node and reader not in stored and flow.original(reader.sources[1 - side]) in originals:
+                uses.append(_Use(reader, side, _is_transposed(reader.sources[side]) == bool(side)))
+    return sorted(uses, key=lambda use: use.product.order)
+
+
+def _is_transposed(factor: Value) -> bool:
+    return (
+        isinstance(factor, Reindex) and len(factor.reads) > 1 and factor.reads[-1][0] == len(factor.shape) - 2
+    )
+
+
+def _build(reader: Reader, uses: list[_Use], inner: list[Value], graph: Graph) -> Kernel:
+    first = uses[0]
+    shape = first.factor.shape
+    *batch_runs, rows, columns = reader.enter(
+        (*shape[:-2], shape[-1], shape[-2]) if first.transposed else shape
+    )
+    batch = tuple(map(flat_index, batch_runs))
+
+    found: list[tuple[_Use, Expr, Access, Access, Run]] = []
+    for use in uses:
+        summed, kept = (columns, rows) if use.over_columns else (rows, columns)
+        other = use.product.sources[1 - use.side]
+        depth = reader.run("depth", other.shape[-1 if use.side == 0 else -2])
+        order = 1 if use.side == 0 else -1
+        own, across, result = (
+            (*batch, *map(flat_index, pair[::order]))
+            for pair in ((kept, summed), (summed, depth), (kept, depth))
+        )
+        if [_extent(each) for each in own] != list(use.factor.shape):
+            raise Declined("its gradients are batched in different ways")
+        weights = reader.read(use.factor, own)
+        found.append((use, weights, reader.factor(other, across)[0], Access.at(use.product, result), depth))
+
+    nodes = postorder(weights for _, weights, *_ in found)
+    exponential = _exponential(nodes, [weights for _, weights, *_ in found])
+    scores = exponential.args[0].args[0]
+    contractions: list[Contraction] = [node.detail for node in nodes if node.op == "matmul"]
+    in_scores = [node.detail for node in postorder([scores]) if node.op == "matmul"]
+    if len(contractions) != 2 or len(in_scores) != 1:
+        raise Declined("its scores and their gradient are not one matmul each")
+    forward, backward = in_scores[0], next(each for each in contractions if each != in_scores[0])
+    query, key = _by_rows(forward, rows, columns)
+    output_gradient, value = _by_rows(backward, rows, columns)
+    if query.value.dtype != value.value.dtype:
+        for each, contraction in zip(inner, contractions, strict=True):
+            for factor in each.sources:
+                reader.require_type(factor, contraction.left, factor)
+        raise Declined("its matmuls have different types")
+
+    roles = {
+        (True, key): QUERY_GRADIENT,
+        (False, query): KEY_GRADIENT,
+        (False, output_gradient): VALUE_GRADIENT,
+    }
+    by_role = {roles.get((each[0].over_columns, each[2])): each for each in found}
+    gradients = {by_role[role][1] for role in (QUERY_GRADIENT, KEY_GRADIENT) if role in by_role}
+    if None in by_role or len(by_role) < len(found) or len(gradients) != 1:
+        raise Declined("its matmuls are not the gradients of one attention")
+
+    indices = [*indices_of(nodes), *(out.index for *_, out, _ in found)]
+    grid = Grid(tuple(merge((axis for run in batch_runs for axis in run), indices)), rows, columns)
+    binder = Binder(reader, grid, graph)
+    for contraction, names, factors in (
+        (forward, ("query", "key"), (query, key)),
+        (backward, ("out_gradient", "value"), (output_gradient, value)),
+    ):
+        sides = [(names[0], factors[0], rows), (names[1], factors[1], columns)]
+        ordered = sides if contraction is forward else sides[::-1]
+        made = {name: binder.factor(name, access, run, contraction.depth) for name, access, run in ordered}
+        binder.matmuls[contraction] = made[names[0]], made[names[1]]
+
+    raw = [scores, gradients.pop(), *([by_role[VALUE_GRADIENT][1]] if VALUE_GRADIENT in by_role else [])]
+    scores, gradient, *weights = binder.translate(rewrite(raw, expose_mask))
+    for role in (QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT):
+        if role in by_role:
+            use, _, _, out, depth = by_role[role]
+            binder.output(role.op, role, out, rows if use.over_columns else columns, depth)
+    group = AttentionGradientGroup(
+        "attention_gradient",
+        len(grid.batch),
+        tuple(binder.operands),
+        tuple(binder.scalars.values()),
+        tuple(binder.outputs),
+        scores,
+        weights[0] if weights else None,
+        gradient,
+    )
+    return binder.finish(group)
+
+
+def _extent(index: Index) -> Size:
+    return length(tuple(index.axes))
+
+
+def _exponential(nodes: list[Expr], factors: list[Expr]) -> Expr:
+    """The `exp(scores - per row)` that every factor is a multiple of, so that masked tiles add nothing."""
+    for node in nodes:
+        if node.op == "exp" and node.args[0].op == "sub" and not holds(node.args[0].args[1], "matmul"):
+            if holds(node, "matmul") and all(is_multiple(each, node) for each in factors):
+                return node
+    raise Declined("it is not the gradient of a softmax")
+
+
+def _by_rows(contraction: Contraction, rows: Run, columns: Run) -> tuple[Access, Access]:
+    """A contraction's factors: the one that runs along the rows, then the one along the columns."""
+    left, right = contraction.left, contraction.right
+    for first, second in (left, right), (right, left):
+        if not varies(first.index, columns) and not varies(second.index, rows):
+            return first, second
+    raise Declined("its matmuls do not share their axes")

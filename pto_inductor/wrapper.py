@@ -1,0 +1,301 @@
+"""Writes a grouped graph out as one straight-line Python function that launches kernels and calls ATen.
+
+Nothing of the user's reaches the source as text: variables are numbered, and all else is passed as an object.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._sympy.printers import PythonPrinter
+
+from pto_inductor import report, runtime
+from pto_inductor.launcher import FusedKernel
+from pto_inductor.lowering.groups import Group
+from pto_inductor.lowering.nodes import SYMBOLIC, is_alias, is_size_query, matmul_flops
+from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.values import Opaque, Value
+from pto_inductor.options import Options
+from pto_inductor.scheduler.grouping import Argument, Grouping, Kernel, Result, Window, kernel_position
+
+log = logging.getLogger(__name__)
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+def write_wrapper(grouping: Grouping, options: Options) -> Callable[[list[Any]], Any]:
+    """The compiled graph. It takes its inputs as a list, which it empties so that they can be freed early."""
+    writer = _Writer(grouping, options)
+    source = writer.write()
+    log.debug("The compiled graph:\n%s", source)
+    exec(compile(source, "<pto_inductor graph>", "exec"), writer.namespace)
+    run = writer.namespace["run"]
+    run._boxed_call = True
+    return run
+
+
+class _Writer:
+    def __init__(self, grouping: Grouping, options: Options) -> None:
+        self.grouping, self.graph, self.options = grouping, grouping.graph, options
+        self.namespace: dict[str, Any] = {
+            "math": math,
+            "torch": torch,
+            "window": torch._C._dynamo.guards._reinterpret_tensor,  # as_strided, at a fraction of the cost
+            "is_recording": report.is_recording,
+            "runtime": runtime,
+        }
+        self.statements: list[str] = []
+        self.variables: dict[fx.Node | Argument, str] = {}
+        self.count = 0
+        self.begun: set[fx.Node | Kernel] = set()
+        self.checked: set[fx.Node] = set()  # the tensors that are known to have the traced strides
+        self.launchers: dict[tuple[Group, bool], str] = {}
+        self.symbols = self._find_symbols()
+        self.bound_symbols: set[sympy.Symbol] = set()
+
+    def write(self) -> str:
+        nodes = list(self.graph.position)
+        inputs = [self._name(node) for node in nodes if node.op == "placeholder"]
+        self.statements.append(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
+        self._report_unfused()
+        kernels: dict[int, list[Kernel]] = {}
+        for kernel in dict.fromkeys(self.grouping.kernels.values()):
+            kernels.setdefault(kernel_position(kernel, self.graph), []).append(kernel)
+        for position, node in enumerate(nodes[:-1]):
+            for kernel in kernels.get(position, ()):
+                self._launch(kernel)
+            if node in self.grouping.unfused:
+                self._refer(node)
+        returned = {node: self._returned(node) for node in nodes[-1].all_input_nodes}
+        self.statements.append(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
+        return "def run(inputs):\n" + "".join(f"    {line}\n" for line in _with_frees(self.statements))
+
+    # Numbers and other constants.
+
+    def _find_symbols(self) -> dict[sympy.Symbol, tuple[fx.Node, str]]:
+        """For each symbol, the node that gives its value, and how."""
+        from_numbers: dict[Any, tuple[fx.Node, str]] = {}
+        from_tensors: dict[Any, tuple[fx.Node, str]] = {}
+        for node in self.graph.position:
+            example = node.meta.get("val")
+            if isinstance(example, SYMBOLIC) and not is_size_query(node):
+                from_numbers.setdefault(self.graph.size(example), (node, ""))
+            elif node.op == "placeholder" and isinstance(example, torch.Tensor):
+                value = self.graph.value_of[node]
+                for method, sizes in ("size", value.shape), ("stride", value.strides):
+                    for dim, size in enumerate(sizes):
+                        from_tensors.setdefault(size, (node, f".{method}({dim})"))
+        given = {symbol: origin for symbol, origin in from_numbers.items() if origin[0].op == "placeholder"}
+        found = from_numbers | from_tensors | given
+        return {symbol: origin for symbol, origin in found.items() if isinstance(symbol, sympy.Symbol)}
+
+    def _size(self, size: Size) -> str:
+        if isinstance(size, int):
+            return str(size)
+        for symbol in sorted(size.free_symbols - self.bound_symbols, key=str):
+            node, how = self.symbols[symbol]
+            self.statements.append(f"{symbol} = {self._compute(node)}{how}")
+            self.bound_symbols.add(symbol)
+        return PythonPrinter().doprint(size)
+
+    def _sizes(self, sizes: Iterable[Size]) -> str:
+        return _tuple(map(self._size, sizes))
+
+    def _constant(self, constant: Any) -> str:
+        name = f"c{len(self.namespace)}"
+        self.namespace[name] = constant
+        return name
+
+    def _literal(self, argument: Any, refer: Callable[[fx.Node], str]) -> str:
+        if isinstance(argument, fx.Node):
+            return refer(argument)
+        if isinstance(argument, list):
+            return f"[{', '.join(self._literal(each, refer) for each in argument)}]"
+        if type(argument) is tuple:
+            return _tuple(self._literal(each, refer) for each in argument)
+        if isinstance(argument, dict):
+            items = (f"{self._constant(key)}: {self._literal(each, refer)}" for key, each in argument.items())
+            return f"{{{', '.join(items)}}}"
+        return (
+            repr(argument) if argument is None or type(argument) in (int, bool) else self._constant(argument)
+        )
+
+    # Nodes.
+
+    def _name(self, key: fx.Node | Argument | None = None) -> str:
+        self.count += 1
+        if key is not None:
+            self.variables[key] = f"v{self.count}"
+        return f"v{self.count}"
+
+    def _refer(self, node: fx.Node) -> str:
+        """An expression for a node. Whatever it needs is computed first; views and sizes are made on the spot."""
+        if node in self.variables:
+            return self.variables[node]
+        example, value = node.meta.get("val"), self.graph.value_of.get(node)
+        if isinstance(example, SYMBOLIC):
+            size = self.graph.size(example)
+            origins = [self.symbols.get(each) for each in getattr(size, "free_symbols", ())]
+            if all(origin and origin[0].op == "placeholder" for origin in origins) and node.users:
+                return self._size(size)
+        if value is not None and not isinstance(value, Opaque) and is_alias(node):
+            return self._window(Window(value, value.shape, value.strides))
+        if value in self.grouping.kernels:
+            self._launch(self.grouping.kernels[value])
+            return self.variables[node]
+        return self._compute(node)
+
+    def _compute(self, node: fx.Node) -> str:
+        """Runs a node as it stands."""
+        if node in self.variables:
+            return self.variables[node]
+        if node.op == "get_attr":
+            return self.variables.setdefault(
+                node, self._constant(operator.attrgetter(str(node.target))(self.graph.module))
+            )
+        self._begin(node)
+        arguments = [self._literal(each, self._refer) for each in node.args]
+        if node.kwargs:
+            arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
+        function = node.target._op if isinstance(node.target, torch._ops.OpOverload) else node.target
+        self.statements.append(f"{self._name(node)} = {self._constant(function)}({', '.join(arguments)})")
+        return self.variables[node]
+
+    def _begin(self, step: fx.Node | Kernel) -> None:
+        if step in self.begun:
+            raise AssertionError("two steps of the graph wait for each other")
+        self.begun.add(step)
+
+    def _base(self, value: Value) -> tuple[fx.Node, Size]:
+        """The stored tensor that a value is a view of, and the value's offset from it."""
+        node = value.node
+        assert node is not None
+        start = node.meta["val"].storage_offset()
+        while is_alias(node) and not isinstance(self.graph.value_of.get(node), Opaque):
+            node = node.all_input_nodes[0]
+        return node, self.graph.size(start) - self.graph.size(node.meta["val"].storage_offset())
+
+    def _window(self, window: Window) -> str:
+        node, offset = self._base(window.value)
+        name, base, offset = self._refer(node), self.graph.value_of[node], offset + window.offset
+        if node not in self.checked and base.shape:
+            # A window trusts the traced strides, which an op's real result is not bound to have.
+            strides = self._sizes(base.strides)
+            self.statements.append(
+                f"if {name}.stride() != {strides}: {name} = runtime.restrided({name}, {strides})"
+            )
+            self.checked.add(node)
+        if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
+            return name
+        return f"window({name}, {self._sizes(window.shape)}, {self._sizes(window.strides)}, {self._size(offset)})"
+
+    def _returned(self, node: fx.Node) -> str:
+        value = self.graph.value_of[node]
+        if isinstance(value, Opaque) or not is_alias(node):
+            return self._refer(node)
+        # An output is a tensor of its own. A view of an input is a true view, so that autograd sees it change.
+        base, offset = self._base(value)
+        layout = f"{self._sizes(value.shape)}, {self._sizes(value.strides)}"
+        name = self._window(Window(self.graph.value_of[base], *_layout(self.graph.value_of[base])))
+        if base.op == "placeholder":
+            view = f"{name}.as_strided({layout}, {name}.storage_offset() + {self._size(offset)})"
+        else:
+            view = f"window({name}, {layout}, {self._size(offset)})"
+        variable = self._name()
+        self.statements.append(f"{variable} = {view}")
+        return variable
+
+    def _report_unfused(self) -> None:
+        reasons = {
+            node: why for node, why in reversed(self.grouping.unfused.items()) if why and not is_alias(node)
+        }
+        if reasons:
+            flops = self._sizes(self._flops([node]) for node in reasons)
+            self.statements.append(
+                f"if is_recording(): runtime.report_unfused({self._constant(reasons)}, {flops})"
+            )
+
+    def _flops(self, nodes: Iterable[fx.Node]) -> Size:
+        flops = sum(matmul_flops(node, self.graph.size) for node in nodes)
+        known = (self.symbols.get(each) for each in getattr(flops, "free_symbols", ()))
+        return flops if all(origin and origin[0].op == "placeholder" for origin in known) else 0
+
+    # Kernels.
+
+    def _argument(self, argument: Argument) -> str:
+        if argument.packed_shape is None:
+            return self._window(argument.window)
+        if argument not in self.variables:
+            window, shape = self._window(argument.window), self._sizes(argument.packed_shape)
+            packed = f"runtime.packed({window}, {self._constant(argument.dtype)}, {shape})"
+            self.statements.append(f"{self._name(argument)} = {packed}")
+        return self.variables[argument]
+
+    def _scalar(self, scalar: Size | Value) -> str:
+        if not isinstance(scalar, Value):
+            return self._size(scalar)
+        assert scalar.node is not None
+        return f"float({self._refer(scalar.node)})"
+
+    def _result(self, name: str, result: Result) -> str:
+        layout = ", ".join(map(self._sizes, _layout(result.value)))
+        if result.scatter is None:
+            return f"{name} = window({name}, {layout}, 0)"
+        where = ", ".join(map(self._sizes, (result.scatter.shape, result.scatter.strides)))
+        return f"{name} = runtime.scattered({name}, {layout}, {where})"
+
+    def _launch(self, kernel: Kernel) -> None:
+        results = [each.value.node for each in kernel.results if each.value.node]
+        if results[0] in self.variables:
+            return
+        self._begin(kernel)
+        key = kernel.group, isinstance(kernel.columns, int)
+        if key not in self.launchers:
+            self.launchers[key] = self._constant(
+                FusedKernel(kernel.group, self.options, static_columns=key[1])
+            )
+        arguments = [*map(self._argument, kernel.arguments), *map(self._scalar, kernel.scalars)]
+        checks = [f"runtime.require_exact({self._size(bound)})" for bound in kernel.bounds] + [
+            f"runtime.require_labels({self._refer(each.node)}, {self._size(each.classes)}, {each.ignored})"
+            for each in kernel.labels
+        ]
+        unfused = runtime.Unfused(kernel, self.graph.module, self.options.strict)
+        originals = [self._size(self._flops(kernel.nodes)), *map(self._refer, unfused.inputs)]
+        names = [self._name(node) for node in results]
+        self.checked.update(results)
+        launch = f"{_tuple(names)} = {self.launchers[key]}({', '.join(arguments)})"
+        body = [*checks, launch, *map(self._result, names, kernel.results)]
+        self.statements.append(
+            "try:\n"
+            + "".join(f"    {line}\n" for line in body)
+            + "except Exception as error:\n"
+            + f"    {_tuple(names)} = {self._constant(unfused)}(error, {', '.join(originals)})"
+        )
+
+
+def _layout(value: Value) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
+    return value.shape, value.strides
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
+
+
+def _with_frees(statements: list[str]) -> list[str]:
+    """The statements' lines, with each variable deleted after its last use."""
+    alive = set(_VARIABLE.findall(statements[-1]))
+    lines = [statements[-1]]
+    for statement in reversed(statements[:-1]):
+        last_used = [name for name in dict.fromkeys(_VARIABLE.findall(statement)) if name not in alive]
+        alive.update(last_used)
+        if last_used:
+            lines.append(f"del {', '.join(last_used)}")
+        lines += reversed(statement.splitlines())
+    return lines[::-1]

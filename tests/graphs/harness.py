@@ -1,0 +1,138 @@
+"""Compiles a function, runs it, and holds it to eager's answer."""
+
+import contextlib
+import copy
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch.utils import _pytree as pytree
+
+from pto_inductor import report, wrapper
+from pto_inductor.backend import compile_graph
+from tests.graphs.evaluator import evaluate
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float64: 1e-5}
+
+
+@dataclass
+class Run:
+    """What one compiled call did."""
+
+    groups: list  # one for each launch
+    report: report.Report
+
+    @property
+    def names(self):
+        return [group.name for group in self.groups]
+
+    @property
+    def unfused(self):
+        return {each.op.removeprefix("aten.") for each in self.report.fallbacks}
+
+    def left(self, *words):
+        """The ops in ATen whose names hold any of `words`."""
+        return {op for op in self.unfused if any(word in op for word in words)}
+
+
+@contextlib.contextmanager
+def recording(kernels=False):
+    """Records what graphs that are compiled inside launch. Without `kernels`, the evaluator stands in for them."""
+    launched = []
+    build = wrapper.FusedKernel
+
+    def recorded(group, options, static_columns):
+        kernel = build(group, options, static_columns) if kernels else lambda *args: evaluate(group, *args)
+
+        def launch(*arguments):
+            outputs = kernel(*arguments)
+            launched.append(group)
+            return outputs
+
+        return launch
+
+    torch._dynamo.reset()
+    with mock.patch.object(wrapper, "FusedKernel", recorded), report.explain() as explained:
+        yield Run(launched, explained)
+
+
+def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
+    options = {"target": target, "strict": True, **options}
+    return torch.compile(
+        function, backend=compile_graph, dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+def check(function, make_inputs, *, grad=False, kernels=False, seed=0, slack=1, **options):
+    """Compares the compiled function with eager, gradients too if asked, and tells what it ran.
+
+    `make_inputs` is called afresh for each run, since a function may write to its inputs.
+    """
+    expected = _call(function, make_inputs, seed, grad)
+    exact = _call(_in_float64(function), make_inputs, seed, grad, widen=True, like=expected)
+    with recording(kernels) as run:
+        actual = _call(function, make_inputs, seed, grad, compile_with=options)
+    assert len(actual) == len(expected)
+    for each in zip(actual, expected, exact, strict=True):
+        assert_like_eager(*each, slack=slack)
+    return run
+
+
+def _in_float64(function):
+    return copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+
+
+def _call(function, make_inputs, seed, grad, widen=False, like=None, compile_with=None):
+    torch.manual_seed(seed)
+    inputs = make_inputs()
+    if widen:
+        inputs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs
+        )
+    leaves = [
+        each for each in pytree.tree_leaves(inputs) if torch.is_tensor(each) and each.is_floating_point()
+    ]
+    leaves = [each.requires_grad_() for each in leaves] if grad else []
+    if isinstance(function, torch.nn.Module):
+        leaves += [each for each in function.parameters() if each.requires_grad]
+    if compile_with is not None:
+        function = compiled(function, **compile_with)
+    try:
+        with torch.set_grad_enabled(grad):
+            outputs = function(**inputs) if isinstance(inputs, dict) else function(*inputs)
+    except RuntimeError:
+        if like is None:
+            raise
+        return like  # the function names its own types, so eager is the only reference
+    outputs = [each for each in pytree.tree_leaves(outputs) if torch.is_tensor(each)]
+    if not grad:
+        return outputs
+    generator = torch.Generator().manual_seed(seed)
+    trained = [each for each in outputs if each.requires_grad]
+    tangents = [torch.randn(each.shape, generator=generator).bfloat16().to(each.dtype) for each in trained]
+    gradients = torch.autograd.grad(trained, leaves, tangents, allow_unused=True, materialize_grads=True)
+    return [each.detach() for each in outputs] + [each.contiguous() for each in gradients]
+
+
+def assert_like_eager(actual, eager, exact, slack=1):
+    """Eager's shape, type, strides and non-finite values, and no row much further from `exact` than eager's."""
+    assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)
+    if not eager.numel():
+        return
+    assert all(
+        size == 1 or a == b for size, a, b in zip(eager.shape, actual.stride(), eager.stride(), strict=True)
+    )
+    if not eager.is_floating_point():
+        assert torch.equal(actual, eager)
+        return
+    finite = eager.isfinite()
+    torch.testing.assert_close(actual[~finite], eager[~finite], equal_nan=True)
+    assert actual[finite].isfinite().all()
+    exact = torch.where(exact.isfinite(), exact.double(), eager.double()).masked_fill(~finite, 0)
+    ours, theirs = (
+        torch.atleast_1d((each.double() - exact).masked_fill(~finite, 0).abs()) for each in (actual, eager)
+    )
+    allowed = slack * (2 * theirs.amax(-1) + TOLERANCE[eager.dtype] * exact.abs().max())
+    assert (ours.amax(-1) <= allowed).all(), (
+        f"off by {ours.max():.3g}, where eager is off by {theirs.max():.3g}"
+    )
