@@ -29,7 +29,7 @@ class LiveRange:
     """Positions along the streamed axis outside which every score of a tile is -inf."""
 
     first: Size | None = None
-    last: Size | None = None
+    last: Size | None = None  # inclusive
     offsets: dict[str, sympy.Expr] = field(default_factory=dict)  # the host rounds each up: ahead - behind
 
     def __bool__(self) -> bool:

@@ -1,3 +1,109 @@
-def estimate(plan):
-    c = plan.constants
-    return -min(c["TILE_M"],128)*min(c["TILE_N"],128) - 10*plan.design.style.preload - c.get("TILE_K",0)/1000 + c["TILE_M"]/100+c["TILE_N"]/100
+"""Analytic estimates of a plan's time. They only have to rank plans, and take microseconds each."""
+
+from __future__ import annotations
+
+import math
+
+from pto_inductor import chip
+from pto_inductor.lowering.groups import RowGroup
+from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.workload import Matmul, VectorWork, workload
+
+_LANES = chip.REGISTER_BYTES // 4
+# Round figures in cycles, chosen so that plans rank as they do in the timing model.
+_LOAD_LATENCY, _COPY_START, _HANDOFF_LATENCY = 300, 30, 150
+_VECTOR_START, _VECTOR_LATENCY = 50, 8
+_VECTOR_GM_BYTES_PER_CYCLE = 45
+
+
+def estimate(plan: Plan) -> float:
+    """In cycles of one core, or of one block of the chip."""
+    return _on_chip(plan) if plan.design.style.for_chip else _on_cpu(plan)
+
+
+def _on_chip(plan: Plan) -> float:
+    design, work = plan.design, workload(plan)
+    pipes = dict.fromkeys(("M", "MTE1", "MTE2", "FIX", "V", "vector MTE2", "MTE3"), 0.0)
+    cube = chain = 0.0  # the cube's time given its own stalls, and the latency of one task through all stages
+    for matmul in work.matmuls:
+        cycles = _cube_pipes(plan, matmul, work.fill)
+        for pipe, each in cycles.items():
+            pipes[pipe] += each * matmul.share
+        product = matmul.product
+        chunks = math.ceil(matmul.k / plan.value(product.k))
+        steps = chunks * math.ceil(plan.value(product.k) / plan.value(product.step))
+        loads = cycles["MTE2"] + _LOAD_LATENCY * chunks * bool(matmul.loaded_bytes)
+        multiply = cycles["M"] + (cycles["MTE1"] if design.style.depth == 1 else 0)
+        streamed = [factor.buffer for factor in (product.left, product.right) if factor.operand and not factor.resident]
+        prefetched = all(plan.slots[buffer] > 1 for buffer in streamed)
+        stalled = max(multiply, (multiply + loads) / 2) if prefetched else multiply + loads
+        drained = plan.slots[f"{product.name}_acc"] > 1 or len(work.matmuls) > 1
+        cube += (stalled + (0 if drained else cycles["FIX"])) * matmul.share
+        chain += (stalled + cycles["MTE1"] / steps + cycles["FIX"]) * matmul.share
+
+    moving = [name for name, buffer in design.buffers.items() if name.endswith("_ub") and buffer.may_double]
+    overlapped = design.style.depth > 1 and all(plan.slots[name] > 1 for name in moving)
+    vector = 0.0
+    for routine in work.vector:
+        compute = _vector_cycles(routine, work.fill) * routine.share
+        load = routine.loaded_bytes * work.fill / _VECTOR_GM_BYTES_PER_CYCLE * routine.share
+        to_l1 = design.on_chip and not isinstance(design.group, RowGroup)
+        rate = chip.UB_TO_L1_BYTES_PER_CYCLE if to_l1 else _VECTOR_GM_BYTES_PER_CYCLE
+        store = routine.stored_bytes * work.fill / rate * routine.share
+        latency = _LOAD_LATENCY * bool(routine.loaded_bytes) * routine.share
+        for pipe, each in (("V", compute), ("vector MTE2", load), ("MTE3", store)):
+            pipes[pipe] += each
+        vector += compute + (0 if overlapped else load + latency + (0 if to_l1 else store))
+        chain += compute + load + latency + store
+
+    chain += len(design.handoffs) * (_HANDOFF_LATENCY + (0 if design.on_chip else _LOAD_LATENCY))
+    # L0C holds one more tile, so even a serial kernel's cube runs a task ahead of a last vector stage.
+    in_flight = design.style.preload + (2 if design.stages < 3 else 1.2)
+    period = max(*pipes.values(), cube, vector, chain / in_flight)
+    cores = plan.chip.blocks * (1 if design.products else chip.VECTOR_CORES_PER_BLOCK)
+    return work.tasks / cores * (period + 0.05 * sum(pipes.values())) + chain
+
+
+def _cube_pipes(plan: Plan, matmul: Matmul, fill: float) -> dict[str, float]:
+    product, design = matmul.product, plan.design
+    steps = math.ceil(matmul.k / plan.value(product.step))
+    chunks = math.ceil(matmul.k / plan.value(product.k))
+    macs = matmul.m * matmul.n * matmul.k * fill
+    split = design.on_chip and product.name in design.handoffs
+    fix_rate = chip.FIX_BYTES_PER_CYCLE * chip.VECTOR_CORES_PER_BLOCK if split else chip.L2_READ_BYTES_PER_CYCLE
+    leaves_each_task = product.name in design.handoffs or product.name == "d_query"
+    return {
+        "M": macs / chip.CUBE_MACS_PER_CYCLE[product.dtype.bits] + 8 * steps,
+        "MTE1": (matmul.m + matmul.n) * matmul.k * product.dtype.bits / 8 / chip.L1_TO_L0_BYTES_PER_CYCLE
+        + _COPY_START * steps,
+        "MTE2": matmul.loaded_bytes / chip.L2_READ_BYTES_PER_CYCLE + _COPY_START * 2 * chunks,
+        "FIX": (matmul.m * matmul.n * 4 * fill / fix_rate + _COPY_START) * leaves_each_task,
+    }
+
+
+def _vector_cycles(routine: VectorWork, fill: float) -> float:
+    chunks = math.ceil(routine.lanes / _LANES)
+    registers = routine.lines * chunks * fill
+    if routine.tile_instructions:
+        slow = sum(loop.slow_ops for loop in routine.loops)
+        return (routine.tile_instructions + slow) * (2 * registers + _VECTOR_START) + routine.row_ops * _VECTOR_START
+    issue = sum(max((loop.ops + 3 * loop.slow_ops) / 2, loop.accesses / 2, 1) for loop in routine.loops)
+    waits = routine.row_ops + 4 * sum(loop.reductions for loop in routine.loops)
+    return _VECTOR_START + registers * issue + waits * _VECTOR_LATENCY * (chunks if routine.transposed else routine.lines)
+
+
+def _on_cpu(plan: Plan) -> float:
+    """For a core with two 16-lane FMA ports. Narrower ones rank plans alike."""
+    design, work = plan.design, workload(plan)
+    cycles = 600.0 * design.stages
+    for matmul in work.matmuls:
+        arithmetic = matmul.m * matmul.n * work.fill * (matmul.k + 8) / 32
+        cycles += (arithmetic + matmul.loaded_bytes * work.fill / 48) * matmul.share
+    for routine in work.vector:
+        vectors = routine.lines * routine.lanes * work.fill / 16
+        each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)
+        each += routine.tile_instructions
+        rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
+        copies = (routine.loaded_bytes + routine.stored_bytes) * work.fill / 24
+        cycles += (vectors * each + rows + copies) * routine.share * (2 if design.products else 1)
+    return work.tasks * cycles

@@ -112,7 +112,7 @@ class Input:
     turned: Tile | None  # its transpose, where memory has it the other way round from the frame
 
 
-@dataclass
+@dataclass(eq=False)
 class Design:
     group: Group
     style: Style

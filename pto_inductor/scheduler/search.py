@@ -17,7 +17,7 @@ from pto_inductor.scheduler.design import Design, Style
 from pto_inductor.scheduler.gradient import design_gradient
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.rows import design_rows
-from pto_inductor.scheduler.sizes import Sizes, has_reductions, matmuls
+from pto_inductor.scheduler.sizes import LONGEST_RESIDENT_ROW, Sizes, has_reductions, matmuls
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = 4080  # the instruction's limit, in whole fractals
@@ -92,7 +92,7 @@ def _tiles(
         ns = sides
         ks = [depth] if depth <= 256 or isinstance(group, AttentionGradientGroup) else [depth, 128]
     else:
-        whole_row = [sizes.columns] if sizes.columns <= (_LONGEST_MATMUL_SIDE if mixed else 4096) else []
+        whole_row = [sizes.columns] if sizes.columns <= (_LONGEST_MATMUL_SIDE if mixed else LONGEST_RESIDENT_ROW) else []
         ms = sorted({*sides, 48, 16} if mixed else {*sides, 16, 8, 4, 2, 1}, reverse=True)
         ns = [*whole_row, *(side for side in ([512, *sides] if mixed else [1024, 512, *sides]) if side < sizes.columns)]
         deepest = max(sizes.depths, default=0)

@@ -14,7 +14,8 @@ from pto_inductor.scheduler import Unfit
 LONGEST_AXIS = 2**24  # positions are computed in fp32
 WIDEST_HEAD = 1024
 FEW_ROWS = 16  # up to here, attention is decoding
-LONG = 4096  # the length that a plan assumes for an axis that does not change it
+LONGEST_RESIDENT_ROW = 4096
+_SEQUENCE, _MATRIX = 2048, 8192  # the lengths that a plan assumes for an axis that does not change it
 
 
 @dataclass(frozen=True)
@@ -78,18 +79,18 @@ def flops(group: Group, sizes: Sizes) -> int:
 def bucket(group: Group, sizes: Sizes, static_columns: bool) -> Sizes:
     """The sizes to plan for. That plan's kernel is right for every size in the bucket."""
     if isinstance(group, RowGroup):
-        depths = tuple(_first_above(depth, (64, 128, 1024), 8192) for depth in sizes.depths)
-        return Sizes(1, 2 * LONG, _column_bucket(group, sizes.columns, static_columns), depths)
+        depths = tuple(_first_above(depth, (64, 128, 1024), _MATRIX) for depth in sizes.depths)
+        return Sizes(1, _MATRIX, _column_bucket(group, sizes.columns, static_columns), depths)
     decoding = isinstance(group, AttentionGroup) and sizes.rows <= FEW_ROWS
     depth, width = (_round_up(size, chip.FRACTAL_ROWS) for size in (sizes.depths[0], sizes.width))
-    return Sizes(32, FEW_ROWS if decoding else LONG, LONG, (depth,), width)
+    return Sizes(32, FEW_ROWS if decoding else _SEQUENCE, _SEQUENCE, (depth,), width)
 
 
 def _column_bucket(group: RowGroup, columns: int, static: bool) -> int:
     if not has_reductions(group):
         narrow = static and not matmuls(group)
-        return _first_above(columns, (64, 256) if narrow else (), 2 * LONG)
-    if static and columns <= LONG:
+        return _first_above(columns, (64, 256) if narrow else (), _MATRIX)
+    if static and columns <= LONGEST_RESIDENT_ROW:
         return _round_up(columns, 64)
     return _first_above(columns, (256, 1024), LONGEST_AXIS)
 

@@ -88,7 +88,6 @@ def write_loops(module: Module) -> Loops:
     design = module.plan.design
     loops = Loops()
     work.count_tiles(loops.before, "row", "TILE_M")
-    work.count_tiles(loops.before, "column", "TILE_N")
     code, item = loops.per_work, "work"
     if design.live and design.style.for_chip:
         code.line("# Every other round is dealt backwards, which evens out long and short rows.")
@@ -104,8 +103,7 @@ def write_loops(module: Module) -> Loops:
     work.split_batch(module, code, batch)
     longest_first = design.live.last is not None
     work.enter_tile(code, "row", f"row_tiles - 1 - {row_tile}" if longest_first else row_tile, "TILE_M")
-    loops.per_step = Code()
-    work.enter_tile(loops.per_step, "column", work.count_steps(module, code, "column", "TILE_N"), "TILE_N")
+    loops.per_step = work.stream(module, code, "column", "TILE_N")
     return loops
 
 

@@ -30,10 +30,15 @@ def declare_tensors(module: Module, code: Code) -> None:
     for tensor in module.tensors.values():
         strides = stride_names(module, tensor) + [tensor.elements] * (tensor.pitch_dim is None)
         shape = listed(*batch, tensor.lines, tensor.elements)
-        code.let(f"{tensor.name}_gm", call("pl.make_tensor", f"{tensor.name}_ptr", shape, listed(*strides, 1)))
+        _declare_views(code, tensor.name, shape, listed(*strides, 1))
     for handoff in workspaces(design):
-        shape = listed(*workspace_shape(design, handoff))
-        code.let(f"{handoff.name}_gm", call("pl.make_tensor", f"{handoff.name}_ptr", shape))
+        _declare_views(code, handoff.name, listed(*workspace_shape(design, handoff)))
+
+
+def _declare_views(code: Code, name: str, *layout: str) -> None:
+    """The vendor's compiler gives a view one layout, so transposed loads need a view of their own."""
+    for view in (f"{name}_gm", f"{name}_turned_gm"):
+        code.let(view, call("pl.make_tensor", f"{name}_ptr", *layout))
 
 
 def declare_tiles(module: Module, code: Code) -> None:

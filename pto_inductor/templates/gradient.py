@@ -76,14 +76,12 @@ def _propagate(module: Module) -> Code:
 
 def write_loops(module: Module) -> Loops:
     loops = Loops(start="first_work", stop="end_work", stride="1")
-    work.count_tiles(loops.before, "row", "TILE_M")
     work.count_tiles(loops.before, "column", "TILE_N")
     loops.before.let("first_work", "block * works // blocks * column_tiles")
     loops.before.let("end_work", "(block + 1) * works // blocks * column_tiles")
     work.split_batch(module, loops.per_work, "work // column_tiles")
     work.enter_tile(loops.per_work, "column", "work % column_tiles", "TILE_N")
-    loops.per_step = Code()
-    work.enter_tile(loops.per_step, "row", work.count_steps(module, loops.per_work, "row", "TILE_M"), "TILE_M")
+    loops.per_step = work.stream(module, loops.per_work, "row", "TILE_M")
     return loops
 
 

@@ -6,7 +6,7 @@ from pto_inductor.ir.types import Layout
 from pto_inductor.scheduler.routines import Frame, Tile, Varies
 from pto_inductor.scheduler.symbols import to_source
 from pto_inductor.templates.code import Code, listed
-from pto_inductor.templates.module import Module
+from pto_inductor.templates.module import Module, load
 
 
 def share(code: Code, axis: str, along_n: bool) -> None:
@@ -83,4 +83,4 @@ def receive_on_cube(module: Module, code: Code, name: str, lines: str, lanes: st
         module.pick(code, landing)
         code.valid_shape(landing, listed(lanes, lines) if turned else listed(lines, lanes))
         if not design.on_chip:
-            code.call("pl.load", landing, *_region(module, name), *(["order=[3, 2]"] if turned else []))
+            load(code, landing, *_region(module, name), rank=4, transposed=turned)

@@ -37,6 +37,14 @@ def whole(length: str) -> Axis:
     return Axis(length, "0", length)
 
 
+def load(code: Code, tile: str, tensor: str, offsets: str, rank: int, transposed: bool) -> None:
+    if transposed:
+        view = tensor.removesuffix("_gm") + "_turned_gm"
+        code.call("pl.load", tile, view, offsets, f"order={listed(rank - 1, rank - 2)}")
+    else:
+        code.call("pl.load", tile, tensor, offsets)
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor as the kernel sees it: batch axes, then lines of elements that are next to each other."""
@@ -91,11 +99,9 @@ class Module:
         assert operand is not None
         as_passed = (columns, rows) if factor.transposed else (rows, columns)
         tensor, _, offsets = self.access(operand.name, DTYPES[operand.dtype], operand.order, *as_passed)
-        rank = len(self.batch)
-        order = [f"order={listed(rank + 1, rank)}"] if factor.loads_transposed else []
         self.pick(code, factor.buffer)
         code.valid_shape(factor.buffer, listed(rows.count, columns.count))
-        code.call("pl.load", factor.buffer, tensor, offsets, *order)
+        load(code, factor.buffer, tensor, offsets, len(self.batch) + 2, factor.loads_transposed)
 
     def load_inputs(self, code: Code, routine: str, rows: Axis, columns: Axis) -> None:
         """Loads the tensors that a routine reads."""

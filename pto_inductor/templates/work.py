@@ -25,20 +25,20 @@ def enter_tile(code: Code, axis: str, tile: str, size: str) -> None:
     code.let(f"{axis}s", f"pl.min({size}, {axis}_count - {axis}_start)")
 
 
-def count_steps(module: Module, code: Code, axis: str, size: str) -> str:
-    """Defines `steps`, the tiles along `axis` that the mask leaves alive. Returns the tile of a step."""
+def stream(module: Module, per_work: Code, axis: str, size: str) -> Code:
+    """Defines `steps`, the tiles along `axis` that the mask leaves alive. Returns the lines of one step."""
     live = module.plan.design.live
-    last = f"{axis}_tiles - 1"
+    start, end = "", f"{axis}_count"
     if live:
-        code.line("# Tiles that are wholly masked are skipped. One always runs, so that a result is stored.")
+        per_work.line("# What is wholly masked is skipped. One tile always runs, so that a result is stored.")
     if live.last is not None:
-        code.let("last_live", to_source(live.last))
-        code.let("last_tile", f"pl.min(last_live // {size}, {last})")
-    if live.first is None:
-        code.let("steps", "last_tile + 1" if live else f"{axis}_tiles")
-        return "step"
-    last = last if live.last is None else "last_tile"
-    code.let("first_live", to_source(live.first))
-    code.let("first_tile", f"pl.min(first_live // {size}, {last})")
-    code.let("steps", f"{axis}_tiles - first_tile" if live.last is None else "last_tile + 1 - first_tile")
-    return "first_tile + step"
+        per_work.let("live_end", f"pl.min({to_source(live.last + 1)}, {end})")
+        end = "live_end"
+    if live.first is not None:
+        per_work.let("live_start", f"pl.min({to_source(live.first)}, {end} - 1)")
+        start = "live_start"
+    per_work.let("steps", f"({end}{start and ' - ' + start} + {size} - 1) // {size}")
+    per_step = Code()
+    per_step.let(f"{axis}_start", f"{start and start + ' + '}step * {size}")
+    per_step.let(f"{axis}s", f"pl.min({size}, {end} - {axis}_start)")
+    return per_step
