@@ -20,6 +20,7 @@ from pto_inductor.scheduler import Unfit
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import best_plan
 from pto_inductor.scheduler.sizes import bucket, flops, measure
+from pto_inductor.targets import npu
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
 
@@ -69,7 +70,9 @@ def _settings(options: Options, ambient: Settings, device: torch.device) -> Sett
     target = ambient.target if options.target == "auto" else options.target
     if target == "auto":
         target = "npu" if device.type == "npu" else "cpu"
-    if target != "npu" and device.type != "cpu" and (target, device.type) != ("sim", "meta"):
+    if target == "npu":
+        npu.require()
+    elif device.type != "cpu" and (target, device.type) != ("sim", "meta"):
         raise Unfit(f"its tensors are on {device}, which the target {target!r} cannot reach")
     return dataclasses.replace(ambient, target=target, chip=options.chip)
 
@@ -81,7 +84,9 @@ def load(plan: Plan, settings: Settings) -> ModuleType:
     module = _modules.get((source, settings))
     if module is None:
         config = {"target": settings.target, "chip": settings.chip, **plan.config}
-        module = _modules[source, settings] = load_module(source, settings, config)
+        module = _modules[source, settings] = load_module(source, settings, config, reroute=False)
+        if settings.target == "npu":
+            vars(module)["BLOCKS"] = npu.platform_info().cube_core_num
     return module
 
 
