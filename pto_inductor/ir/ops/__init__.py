@@ -1,6 +1,17 @@
 """The op table: one record for each op of the language, by the name written after `pl.`."""
 
-from pto_inductor.ir.ops import compound, debug, elementwise, matmul, movement, reductions, system, tiles, vf
+from pto_inductor.ir.ops import (
+    compound,
+    debug,
+    elementwise,
+    matmul,
+    movement,
+    reductions,
+    shuffles,
+    system,
+    tiles,
+    vf,
+)
 from pto_inductor.ir.ops.common import main_dtype, pipe_of, primitives
 from pto_inductor.ir.ops.record import OpRecord
 
@@ -11,6 +22,7 @@ FAMILIES: dict[str, tuple[OpRecord, ...]] = {
     "Reductions and broadcasts": reductions.RECORDS,
     "Filling, elements and descriptors": tiles.RECORDS,
     "Compound": compound.RECORDS,
+    "Gathering and sorting": shuffles.RECORDS,
     "Synchronisation and control": system.RECORDS,
     "Debugging": debug.RECORDS,
     "Vector functions": vf.RECORDS,

@@ -111,7 +111,7 @@ RECORDS = (
     ),
     OpRecord(
         "quant",
-        "`out = saturate(round(src * scale + offset))`, with one `scale` and `offset` for each row.",
+        "`out = saturate(round(src * scale) + offset)`, with one `scale` and `offset` for each row.",
         "quant",
         (
             output(),

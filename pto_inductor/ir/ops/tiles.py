@@ -137,6 +137,15 @@ RECORDS = (
         check=_check_valid_shape,
     ),
     OpRecord(
+        "valid_shape",
+        "Read a tile's valid rows or columns. It is written `tile.valid_shape[axis]`.",
+        "valid_shape",
+        (Param("tile", (Kind.TILE,), Access.NONE), option("axis", (0, 1))),
+        None,
+        results=lambda op: (Var("", DType.INT64),),
+        exported=False,
+    ),
+    OpRecord(
         "set_stride",
         "Set the row and column strides, in elements, of later copies. Offsets keep the old strides.",
         "set_stride",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pto_inductor.ir.types import DType
+from pto_inductor.ir.types import DType, Pad
 
 UNSIGNED = {4: np.dtype("u1"), 8: np.dtype("u1"), 16: np.dtype("u2"), 32: np.dtype("u4"), 64: np.dtype("u8")}
 _TORCH_PAYS = 2048  # elements from which torch's vectorised FP16 conversion beats NumPy's scalar one
@@ -78,6 +78,14 @@ def scalar_as(value: Any, dtype: DType) -> np.ndarray:
     if not dtype.is_float:
         value = np.uint64(int(value) % 2**64) if np.isfinite(float(value)) else 0
     return decode(encode(np.array([value], np.float32 if dtype.is_float else None), dtype), dtype)[0]
+
+
+def pad_bits(pad: Pad, dtype: DType) -> Any:
+    """`min` and `max` are the infinities, in a format that has them."""
+    if pad not in (Pad.min, Pad.max):
+        return 0
+    extreme = np.array([np.inf if pad is Pad.max else -np.inf], np.float32)
+    return convert(extreme, dtype, "CAST_RINT", saturate=not dtype.is_float or dtype.bits <= 8)[0]
 
 
 def round_to_integer(values: np.ndarray, mode: str) -> np.ndarray:

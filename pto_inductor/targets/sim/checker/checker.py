@@ -1,0 +1,103 @@
+"""Applies every check to each instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pto_inductor.errors import PitchError
+from pto_inductor.targets.sim.checker.history import BufferHistory, TensorHistory
+from pto_inductor.targets.sim.checker.poison import Poison, Spread
+from pto_inductor.targets.sim.checker.races import Access, Races
+from pto_inductor.targets.sim.memory import Buffer, Memory
+from pto_inductor.targets.sim.pipes import Lane, Site
+from pto_inductor.targets.sim.regions import Footprint, Region
+
+
+class SharedChecks:
+    """What is checked across the blocks of a launch. Tensors that are only read need no history."""
+
+    def __init__(self, granules: Mapping[Memory, int], shared_clock: bool) -> None:
+        self.races = Races(shared_clock)
+        self.poison = Poison()
+        self.histories = {
+            memory: TensorHistory(memory, granule, self.races, shared_clock)
+            for memory, granule in granules.items()
+        }
+
+    def finish(self) -> None:
+        self.poison.finish()
+
+
+class Checker:
+    """The checks of one block."""
+
+    def __init__(self, shared: SharedChecks) -> None:
+        self.poison = shared.poison
+        self._races = shared.races
+        self._histories: dict[Memory, BufferHistory | TensorHistory] = dict(shared.histories)
+        # For each buffer, by tile address: the fractal write that last laid those bytes out.
+        self._layouts: dict[Memory, dict[int, tuple[Site, Region]]] = {}
+
+    def instruction(
+        self,
+        lane: Lane,
+        site: Site,
+        out: Region,
+        sources: Sequence[Region],
+        values: Sequence[np.ndarray],
+        spread: Spread | None,
+    ) -> None:
+        atomic = out in sources and not isinstance(out.memory, Buffer)
+        for source in sources:
+            if source is not out:
+                self.access(lane, site, source.name, source.memory, source.footprint, False)
+            if source.geometry.pitch:
+                self._check_pitch(site, source)
+        self.access(lane, site, out.name, out.memory, out.footprint, True, atomic)
+        if out.geometry.pitch:
+            self._layouts.setdefault(out.memory, {})[out.address] = (site, out)
+        self.poison.flow(site, out, sources, values, spread)
+
+    def access(
+        self,
+        lane: Lane,
+        site: Site,
+        name: str,
+        memory: Memory,
+        footprint: Footprint,
+        writes: bool,
+        atomic: bool = False,
+    ) -> None:
+        history = self._histories.get(memory)
+        if history is None:
+            if not isinstance(memory, Buffer):
+                return
+            history = self._histories[memory] = BufferHistory(memory, self._races)
+        history.record(Access(lane, lane.started, site, name, writes, atomic), footprint)
+        if writes and (layouts := self._layouts.get(memory)):
+            start, stop = footprint.start, footprint.stop
+            for address in [address for address in layouts if start <= address < stop]:
+                del layouts[address]
+
+    def _check_pitch(self, site: Site, region: Region) -> None:
+        writer, written = self._layouts.get(region.memory, {}).get(region.address, (site, region))
+        ours, theirs = region.geometry, written.geometry
+        if ours.pitch != theirs.pitch and _has_several_blocks(region) and _has_several_blocks(written):
+            raise PitchError(
+                f"{site.name} reads `{region.name}` with {ours.pitch // ours.line_stride} lines from one fractal "
+                f"block to the next, but {writer.name} wrote it with {theirs.pitch // theirs.line_stride}\n"
+                f"    at {writer.span}: {writer.span.text}",
+                site.span,
+                "declare the Left, Right, Acc and NZ staging tiles of a tail with compact=1, "
+                "and give each its valid shape before it is written",
+            )
+
+
+def _has_several_blocks(region: Region) -> bool:
+    geometry = region.geometry
+    return (
+        geometry.start - region.address >= geometry.pitch
+        or geometry.width * geometry.size > geometry.line_stride
+    )

@@ -1,0 +1,134 @@
+"""Who last used which bytes.
+
+A buffer sees the same few footprints again and again, so its history is kept by footprint. A tensor sees
+each footprint about once, so its history is kept by element.
+"""
+
+from __future__ import annotations
+
+import mmap
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pto_inductor.targets.sim.checker.races import Access, Races
+from pto_inductor.targets.sim.memory import Memory
+from pto_inductor.targets.sim.pipes import Lane
+from pto_inductor.targets.sim.regions import Footprint
+
+_LAZY_BYTES = 1 << 28
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def zeros(count: int, dtype: type) -> np.ndarray:
+    """Only the pages that are used take memory, even of an array larger than the machine."""
+    size = count * np.dtype(dtype).itemsize
+    if size < _LAZY_BYTES:
+        return np.zeros(count, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype)
+
+
+@lru_cache(maxsize=4096)
+def overlap(a: Footprint, b: Footprint) -> tuple[int, int] | None:
+    """The first and the last byte, plus one, that both hold."""
+    starts = a.start + a.stride * np.arange(a.runs)
+    nearest = ((starts + a.length - 1 - b.start) // (b.stride or 1)).clip(0, b.runs - 1) * b.stride + b.start
+    low, high = np.maximum(starts, nearest), np.minimum(starts + a.length, nearest + b.length)
+    shared = low < high
+    return (int(low[shared][0]), int(high[shared][-1])) if shared.any() else None
+
+
+class BufferHistory:
+    """Each lane's latest read and write of each footprint, oldest first.
+
+    A new access looks only at the tail that it is not ordered after, which synchronisation keeps short.
+    """
+
+    def __init__(self, memory: Memory, races: Races) -> None:
+        self._memory = memory
+        self._races = races
+        self._reads: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
+        self._writes: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
+
+    def record(self, access: Access, footprint: Footprint) -> None:
+        lane, start, stop = access.lane, footprint.start, footprint.stop
+        for log in (self._writes, self._reads) if access.writes else (self._writes,):
+            for other, entries in log.items():
+                if other is lane and lane.in_order:
+                    continue
+                finished = lane.finished[other.index]
+                for theirs, (their_stop, earlier) in reversed(entries.items()):
+                    if earlier.number <= finished:
+                        break
+                    if theirs.start < stop and start < their_stop:
+                        self._compare(earlier, theirs, access, footprint)
+        entries = (self._writes if access.writes else self._reads).setdefault(lane, {})
+        entries.pop(footprint, None)
+        entries[footprint] = (stop, access)
+
+    def _compare(self, earlier: Access, theirs: Footprint, later: Access, ours: Footprint) -> None:
+        same_instruction = earlier.lane is later.lane and earlier.number == later.number
+        if (
+            not same_instruction
+            and not self._races.precedes(earlier, later.lane)
+            and (shared := overlap(theirs, ours))
+        ):
+            self._races.report(
+                earlier, later, f"bytes {shared[0]:#x} to {shared[1]:#x} of {self._memory.name}"
+            )
+
+
+class _Users(NamedTuple):
+    """The accesses of an element that a later one may race with."""
+
+    writers: tuple[Access, ...] = ()  # several only if they are atomic
+    readers: tuple[Access, ...] = ()
+
+
+class TensorHistory:
+    def __init__(self, memory: Memory, granule: int, races: Races, shared_clock: bool) -> None:
+        self._memory = memory
+        self._granule = granule
+        self._races = races
+        self._shared_clock = shared_clock
+        self._users = [_Users()]
+        self._indices = zeros(-(-len(memory.data) // granule), np.int32)  # into `_users`, by element
+
+    def record(self, access: Access, footprint: Footprint) -> None:
+        start, length, stride = (value // self._granule for value in footprint[:3])
+        indices: np.ndarray = np.ndarray(
+            (footprint.runs, length), np.int32, self._indices, 4 * start, (4 * stride, 4)
+        )
+        first = int(indices[0, 0])
+        if not np.count_nonzero(indices != first):
+            indices.fill(self._follow(first, access, footprint, indices))
+            return
+        distinct, inverse = np.unique(indices, return_inverse=True)
+        followers = [self._follow(index, access, footprint, indices) for index in distinct.tolist()]
+        indices[...] = np.array(followers, np.int32)[inverse.reshape(indices.shape)]
+
+    def _follow(self, index: int, access: Access, footprint: Footprint, indices: np.ndarray) -> int:
+        """Checks `access` against some earlier users, and returns the users after it."""
+        writers, readers = self._users[index]
+        for earlier in (*writers, *readers) if access.writes else writers:
+            if not (earlier.atomic and access.atomic) and not self._races.precedes(earlier, access.lane):
+                runs, columns = np.nonzero(indices == index)
+                shared = footprint.start + runs * footprint.stride + columns * self._granule
+                where = f"bytes {shared[0]} to {shared[-1] + self._granule} of {self._memory.name}"
+                self._races.report(earlier, access, where)
+        if not access.writes:
+            users = _Users(writers, self._joined(readers, access))
+        else:
+            users = _Users(self._joined(writers, access) if access.atomic else (access,))
+        if users != self._users[-1]:
+            self._users.append(users)
+        return len(self._users) - 1
+
+    def _joined(self, accesses: tuple[Access, ...], access: Access) -> tuple[Access, ...]:
+        lane = access.lane
+        kept = [each for each in accesses if each.lane is not lane and not self._races.precedes(each, lane)]
+        if not self._shared_clock:  # no block ever follows another, so one stranger is as good as all
+            strangers = [each for each in kept if each.lane.block != lane.block]
+            kept = [*strangers[:1], *(each for each in kept if each.lane.block == lane.block)]
+        return (*kept, access)

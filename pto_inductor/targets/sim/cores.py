@@ -1,0 +1,202 @@
+"""A block and its cores. A core's scalar unit runs the program, and queues steps on its pipes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from pto_inductor import chip
+from pto_inductor.errors import KernelError
+from pto_inductor.ir.nodes import Slot
+from pto_inductor.ir.types import Pipe, Space
+from pto_inductor.targets.sim.events import Events, UnitFlags
+from pto_inductor.targets.sim.memory import Buffer, Tile
+from pto_inductor.targets.sim.pipes import CORE_NAMES, PIPES, Clock, Lane, Mutex, Site, Step
+from pto_inductor.targets.sim.regions import Region
+
+if TYPE_CHECKING:
+    from pto_inductor.targets.sim.checker import Checker, Spread
+    from pto_inductor.targets.sim.launch import Launch
+
+Run = Callable[..., None]  # issues one op: `run(core, **operands)`
+CUBE = 0
+_COPY_PIPES = (Pipe.MTE2, Pipe.MTE3)
+
+
+class Gate(Protocol):
+    """Synchronisation that is part of an instruction."""
+
+    def obstacle(self) -> str | None: ...
+    def enter(self, lane: Lane) -> None: ...
+    def leave(self, lane: Lane) -> None: ...
+
+
+class Hardware:
+    """The buffers of one block. The next block reuses them, and the views that their tiles have made."""
+
+    def __init__(self, checked: bool) -> None:
+        self._checked = checked
+        self._buffers: dict[tuple[Space | None, int], Buffer] = {}
+        self._tiles: dict[tuple[Slot, int], Tile] = {}
+
+    def buffer(self, space: Space | None, core: int = CUBE) -> Buffer:
+        """No space means SSBuf. To the cube core, UB is that of vector core 0."""
+        core = max(core, 1) if space is Space.Vec else CUBE
+        if (space, core) not in self._buffers:
+            name = chip.BUFFER_NAME[space.name] if space else "SSBuf"
+            size = chip.CAPACITY[space.name] if space else chip.SCALAR_BUFFER_BYTES
+            owner = f" of {CORE_NAMES[core]}" if core else ""
+            self._buffers[space, core] = Buffer(name + owner, size, self._checked)
+        return self._buffers[space, core]
+
+    def tile(self, slot: Slot, core: int) -> Tile:
+        if (slot, core) not in self._tiles:
+            self._tiles[slot, core] = Tile(slot, self.buffer(slot.type.space, core))
+        return self._tiles[slot, core]
+
+    def reset(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.clear()
+        for tile in self._tiles.values():
+            tile.reset()
+
+
+class Block:
+    def __init__(self, launch: Launch, index: int, hardware: Hardware) -> None:
+        self.index = index
+        self.hardware = hardware
+        self.checker: Checker | None = launch.new_checker()
+        self.unit_flags = UnitFlags()
+        self.cores = [Core(launch, self, number) for number in launch.core_numbers]
+
+
+class Core:
+    def __init__(self, launch: Launch, block: Block, number: int) -> None:
+        self.launch = launch
+        self.block = block
+        self.number = number
+        self.checker = block.checker
+        self.lanes = {pipe: launch.new_lane(block.index, number, pipe) for pipe in PIPES}
+        self.events: Events = launch.events(block.index, number)
+        self.mutexes: dict[int, Mutex] = {}
+        self.state: dict[Callable[[], Any], Any] = {}
+        self.backlog = 0  # steps in the queues
+        self.polling = False  # in a long `while`, which may be waiting for another block
+        self.results: tuple[Any, ...] = ()  # of the latest op that has any
+        self.site: Site
+        self._locks: tuple[int, ...] = ()
+        self.program: Iterator[None] | None = None
+
+    def __str__(self) -> str:
+        return f"{CORE_NAMES[self.number]} of block {self.block.index}"
+
+    def tiles(self, slots: tuple[Slot, ...]) -> tuple[Tile, ...]:
+        return tuple(self.block.hardware.tile(slot, self.number) for slot in slots)
+
+    def state_of(self, kind: Callable[[], Any]) -> Any:
+        """The core's one instance of some state that only a few ops need."""
+        if kind not in self.state:
+            self.state[kind] = kind()
+        return self.state[kind]
+
+    def mutex(self, number: int) -> Mutex:
+        if number not in self.mutexes:
+            self.mutexes[number] = Mutex(number)
+        return self.mutexes[number]
+
+    def at(self, site: Site, locks: tuple[int, ...] = ()) -> Core:
+        """Says which instruction is issued next, and which mutexes it holds."""
+        self.site = site
+        self._locks = locks
+        return self
+
+    @property
+    def lane(self) -> Lane:
+        assert self.site.pipe is not None
+        return self.lanes[self.site.pipe]
+
+    def submit(self, lane: Lane, step: Step) -> None:
+        """Runs the step at once if nothing holds it back, and queues it otherwise."""
+        if lane.queue or self.launch.shuffled or (step.obstacle and step.obstacle()):
+            lane.queue.append(step)
+            self.backlog += 1
+        else:
+            step.run()
+
+    def run_queued(self, lane: Lane, position: int = 0) -> None:
+        step = lane.queue[position]
+        del lane.queue[position]
+        self.backlog -= 1
+        try:
+            step.run()
+        except KernelError as error:
+            error.span = error.span or step.site.span
+            raise
+
+    def learn(self, lane: Lane, clock: Clock) -> None:
+        lane.learn(clock)
+        if (
+            lane.pipe is Pipe.S and clock is not None
+        ):  # a wait of the scalar unit delays all that it issues later
+            for other in self.lanes.values():
+                if other is not lane:
+                    self.submit(other, Step(self.site, lambda other=other: other.learn(clock)))  # type: ignore[misc]
+
+    def issue(self, action: Callable[[Lane, Site], None], gate: Gate | None = None) -> None:
+        """One instruction on the pipe of the current site, under its mutexes."""
+        site, lane, locks = self.site, self.lane, self._locks
+        mutexes = [self.mutex(number) for number in (set(locks) if len(locks) > 1 else locks)]
+        tickets = [mutex.take_ticket() for mutex in mutexes]
+
+        def obstacle() -> str | None:
+            for mutex, ticket in zip(mutexes, tickets, strict=True):
+                if mutex.serving != ticket:
+                    return f"mutex {mutex.number}"
+            return gate.obstacle() if gate else None
+
+        def run() -> None:
+            for mutex in mutexes:
+                if mutex.holder is not lane:
+                    self.learn(lane, mutex.clock)
+            if gate:
+                gate.enter(lane)
+            lane.started += 1
+            action(lane, site)
+            if gate:
+                gate.leave(lane)
+            if mutexes:
+                clock = lane.signal()
+                for mutex in mutexes:
+                    mutex.release(lane, clock)
+
+        self.submit(lane, Step(site, run, obstacle if mutexes or gate else None, lane.pipe in _COPY_PIPES))
+
+    def execute(
+        self,
+        out: Region,
+        function: Callable[..., np.ndarray] | None,
+        *sources: Region,
+        spread: Spread | None = None,
+        gate: Gate | None = None,
+    ) -> None:
+        """Issues `out = function(*sources)`, or a plain copy. `spread` says where poison goes, if not in place."""
+        self.issue(lambda lane, site: self.perform(lane, site, out, function, sources, spread), gate)
+
+    def perform(
+        self,
+        lane: Lane,
+        site: Site,
+        out: Region,
+        function: Callable[..., np.ndarray] | None,
+        sources: Sequence[Region],
+        spread: Spread | None,
+    ) -> None:
+        for region in (out, *sources):
+            if 0 in region.shape:
+                return
+        values = [source.read() for source in sources]
+        if self.checker:
+            self.checker.instruction(lane, site, out, sources, values, spread)
+        out.write(function(*values) if function else values[0])

@@ -1,0 +1,217 @@
+"""The on-chip buffers with their tiles, and global memory with its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pto_inductor import chip
+from pto_inductor.errors import BoundsError
+from pto_inductor.ir.nodes import Slot
+from pto_inductor.ir.types import DType, Layout, Pad, Space
+from pto_inductor.targets.sim.regions import RAW, Geometry, Region, Shape, lay_out
+
+NEVER_WRITTEN = 255  # as a poison code; as data, it is a NaN in most float formats
+_CACHED_REGIONS = 256
+
+
+class Memory:
+    """Bytes, and while checking, a poison code for each: 0 if it is good."""
+
+    def __init__(self, name: str, data: np.ndarray, poison: np.ndarray | None = None) -> None:
+        self.name = name
+        self.data = data
+        self.poison = poison
+
+
+class Buffer(Memory):
+    def __init__(self, name: str, size: int, checked: bool) -> None:
+        super().__init__(name, np.empty(size, np.uint8), np.empty(size, np.uint8) if checked else None)
+        self.clear()
+
+    def clear(self) -> None:
+        self.data.fill(NEVER_WRITTEN)
+        if self.poison is not None:
+            self.poison.fill(NEVER_WRITTEN)
+
+
+class Tile:
+    """One core's handle on a slot."""
+
+    def __init__(self, slot: Slot, memory: Buffer) -> None:
+        self.slot = slot
+        self.type = slot.type
+        self.mutex_ids = slot.mutex_ids
+        self.memory = memory
+        self._regions: dict[tuple[object, ...], Region] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        (rows, columns), (valid_rows, valid_columns) = self.type.shape, self.type.valid_shape
+        self.valid = (rows if valid_rows < 0 else valid_rows, columns if valid_columns < 0 else valid_columns)
+        self.address = self.slot.address
+
+    def at(self, byte_offset: int) -> Tile:
+        """Moves the slot of a view, `tile[a:b, c:d]`."""
+        self.address = self.slot.address + byte_offset
+        return self
+
+    def region(
+        self,
+        shape: Shape | None = None,
+        origin: Shape = (0, 0),
+        pitch: int = 0,
+        raw: bool = False,
+        memory: Buffer | None = None,
+    ) -> Region:
+        """`shape` elements from `origin`; by default the valid ones.
+
+        `pitch` is the lines per fractal block that the instruction assumes, if not the tile's own.
+        A `raw` region holds bits, not values. `memory` is the buffer of another core.
+        """
+        key = (shape, origin, pitch, raw, memory, self.valid, self.address)
+        region = self._regions.get(key)
+        if region is None:
+            if len(self._regions) > _CACHED_REGIONS:
+                self._regions.clear()
+            region = self._regions[key] = self._region(shape or self.valid, origin, pitch, raw, memory)
+        return region
+
+    def _region(self, shape: Shape, origin: Shape, pitch: int, raw: bool, memory: Buffer | None) -> Region:
+        type_, valid = self.type, self.valid
+        extent = (origin[0] + shape[0], origin[1] + shape[1])
+        checked = self.memory.poison is not None
+        if min(*shape, *origin) < 0 or (
+            checked and (extent[0] > type_.shape[0] or extent[1] > type_.shape[1])
+        ):
+            raise BoundsError(
+                f"{list(shape)} elements at {list(origin)} do not fit the tile `{self.slot.name}`, "
+                f"which is {list(type_.shape)}",
+                hint="check the valid shape of each operand: it is never copied from one tile to another",
+            )
+        dtype, physical = RAW[type_.dtype.bits] if raw else type_.dtype, type_.shape
+        turned = type_.layout in (Layout.DN, Layout.ZN, Layout.ZZ)
+        if type_.layout in (Layout.ZZ, Layout.NN):
+            # MX scales lie in pairs along K. Seen as 16-bit pairs, ZZ is ZN and NN is NZ.
+            shape, origin, valid, physical = (
+                in_pairs(each, turned) for each in (shape, origin, valid, physical)
+            )
+            dtype = DType.UINT16
+        lines, width = physical[::-1] if turned else physical
+        if type_.layout in (Layout.ND, Layout.DN):
+            geometry = lay_out(self.address, shape, origin, dtype.bits, turned, width * dtype.bits // 8)
+        else:
+            block = chip.DATA_BLOCK_BYTES * (2 if type_.space is Space.Acc or type_.fractal == 1024 else 1)
+            if origin[not turned] * dtype.bits % (8 * block):
+                message = (
+                    f"the offset {list(origin)} cuts a {block}-byte block of the tile `{self.slot.name}`"
+                )
+                raise BoundsError(message, hint=f"use a multiple of {8 * block // dtype.bits} elements")
+            geometry = lay_out(
+                self.address, shape, origin, dtype.bits, turned, block, (pitch or lines) * block
+            )
+        region = self._placed(geometry, dtype, shape, turned, memory)
+        inside = (max(0, valid[0] - origin[0]), max(0, valid[1] - origin[1]))
+        if type_.pad is Pad.null and (inside[0] < shape[0] or inside[1] < shape[1]):
+            region.valid = inside
+        return region
+
+    def bytes_as(self, dtype: DType, shape: Shape, offset: int = 0, line_stride: int | None = None) -> Region:
+        """Rows of `dtype` elements, `offset` bytes in, whatever the tile's own type and valid shape."""
+        if line_stride is None:
+            line_stride = self.type.shape[1] * self.type.dtype.bits // 8
+        geometry = lay_out(self.address + offset, shape, (0, 0), dtype.bits, False, line_stride)
+        stop = geometry.footprint().stop - self.address
+        if offset < 0 or (self.memory.poison is not None and stop > self.type.bytes):
+            name, size = self.slot.name, self.type.bytes
+            raise BoundsError(f"bytes {offset} to {stop} are outside the tile `{name}`, which has {size}")
+        return self._placed(geometry, dtype, shape, False, None)
+
+    def _placed(
+        self, geometry: Geometry, dtype: DType, shape: Shape, turned: bool, memory: Buffer | None
+    ) -> Region:
+        region = Region(self.slot.name, memory or self.memory, geometry, dtype, shape, turned)
+        region.address = self.address
+        if all(shape) and (geometry.start < 0 or region.footprint.stop > len(region.memory.data)):
+            raise BoundsError(
+                f"the tile `{self.slot.name}` is used up to byte {region.footprint.stop} of "
+                f"{region.memory.name}, which has {len(region.memory.data)}"
+            )
+        return region
+
+
+def in_pairs(shape: Shape, along_rows: bool) -> Shape:
+    return (shape[0], -(-shape[1] // 2)) if along_rows else (-(-shape[0] // 2), shape[1])
+
+
+class Argument(NamedTuple):
+    """What a pointer parameter may reach: bytes `start` to `stop` of a tensor's storage."""
+
+    name: str
+    memory: Memory | None  # None for a null pointer
+    start: int = 0
+    stop: int = 0
+
+    def region(self, geometry: Geometry, dtype: DType, shape: Shape, turned: bool = False) -> Region:
+        if self.memory is None:
+            raise BoundsError(f"`{self.name}` is None, but the kernel uses it")
+        region = Region(self.name, self.memory, geometry, dtype, shape, turned)
+        start, stop = region.footprint.start - self.start, region.footprint.stop - self.start
+        if all(shape) and (start < 0 or stop > self.stop - self.start):
+            raise BoundsError(
+                f"{list(shape)} elements in bytes {start} to {stop} are outside `{self.name}`, "
+                f"which has {self.stop - self.start} bytes",
+                hint="nothing is clipped: give the tile of a tail its valid shape with pl.set_validshape",
+            )
+        return region
+
+
+class Tensor(NamedTuple):
+    """The run-time values of a `TensorRef`."""
+
+    argument: Argument
+    byte_offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def address(self, offsets: Sequence[int]) -> int:
+        elements = sum(offset * stride for offset, stride in zip(offsets, self.strides, strict=True))
+        return self.argument.start + self.byte_offset + elements * self.dtype.bits // 8
+
+
+def bind(tensors: dict[str, torch.Tensor | None]) -> dict[str, Argument]:
+    """Tensors that share a storage share a `Memory`, so that races through either name are seen."""
+    memories: dict[int, Memory] = {}
+    arguments = {}
+    for name, tensor in tensors.items():
+        if tensor is None:
+            arguments[name] = Argument(name, None)
+            continue
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in memories:
+            memories[storage.data_ptr()] = Memory(f"`{name}`", _bytes_of(storage))
+        reach = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        stop = start + (reach * tensor.element_size() if tensor.numel() else 0)
+        arguments[name] = Argument(name, memories[storage.data_ptr()], start, min(stop, storage.nbytes()))
+    return arguments
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
+    """Not `Tensor.numpy()`, which would forbid resizing the caller's tensor ever after."""
+    if not storage.nbytes():
+        return np.empty(0, np.uint8)
+    interface = {
+        "data": (storage.data_ptr(), False),
+        "shape": (storage.nbytes(),),
+        "typestr": "|u1",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))
