@@ -67,10 +67,20 @@ def check_elementwise(op: Op) -> None:
     require_row_major(op)
 
 
-def _unary(name: str, formula: str, meaning: Callable[..., Any], dtypes: tuple[DType, ...]) -> OpRecord:
+def _unary(
+    name: str, formula: str, meaning: Callable[..., Any], dtypes: tuple[DType, ...], cost: str | None = None
+) -> OpRecord:
     params = (output(), tile("src"))
     return OpRecord(
-        name, f"`out = {formula}`.", "unary", params, Pipe.V, dtypes, meaning, check=check_elementwise
+        name,
+        f"`out = {formula}`.",
+        "unary",
+        params,
+        Pipe.V,
+        dtypes,
+        meaning,
+        check=check_elementwise,
+        cost=cost,
     )
 
 
@@ -80,9 +90,18 @@ def _binary(
     meaning: Callable[..., Any],
     dtypes: tuple[DType, ...],
     params: tuple[Param, ...] = _BINARY,
+    cost: str | None = None,
 ) -> OpRecord:
     return OpRecord(
-        name, f"`out = {formula}`.", "binary", params, Pipe.V, dtypes, meaning, check=check_elementwise
+        name,
+        f"`out = {formula}`.",
+        "binary",
+        params,
+        Pipe.V,
+        dtypes,
+        meaning,
+        check=check_elementwise,
+        cost=cost,
     )
 
 
@@ -146,7 +165,7 @@ PRIMITIVES = {
         _binary("add", "lhs + rhs", np.add, _ANY),
         _binary("sub", "lhs - rhs", np.subtract, _ANY),
         _binary("mul", "lhs * rhs", np.multiply, (*_WIDE, DType.BF16)),
-        _binary("div", "lhs / rhs", arithmetic.divide, _WIDE),
+        _binary("div", "lhs / rhs", arithmetic.divide, _WIDE, cost="exp"),
         _extremum("maximum", "max", np.maximum),
         _extremum("minimum", "min", np.minimum),
         _binary("and_", "lhs & rhs", np.bitwise_and, (*INTEGERS, *INT64S)),
@@ -161,11 +180,11 @@ PRIMITIVES = {
         ),
         _unary("neg", "-src", np.negative, (*_WIDE, DType.BF16)),
         _unary("abs", "|src|", np.abs, (*FLOATS, *_SIGNED)),
-        _unary("exp", "exp(src)", np.exp, FLOATS),
-        _unary("log", "ln(src)", np.log, FLOATS),
-        _unary("sqrt", "sqrt(src)", np.sqrt, FLOATS),
-        _unary("rsqrt", "1 / sqrt(src)", arithmetic.rsqrt, FLOATS),
-        _unary("recip", "1 / src", np.reciprocal, FLOATS),
+        _unary("exp", "exp(src)", np.exp, FLOATS, "exp"),
+        _unary("log", "ln(src)", np.log, FLOATS, "exp"),
+        _unary("sqrt", "sqrt(src)", np.sqrt, FLOATS, "exp"),
+        _unary("rsqrt", "1 / sqrt(src)", arithmetic.rsqrt, FLOATS, "rsqrt"),
+        _unary("recip", "1 / src", np.reciprocal, FLOATS, "exp"),
         _unary("relu", "max(src, 0)", arithmetic.relu, (*FLOATS, DType.INT32)),
         _compare("eq", "==", np.equal),
         _compare("ne", "!=", np.not_equal),

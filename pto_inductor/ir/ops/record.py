@@ -58,7 +58,8 @@ class OpRecord:
     meaning: Callable[..., Any] | None = None  # on NumPy arrays
     results: Callable[[Op], tuple[Var | Register, ...]] | None = None  # unnamed results, for their types
     check: Callable[[Op], None] | None = None  # raises KernelError for rules that the fields above cannot say
-    cost: Any = None
+    # A key of `chip.VECTOR_INSTRUCTIONS` (`vf`), or of `chip.TILE_LOOPS` if not that of its form.
+    cost: str | None = None
     expand: Callable[[Op], tuple[Op, ...] | None] | None = (
         None  # the ops it stands for, if it is no primitive
     )

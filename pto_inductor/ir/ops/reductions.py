@@ -99,6 +99,7 @@ def _broadcasts(
             dtypes,
             meaning,
             check=_check_broadcast,
+            cost="exp" if name in ("div", "expdif") else None,
             exported=False,
         )
         for axis, line in (("row", "row"), ("col", "column"))

@@ -12,7 +12,7 @@ import torch
 from pto_inductor import chip
 from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Slot
-from pto_inductor.ir.types import DType, Layout, Pad, Space
+from pto_inductor.ir.types import DType, Layout, Space
 from pto_inductor.targets.sim.regions import RAW, Geometry, Region, Shape, lay_out
 
 NEVER_WRITTEN = 255  # as a poison code; as data, it is a NaN in most float formats
@@ -116,7 +116,8 @@ class Tile:
             )
         region = self._placed(geometry, dtype, shape, turned, memory)
         inside = (max(0, valid[0] - origin[0]), max(0, valid[1] - origin[1]))
-        if type_.pad is Pad.null and (inside[0] < shape[0] or inside[1] < shape[1]):
+        region.extent = extent
+        if inside[0] < shape[0] or inside[1] < shape[1]:
             region.valid = inside
         return region
 

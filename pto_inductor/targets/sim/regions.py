@@ -95,6 +95,7 @@ class Region:
         "_poison",
         "address",
         "dtype",
+        "extent",
         "footprint",
         "geometry",
         "memory",
@@ -115,6 +116,7 @@ class Region:
         self.shape = shape
         self.turned = turned  # whether its lines are columns
         self.address = geometry.start  # of the whole tile
+        self.extent = shape  # the rows and columns of the tile up to its far corner
         self.valid: Shape | None = None  # the part inside the tile's valid shape, unless that is all of it
         self._data: Grid | None = None
         self._poison: Grid | None = None

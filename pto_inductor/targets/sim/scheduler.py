@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 
 from pto_inductor.errors import DeadlockError
 from pto_inductor.ir.types import Pipe
-from pto_inductor.targets.sim.checker import warn
 from pto_inductor.targets.sim.cores import Block, Core, Hardware
 from pto_inductor.targets.sim.launch import Launch
 from pto_inductor.targets.sim.pipes import Lane, Step
@@ -88,8 +87,7 @@ class Scheduler:
         for block in done:
             self._live.remove(block)
             self._spare.append(block.hardware)
-            if self._launch.checks:
-                _warn_of_leftovers(block)
+            _warn_of_leftovers(block)
             self._on_block()
         return bool(done) and bool(self._live or not self._waiting)
 
@@ -154,8 +152,8 @@ class ShuffledScheduler(Scheduler):
 def _warn_of_leftovers(block: Block) -> None:
     for core in block.cores:
         for signals in (*core.events.flags.values(), *core.events.counters.values()):
-            if signals:
-                warn(
-                    "nothing waits for this signal, so the next kernel would find it set",
+            if signals and block.checker:
+                block.checker.warn(
                     signals[0].site.span,
+                    "nothing waits for this signal, so the next kernel would find it set",
                 )

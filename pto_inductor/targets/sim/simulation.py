@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pto_inductor.chip import VECTOR_CORES_PER_BLOCK
+from pto_inductor.chip import CHIPS, VECTOR_CORES_PER_BLOCK
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.mutex import insert_mutexes
 from pto_inductor.ir.nodes import Array, Kernel, Op, Pointer, TensorRef, Var, walk
@@ -24,6 +24,7 @@ from pto_inductor.targets.sim.launch import Launch
 from pto_inductor.targets.sim.memory import Argument, bind
 from pto_inductor.targets.sim.progress import progress_bar
 from pto_inductor.targets.sim.scheduler import Scheduler, ShuffledScheduler
+from pto_inductor.targets.sim.timing import Model, Timing
 from pto_inductor.targets.sim.translate import Program
 
 
@@ -32,9 +33,10 @@ class Simulation:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = insert_mutexes(expand_pipeline(kernel))
+        self._model = Model(self.kernel)
         self._ops = [statement for statement in walk(self.kernel.body) if isinstance(statement, Op)]
 
-    def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> Any:
+    def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> Timing:
         """Takes one value for each of the kernel's parameters. With a `meta` tensor, nothing is computed."""
         values = dict(zip(self.kernel.params, args, strict=True))
         tensors = {param: value for param, value in values.items() if isinstance(param, Pointer)}
@@ -43,7 +45,13 @@ class Simulation:
         if not any(tensor is not None and tensor.is_meta for tensor in tensors.values()):
             arguments = bind({pointer.name: tensor for pointer, tensor in tensors.items()})
             scalar_reads = self._compute(blocks, arguments, scalars, settings)
-        return None
+        inputs = [
+            _tensor_identity(param, values[param])
+            if isinstance(param, Pointer)
+            else _scalar_input(param, values[param])
+            for param in self.kernel.params
+        ]
+        return Timing(self._model, blocks, CHIPS[settings.chip], inputs, scalar_reads)
 
     def _compute(
         self, blocks: int, arguments: dict[str, Argument], scalars: dict[Var | Array, Any], settings: Settings
@@ -101,6 +109,11 @@ class Simulation:
                         if param.access in (Access.WRITE, Access.UPDATE):
                             written.add(argument.memory)
         return {memory: sizes[memory] for memory in written if memory}
+
+
+def _tensor_identity(pointer: Pointer, tensor: Any) -> Any:
+    """Two parameters that are given one tensor share its lines in L2."""
+    return pointer.name if tensor is None or tensor.is_meta else tensor.data_ptr()
 
 
 def _scalar_input(param: Var | Array, value: Any) -> Any:

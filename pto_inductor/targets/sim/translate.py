@@ -33,7 +33,6 @@ from pto_inductor.ir.nodes import (
 from pto_inductor.ir.ops import pipe_of, primitives
 from pto_inductor.ir.types import Pipe, Side
 from pto_inductor.targets.sim import ops
-from pto_inductor.targets.sim.cores import Core
 from pto_inductor.targets.sim.expressions import (
     HELPERS,
     INDEX_FUNCTIONS,
@@ -67,8 +66,8 @@ def _counter(start: int, stop: int, step: int, span: Span) -> range:
 class Program:
     """Holds no state of any launch, so that threads can share it."""
 
-    def __init__(self, kernel: Kernel, side: Side) -> None:
-        writer = _Writer(kernel, side)
+    def __init__(self, kernel: Kernel, side: Side, writer_type: type[Writer] | None = None) -> None:
+        writer = (writer_type or Writer)(kernel, side)
         self._spans = [span for _, span in writer.lines]
         try:
             code = compile(
@@ -81,7 +80,7 @@ class Program:
         exec(code, writer.names)
         self._function = writer.names["program"]
 
-    def run(self, core: Core, indices: Sequence[int], arguments: Sequence[Any]) -> Iterator[None]:
+    def run(self, core: Any, indices: Sequence[int], arguments: Sequence[Any]) -> Iterator[None]:
         try:
             yield from self._function(core, *indices, *arguments)
         except KernelError as error:
@@ -94,7 +93,11 @@ class Program:
         return self._spans[traceback.tb_lineno - 1] if traceback else None
 
 
-class _Writer:
+class Writer:
+    """The timing model writes the same control flow, with ops of its own."""
+
+    READS = "core.launch.scalar_reads[core.block.index, core.number]"
+
     def __init__(self, kernel: Kernel, side: Side) -> None:
         self.names: dict[str, Any] = {**HELPERS, "Tensor": Tensor, "counter": _counter, "too_long": _too_long}
         self.lines: list[tuple[str, Span]] = []
@@ -106,7 +109,7 @@ class _Writer:
         params = [f"p_{each.name}" if isinstance(each, Pointer) else name_of(each) for each in kernel.params]
         setup = [
             "steps = 0",
-            "reads = core.launch.scalar_reads[core.block.index, core.number]",
+            f"reads = {self.READS}",
             "yield from ()",
         ]
         setup += [f"{name} = core.tiles({self._bind(slots)})" for slots, name in self._groups.items()]

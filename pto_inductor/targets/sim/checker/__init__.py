@@ -2,6 +2,5 @@
 
 from pto_inductor.targets.sim.checker.checker import Checker, SharedChecks
 from pto_inductor.targets.sim.checker.poison import Spread
-from pto_inductor.targets.sim.checker.races import warn
 
-__all__ = ["Checker", "SharedChecks", "Spread", "warn"]
+__all__ = ["Checker", "SharedChecks", "Spread"]

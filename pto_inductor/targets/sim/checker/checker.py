@@ -9,7 +9,7 @@ import numpy as np
 from pto_inductor.errors import PitchError
 from pto_inductor.targets.sim.checker.history import BufferHistory, TensorHistory
 from pto_inductor.targets.sim.checker.poison import Poison, Spread
-from pto_inductor.targets.sim.checker.races import Access, Races
+from pto_inductor.targets.sim.checker.races import Access, Races, Warnings
 from pto_inductor.targets.sim.memory import Buffer, Memory
 from pto_inductor.targets.sim.pipes import Lane, Site
 from pto_inductor.targets.sim.regions import Footprint, Region
@@ -19,7 +19,8 @@ class SharedChecks:
     """What is checked across the blocks of a launch. Tensors that are only read need no history."""
 
     def __init__(self, granules: Mapping[Memory, int], shared_clock: bool) -> None:
-        self.races = Races(shared_clock)
+        self.warnings = Warnings()
+        self.races = Races(shared_clock, self.warnings)
         self.poison = Poison()
         self.histories = {
             memory: TensorHistory(memory, granule, self.races, shared_clock)
@@ -35,10 +36,11 @@ class Checker:
 
     def __init__(self, shared: SharedChecks) -> None:
         self.poison = shared.poison
+        self.warn = shared.warnings.warn
         self._races = shared.races
         self._histories: dict[Memory, BufferHistory | TensorHistory] = dict(shared.histories)
-        # For each buffer, by tile address: the fractal write that last laid those bytes out.
-        self._layouts: dict[Memory, dict[int, tuple[Site, Region]]] = {}
+        # For each buffer, by tile address: the latest write, which laid those bytes out.
+        self._latest: dict[Memory, dict[int, tuple[Site, Region]]] = {}
 
     def instruction(
         self,
@@ -50,15 +52,16 @@ class Checker:
         spread: Spread | None,
     ) -> None:
         atomic = out in sources and not isinstance(out.memory, Buffer)
+        strays = [source.valid is not None and not self._is_fresh(source) for source in sources]
         for source in sources:
             if source is not out:
                 self.access(lane, site, source.name, source.memory, source.footprint, False)
             if source.geometry.pitch:
                 self._check_pitch(site, source)
         self.access(lane, site, out.name, out.memory, out.footprint, True, atomic)
-        if out.geometry.pitch:
-            self._layouts.setdefault(out.memory, {})[out.address] = (site, out)
-        self.poison.flow(site, out, sources, values, spread)
+        if isinstance(out.memory, Buffer):
+            self._latest.setdefault(out.memory, {})[out.address] = (site, out)
+        self.poison.flow(site, out, sources, strays, values, spread)
 
     def access(
         self,
@@ -76,15 +79,26 @@ class Checker:
                 return
             history = self._histories[memory] = BufferHistory(memory, self._races)
         history.record(Access(lane, lane.started, site, name, writes, atomic), footprint)
-        if writes and (layouts := self._layouts.get(memory)):
+        if writes and (latest := self._latest.get(memory)):
             start, stop = footprint.start, footprint.stop
-            for address in [address for address in layouts if start <= address < stop]:
-                del layouts[address]
+            for address in [address for address in latest if start <= address < stop]:
+                del latest[address]
+
+    def _is_fresh(self, region: Region) -> bool:
+        """Whether the tile's latest write covered `region`, so that its valid shape has only shrunk since."""
+        _, written = self._latest.get(region.memory, {}).get(region.address, (None, None))
+        if written is None or written.name != region.name:
+            return False
+        return written.extent[0] >= region.extent[0] and written.extent[1] >= region.extent[1]
 
     def _check_pitch(self, site: Site, region: Region) -> None:
-        writer, written = self._layouts.get(region.memory, {}).get(region.address, (site, region))
+        writer, written = self._latest.get(region.memory, {}).get(region.address, (site, region))
         ours, theirs = region.geometry, written.geometry
-        if ours.pitch != theirs.pitch and _has_several_blocks(region) and _has_several_blocks(written):
+        if (
+            theirs.pitch not in (0, ours.pitch)
+            and _has_several_blocks(region)
+            and _has_several_blocks(written)
+        ):
             raise PitchError(
                 f"{site.name} reads `{region.name}` with {ours.pitch // ours.line_stride} lines from one fractal "
                 f"block to the next, but {writer.name} wrote it with {theirs.pitch // theirs.line_stride}\n"

@@ -29,9 +29,10 @@ class Poison:
         """Once the codes run out, poison still spreads, but without its origin."""
         return min(self._codes.setdefault((site, cause), len(self._codes) + 1), NEVER_WRITTEN)
 
-    def of(self, region: Region, site: Site) -> np.ndarray | None:
+    def of(self, region: Region, site: Site, strays: bool = False) -> np.ndarray | None:
+        """A region `strays` if what lies outside its tile's valid shape is left over from earlier use."""
         codes = region.poison()
-        if region.valid is not None:
+        if strays and region.valid:
             outside = np.full(
                 region.shape, self.code(site, f"reads `{region.name}` outside its valid shape"), np.uint8
             )
@@ -49,10 +50,11 @@ class Poison:
         site: Site,
         out: Region,
         sources: Sequence[Region],
+        strays: Sequence[bool],
         values: Sequence[np.ndarray],
         spread: Spread | None,
     ) -> None:
-        found = [self.of(source, site) for source in sources]
+        found = [self.of(source, site, stray) for source, stray in zip(sources, strays, strict=True)]
         poisoned = [codes for codes in found if codes is not None]
         if self._stores:
             for source in sources:  # a tensor that the kernel reads back is a workspace, not yet a result

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pto_inductor.errors import KernelWarning, RaceError, Span
 from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.pipes import CORE_NAMES, Lane, Site
 
-# That these pipes finish their own instructions out of order is only inferred.
-_MAYBE_ORDERED = (Pipe.MTE1, Pipe.FIX)
+# That these pipes can finish their own instructions out of order is only inferred, for MTE1 and FIX from the
+# other copy pipes, and for small matmuls from Ascend C's manual. The vendor's own kernels do not wait for them.
+_MAYBE_ORDERED = (Pipe.MTE1, Pipe.FIX, Pipe.M)
 
 
 class Access(NamedTuple):
@@ -22,14 +24,24 @@ class Access(NamedTuple):
     atomic: bool = False
 
 
-def warn(message: str, span: Span) -> None:
-    warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+class Warnings:
+    """Warns once for each line and subject in a launch, and by Python's default filter, once in a process."""
+
+    def __init__(self) -> None:
+        self._given: set[tuple[Span, object]] = set()
+
+    def warn(self, span: Span, subject: object, message: Callable[[], str] | None = None) -> None:
+        if (span, subject) not in self._given:
+            self._given.add((span, subject))
+            registry = globals().setdefault("__warningregistry__", {})
+            text = message() if message else str(subject)
+            warnings.warn_explicit(text, KernelWarning, span.file, span.line, registry=registry)
 
 
 class Races:
-    def __init__(self, shared_clock: bool) -> None:
+    def __init__(self, shared_clock: bool, warnings: Warnings) -> None:
         self._shared_clock = shared_clock
-        self._warned: set[tuple[Site, Site]] = set()
+        self._warnings = warnings
 
     def precedes(self, earlier: Access, lane: Lane) -> bool:
         """Whether `earlier` has surely finished when the next instruction of `lane` starts."""
@@ -42,23 +54,21 @@ class Races:
 
     def report(self, earlier: Access, later: Access, where: str) -> None:
         """Raises, or only warns where the chip's rule is not documented."""
-        if earlier.atomic and later.atomic:
-            return
-        inferred = earlier.lane is later.lane and later.lane.pipe in _MAYBE_ORDERED
-        if inferred and (earlier.site, later.site) in self._warned:
-            return
-        lines = [f"race on {where}: nothing orders these two accesses"]
-        for access in (earlier, later):
-            verb = "writes" if access.writes else "reads"
-            lines.append(f"  {access.site.name} {verb} `{access.name}` on {access.lane}")
-            lines.append(f"    at {access.site.span}: {access.site.span.text}")
-        if not inferred:
-            raise RaceError("\n".join(lines), later.site.span, _remedy(earlier, later))
-        self._warned.add((earlier.site, later.site))
-        warn(
-            "\n".join(("possible " + lines[0], *lines[1:], f"  try: {_remedy(earlier, later)}")),
-            later.site.span,
+        span, remedy = later.site.span, _remedy(earlier, later)
+        if earlier.lane is not later.lane or later.lane.pipe not in _MAYBE_ORDERED:
+            raise RaceError(_describe(earlier, later, where), span, remedy)
+        self._warnings.warn(
+            span, earlier.site, lambda: f"possible {_describe(earlier, later, where)}\n  try: {remedy}"
         )
+
+
+def _describe(earlier: Access, later: Access, where: str) -> str:
+    lines = [f"race on {where}: nothing orders these two accesses"]
+    for access in (earlier, later):
+        verb = "writes" if access.writes else "reads"
+        lines.append(f"  {access.site.name} {verb} `{access.name}` on {access.lane}")
+        lines.append(f"    at {access.site.span}: {access.site.span.text}")
+    return "\n".join(lines)
 
 
 def _remedy(earlier: Access, later: Access) -> str:

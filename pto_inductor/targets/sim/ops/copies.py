@@ -13,7 +13,6 @@ from pto_inductor.ir.ops.common import tensor_ref
 from pto_inductor.ir.ops.enums import AtomicType
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
 from pto_inductor.ir.types import DType, Layout, Pad, Space
-from pto_inductor.targets.sim.checker import warn
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.memory import Tensor, Tile, in_pairs
 from pto_inductor.targets.sim.numerics import decode, encode, pad_bits
@@ -49,7 +48,9 @@ class _Window:
             geometry = lay_out(tensor.address(offsets), shape, (0, 0), dtype.bits, turned, outer // 8)
             region = tensor.argument.region(geometry, dtype, shape, turned)
             if core.checker and inner != dtype.bits and geometry.width > 1:
-                warn(f"the copy ignores the innermost stride of `{region.name}`, and uses 1", core.site.span)
+                core.checker.warn(
+                    core.site.span, f"the copy ignores the innermost stride of `{region.name}`, and uses 1"
+                )
         if core.checker and not chosen and all(shape):
             self._check_axes(tensor, offsets, shape)
         return region

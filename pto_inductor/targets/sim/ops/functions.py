@@ -27,7 +27,7 @@ def vector_function(node: VectorFunction) -> tuple[Run, tuple[Any, ...]]:
                         footprint = (
                             Footprint(each[0], each[1] - each[0]) if len(each) == 2 else Footprint(*each)
                         )
-                        core.checker.access(lane, site, "its tiles", ub, footprint, written)
+                        core.checker.access(lane, site, "a tile", ub, footprint, written)
 
         core.issue(action)
 
