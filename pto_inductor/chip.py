@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 KIB = 1024
 
@@ -55,11 +56,109 @@ UB_TO_L1_BYTES_PER_CYCLE = 128
 L2_READ_BYTES_PER_CYCLE = 100  # for one core
 
 
+# The rest of the timing model. Times are cycles. A number marked "assumed" has no published source.
+FP32_K_STEP = 8  # an fp32 matmul rounds K up to this (`mmad_perf`)
+FIX_INSTRUCTION_CYCLES = 26  # `fixpipe_perf`
+TABLE_LOAD_BYTES_PER_CYCLE = 32  # L1 to Bias, Scaling and MX scales (the table of cube rates)
+L2_BYTES_PER_US = 5.2e6  # for all cores together (`data_copy`)
+L2_WRITE_BYTES_PER_CYCLE = 100  # for one cube core (platform files)
+UB_TO_GM_BYTES_PER_CYCLE = 50  # the platform files say 42; MTE3 times of the matmul + GELU sample give 50
+GM_LINE_BYTES = 128  # rows of global memory move in whole lines (`data_copy`)
+ISSUE_CYCLES = 4  # of the scalar unit, for each instruction that it queues (assumed)
+SCALAR_ACCESS_CYCLES = 20  # for one element read or written by the scalar unit (assumed)
+
+# The vector unit, from pto-isa's `costmodel/a5/VfSim/params`.
+VF_START_CYCLES = 23
+VF_DRAIN_CYCLES = 12
+VF_DISPATCH_WIDTH = 5  # instructions a cycle, in order, and at most one loop iteration
+VF_WINDOW = 68  # instructions in flight: one for each physical register
+VF_LOOP_ENTRY_CYCLES = 3
+VF_FORWARDING_CYCLES = 3  # how much sooner than its latency a result can be used
+VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
+UB_BANK_GROUPS = 8
+UB_CONFLICT_SLOWDOWN = 3.4  # of a strided access whose blocks are all in one group (`bank_conflict_3510`)
+SIMT_THREADS_PER_CYCLE = 128  # that each run one statement (assumed)
+
+
+class VectorInstruction(NamedTuple):
+    latency: int
+    ports: dict[str, int]  # cycles that it holds one port of each kind, on 32-bit floats
+
+
+VECTOR_INSTRUCTIONS = {
+    "add": VectorInstruction(7, {"compute": 1}),
+    "mul": VectorInstruction(8, {"compute": 1}),
+    "max": VectorInstruction(6, {"compute": 1}),
+    "logic": VectorInstruction(6, {"compute": 1}),
+    "compare": VectorInstruction(6, {"compute": 1}),
+    "convert": VectorInstruction(7, {"compute": 1}),
+    "fill": VectorInstruction(6, {"compute": 1, "reduce": 1}),
+    "exp": VectorInstruction(16, {"compute": 1, "special": 4}),
+    "div": VectorInstruction(17, {"compute": 1, "special": 4}),
+    "reduce_max": VectorInstruction(16, {"compute": 1, "reduce": 1}),
+    "reduce_sum": VectorInstruction(22, {"compute": 1, "reduce": 1}),
+    "load": VectorInstruction(9, {"load": 1}),
+    "store": VectorInstruction(9, {"store": 1}),
+    "strided_load": VectorInstruction(9, {"load": 2}),
+    "strided_store": VectorInstruction(9, {"store": 2}),
+    # The rest are assumed, from the nearest instruction above.
+    "exp_sub": VectorInstruction(18, {"compute": 1, "special": 4}),
+    "ln": VectorInstruction(18, {"compute": 1, "special": 4}),
+    "scaled_ln": VectorInstruction(23, {"compute": 2, "special": 4}),
+    "mask": VectorInstruction(6, {"compute": 1}),
+    "shuffle": VectorInstruction(8, {"compute": 1}),
+    "interleave": VectorInstruction(8, {"compute": 2}),
+    "gather": VectorInstruction(20, {"load": 8}),
+    "scatter": VectorInstruction(20, {"store": 8}),
+}
+
+
+class TileLoop(NamedTuple):
+    """A Tile op takes `(per_register * registers in a row + per_row) * rows + fixed` cycles."""
+
+    per_register: float
+    per_row: float
+    fixed: float
+
+
+# A Tile op's loop row by row, and as one flat run. The fits are from pto-isa's `formula_params.csv`.
+TILE_LOOPS = {
+    "binary": (TileLoop(1.87, 2.9, 44), TileLoop(1.25, 0, 55)),
+    "unary": (TileLoop(1.10, 4.5, 50), TileLoop(1.06, 0, 54)),
+    "exp": (TileLoop(1.86, 2.5, 62), TileLoop(1.95, 0, 63)),
+    "rsqrt": (TileLoop(4, 0, 76), TileLoop(4.03, 0, 76)),
+    "cast": (TileLoop(2.26, 1, 55), TileLoop(1.32, 0, 52)),
+    "select": (TileLoop(3.09, 36.1, 23),) * 2,
+    # The rest are assumed, from the instructions that each loop needs.
+    "row_reduce": (TileLoop(1.87, 4.5, 66),) * 2,
+    "col_reduce": (TileLoop(4, 0, 55),) * 2,  # one chain of dependent additions
+    "gather": (TileLoop(4, 2.9, 66),) * 2,
+    "strided": (TileLoop(2, 0, 55),) * 2,
+    "sort": (TileLoop(16, 2.9, 66),) * 2,
+}
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The constants that `bench/calibration.py --fit` finds. docs/timing.md says on which timings."""
+
+    launch_cycles: float = 2100
+    dispatch_cycles: float = 24  # between the starts of two blocks
+    copy_cycles: float = 39  # the least that a copy to or from global memory holds its pipe
+    l2_latency_cycles: float = 300
+    memory_latency_cycles: float = 550
+    memory_row_bytes: float = 13  # what each separate row costs in memory bandwidth
+    matmul_cycles: float = 6  # on top of one for each fractal product
+    pipe_signal_cycles: float = 30
+    core_signal_cycles: float = 150
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
     blocks: int  # one cube core and two vector cores each
     memory_bytes_per_us: float
+    fitted: Fitted = Fitted()
 
 
 DEFAULT_CHIP = "950PR_958x"

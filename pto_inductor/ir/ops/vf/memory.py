@@ -244,6 +244,6 @@ RECORDS = (
         "Makes later accesses wait for earlier ones. Loading what this function stored needs `VST_VLD`.",
         "mem_bar",
         (option("mode", MemBarMode.VST_VLD),),
-        "barrier",
+        None,
     ),
 )

@@ -17,7 +17,7 @@ from pto_inductor.targets.sim.vector.dependences import effects_of_all
 from pto_inductor.targets.sim.vector.frame import CoreState, Frame, Unbatchable, identity
 from pto_inductor.targets.sim.vector.hazards import Footprint, Ranges
 
-__all__ = ["CompiledFunction", "CoreState", "compile_function", "inputs_of"]
+__all__ = ["CompiledFunction", "CoreState", "bind_inputs", "compile_function", "inputs_of"]
 
 REMEMBERED_FOOTPRINTS = 256
 
@@ -38,6 +38,14 @@ def inputs_of(function: VectorFunction) -> tuple[Var | Array | Apply, ...]:
         found += (variable for variable in variables_read(node) if variable.name in outer)
         found += _index_calls(tuple((node.operands if isinstance(node, Op) else vars(node)).values()))
     return tuple(dict.fromkeys(found))
+
+
+def bind_inputs(inputs: tuple[Var | Array | Apply, ...], values: tuple[Any, ...]) -> dict[Any, Any]:
+    """The values as `scalars.evaluator` reads them."""
+    return {
+        source if isinstance(source, Apply) else source.name: np.array(value, source.dtype.numpy)[()]
+        for source, value in zip(inputs, values, strict=True)
+    }
 
 
 class CompiledFunction:
@@ -63,7 +71,9 @@ class CompiledFunction:
         saved, appended = [memory.copy() for memory in memories if self._loops], state.appended
         while True:
             try:
-                footprint = self._attempt(Frame(ub, poison, state, self._in_order, self._bind(inputs)))
+                footprint = self._attempt(
+                    Frame(ub, poison, state, self._in_order, bind_inputs(self.inputs, inputs))
+                )
             except Unbatchable as refusal:
                 self._in_order.add(identity(refusal.loop))
                 for memory, before in zip(memories, saved, strict=True):
@@ -73,15 +83,6 @@ class CompiledFunction:
             if poison is not None:
                 footprint.raise_race()
             return footprint.reads, footprint.writes
-
-    def _bind(self, inputs: tuple[Any, ...]) -> dict[Any, Any]:
-        with np.errstate(all="ignore"):
-            return {
-                source if isinstance(source, Apply) else source.name: np.array(value).astype(
-                    source.dtype.numpy
-                )[()]
-                for source, value in zip(self.inputs, inputs, strict=True)
-            }
 
     def _attempt(self, frame: Frame) -> Footprint:
         with np.errstate(all="ignore"):

@@ -1,0 +1,197 @@
+"""The timing model. It runs a kernel's control flow again, without data, when somebody asks for a time."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pto_inductor import chip as hardware
+from pto_inductor.chip import CLOCK_MHZ, VECTOR_CORES_PER_BLOCK, Chip
+from pto_inductor.errors import KernelError
+from pto_inductor.ir.nodes import Kernel
+from pto_inductor.ir.types import Pipe, Side
+from pto_inductor.targets.sim.cores import CUBE
+from pto_inductor.targets.sim.timing.memory import Survey, miss_shares
+from pto_inductor.targets.sim.timing.program import DatalessCore, full_program, survey_program
+from pto_inductor.targets.sim.timing.recorder import Recorder
+from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay
+from pto_inductor.targets.sim.translate import Program
+
+REPLAYED_OPS = 20_000  # with more ops than this in a launch, only its heaviest blocks are replayed
+BOUND_SHARE = 0.7  # of the time, from which a pipe is called the bottleneck
+WORK = {
+    "cube M": "matrix products",
+    "cube MTE1": "moves from L1 to L0",
+    "cube MTE2": "loads into L1",
+    "cube FIX": "copies out of the accumulator",
+    "cube S": "the cube core's scalar accesses",
+    "vector V": "vector arithmetic",
+    "vector MTE2": "loads into UB",
+    "vector MTE3": "copies out of UB",
+    "vector S": "a vector core's scalar accesses",
+    "L2": "L2 bandwidth",
+    "memory": "memory bandwidth",
+}
+
+
+def label(core: int, pipe: Pipe) -> str:
+    return f"{'cube' if core == CUBE else 'vector'} {pipe.name}"
+
+
+class Model:
+    """What the launches of one kernel share. The kernel's pipeline and mutexes are already expanded."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        sides = kernel.sides or {Side.VECTOR}
+        vectors = 0 if Side.VECTOR not in sides else VECTOR_CORES_PER_BLOCK if Side.CUBE in sides else 1
+        self.cores = [CUBE] * (Side.CUBE in sides) + list(range(1, 1 + vectors))
+        self._sides = sides
+
+    @cached_property
+    def surveys(self) -> dict[Side, Program]:
+        return {side: survey_program(self.kernel, side) for side in self._sides}
+
+    @cached_property
+    def programs(self) -> dict[Side, Program]:
+        return {side: full_program(self.kernel, side) for side in self._sides}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    runs: dict[int, BlockRun]  # the blocks that were replayed
+    starts: dict[int, float]  # of those, in cycles from the launch
+    cycles: float
+
+    @property
+    def slowest(self) -> int:
+        return max(self.runs, key=lambda block: self.runs[block].cycles)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The modelled time of one launch. Nothing is computed until a property is read."""
+
+    model: Model
+    blocks: int
+    chip: Chip
+    arguments: Sequence[Any]  # a pointer's is anything that tells its tensor from the others
+    scalar_reads: Mapping[tuple[int, int], list[Any]]  # by block and core; missing ones read as 0
+
+    @property
+    def total_us(self) -> float:
+        return self.timeline.cycles / CLOCK_MHZ
+
+    @cached_property
+    def busy(self) -> dict[str, float]:
+        """For each kind of pipe, the share of the slowest block's time, launch included, that it is busy."""
+        run = self._slowest
+        cycles = dict.fromkeys(WORK, 0.0) | {"L2": run.l2.busy, "memory": run.memory.busy}
+        for place, slices in run.slices.items():
+            cycles[label(*place)] = max(
+                cycles.get(label(*place), 0), sum(each.stop - each.start for each in slices)
+            )
+        total = run.cycles + self.chip.fitted.launch_cycles
+        return {name: min(1.0, busy / total) for name, busy in cycles.items() if busy}
+
+    @cached_property
+    def bottleneck(self) -> str:
+        launching = self.chip.fitted.launch_cycles + self.chip.fitted.dispatch_cycles * (self.blocks - 1)
+        if launching >= self.timeline.cycles / 2 or not self.busy:
+            return "Bound by the launch: there is little work."
+        # A copy that waits for bandwidth holds its pipe, so a full link explains a busy pipe.
+        name = max(self.busy, key=lambda name: self.busy[name] + 0.1 * (name in ("L2", "memory")))
+        lines: Counter[Any] = Counter()
+        for place, slices in self._slowest.slices.items():
+            for each in slices if label(*place) == name else ():
+                lines[each.site.span.line] += each.stop - each.start
+        where = f", most of all on line {lines.most_common(1)[0][0]}" if lines else ""
+        if self.busy[name] >= BOUND_SHARE:
+            return f"Bound by {WORK[name]}{where}."
+        return f"Bound by waiting between pipes; the largest share goes to {WORK[name]}{where}."
+
+    @property
+    def _slowest(self) -> BlockRun:
+        return self.timeline.runs[self.timeline.slowest]
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        try:
+            with np.errstate(all="ignore"):
+                return self._replay()
+        except KernelError as error:
+            raise error.with_traceback(None) from None
+
+    def _execute(self, programs: dict[Side, Program], target: DatalessCore, block: int, core: int) -> Any:
+        subblocks = len(self.model.cores) - 1 if core != CUBE and CUBE in self.model.cores else 1
+        subblock = max(0, core - 1)
+        indices = (block * subblocks + subblock, self.blocks, subblock, subblocks)
+        for _ in programs[Side.CUBE if core == CUBE else Side.VECTOR].run(target, indices, self.arguments):
+            pass
+        return target
+
+    def _reads(self, block: int, core: int) -> list[Any]:
+        return self.scalar_reads.get((block, core), [])
+
+    def _replay(self) -> Timeline:
+        cores, fitted = self.model.cores, self.chip.fitted
+        together = min(self.blocks, self.chip.blocks * (1 if CUBE in cores else VECTOR_CORES_PER_BLOCK))
+        surveys = [
+            {
+                core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core)
+                for core in cores
+            }
+            for block in range(self.blocks)
+        ]
+        misses = miss_shares([surveys[first : first + together] for first in range(0, self.blocks, together)])
+        counts = [sum(survey.count for survey in block.values()) for block in surveys]
+        sizes = [sum(survey.bytes for survey in block.values()) for block in surveys]
+        chosen = list(range(self.blocks))
+        if sum(counts) > REPLAYED_OPS:
+            by_count = max(chosen, key=lambda block: (counts[block], sizes[block]))
+            chosen = sorted({by_count, max(chosen, key=lambda block: (sizes[block], counts[block]))})
+        places = [(block, core) for block in chosen for core in cores]
+        recorders = [
+            self._execute(
+                self.model.programs,
+                Recorder(place, places, fitted, misses[place[0] // together][place[1]], self._reads(*place)),
+                *place,
+            )
+            for place in places
+        ]
+        runs = {}
+        for block in chosen:
+            wave = sizes[block - block % together :][:together]
+            runs[block] = self._block_run(max(1 / len(wave), sizes[block] / max(1, sum(wave))))
+        Replay(recorders, runs, fitted).run()
+        heaviest = max(chosen, key=counts.__getitem__)
+        per_op = runs[heaviest].cycles / max(1, counts[heaviest])
+        lengths = [
+            runs[block].cycles if block in runs else per_op * counts[block] for block in range(self.blocks)
+        ]
+        starts = self._dispatch(lengths, together)
+        end = max(start + length for start, length in zip(starts, lengths, strict=True))
+        return Timeline(runs, {block: starts[block] for block in chosen}, end)
+
+    def _block_run(self, share: float) -> BlockRun:
+        """A block gets the share of each bandwidth that it has of the traffic."""
+        memory = self.chip.memory_bytes_per_us / CLOCK_MHZ
+        return BlockRun(
+            Link(share * hardware.L2_BYTES_PER_US / CLOCK_MHZ),
+            Link(share * memory),
+            hardware.L2_BYTES / memory,
+        )
+
+    def _dispatch(self, lengths: list[float], together: int) -> list[float]:
+        """When each block starts: one after another, and each on the first core that is free."""
+        fitted, free, starts = self.chip.fitted, [0.0] * together, []
+        for block, length in enumerate(lengths):
+            starts.append(max(heapq.heappop(free), fitted.launch_cycles + block * fitted.dispatch_cycles))
+            heapq.heappush(free, starts[-1] + length)
+        return starts

@@ -1,0 +1,165 @@
+"""A kernel's control flow as Python, with no data: its ops only tell a core what they would cost."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from pto_inductor import chip
+from pto_inductor.ir.nodes import Body, Kernel, Op, Section, Slot, Statement, VectorFunction, walk
+from pto_inductor.ir.ops import pipe_of, primitives
+from pto_inductor.ir.ops.common import scalar_list, tile_ref
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands
+from pto_inductor.ir.ops.record import OpRecord
+from pto_inductor.ir.rewrite import prune, rewrite, tiles_of
+from pto_inductor.ir.types import Layout, Pipe, Side, Space
+from pto_inductor.targets.sim.pipes import Site
+from pto_inductor.targets.sim.timing.costs import cost_of
+from pto_inductor.targets.sim.timing.vector_unit import VectorCost
+from pto_inductor.targets.sim.translate import Program, Writer
+
+COPIES = ("load", "store")
+SYNCHRONISATION = (
+    "set_flag",
+    "wait_flag",
+    "set_cross_core",
+    "wait_cross_core",
+    "mutex_lock",
+    "mutex_unlock",
+    "barrier",
+    "sync_all",
+)
+COUNTED = OpRecord(
+    "counted", "Stands for any op of which a survey needs only the number.", "counted", (), None
+)
+
+
+class Tile:
+    """All that is left of a slot."""
+
+    __slots__ = ("address", "mutex_ids", "valid")
+
+    def __init__(self, slot: Slot) -> None:
+        self.address, self.mutex_ids = slot.address, slot.mutex_ids
+        sizes = zip(slot.type.valid_shape, slot.type.shape, strict=True)
+        self.valid = tuple(full if size < 0 else size for size, full in sizes)
+
+
+class DatalessCore:
+    """What a program needs of any core. `reads` are the scalars that a real run read from memory."""
+
+    def __init__(self, reads: list[Any]) -> None:
+        self.reads = iter(reads)
+        self.polling = False
+        self._tiles: dict[Slot, Tile] = {}
+
+    def tiles(self, slots: tuple[Slot, ...]) -> list[Tile]:
+        return [self._tiles.setdefault(slot, Tile(slot)) for slot in slots]
+
+
+def _uses_unit_flag(op: Op) -> bool:
+    phase = op.options.get("phase")
+    return phase is not None and phase.name != "Unspecified"
+
+
+class _TimingWriter(Writer):
+    READS = "core.reads"
+
+    def _statement(self, statement: Statement) -> None:
+        if not isinstance(statement, VectorFunction):
+            super()._statement(statement)
+            return
+        cost, site = VectorCost(statement), Site(statement.name, statement.span, Pipe.V)
+        cycles = f"{self._bind(cost.cycles)}{self._value(cost.inputs)}"
+        self._emit(f"core.compute({self._bind(site)}, {self._mutexes(statement)}, {cycles})", statement.span)
+
+    def _mutexes(self, node: Op | VectorFunction) -> str:
+        return " + ".join(f"{self._slot(tile)}.mutex_ids" for tile in node.locks) or "()"
+
+    def _valid(self, op: Op, name: str) -> str:
+        return f"{self._slot(tile_ref(op, name))}.valid"
+
+    def _op(self, op: Op, written: Op) -> None:
+        form, pipe, span = op.record.form, pipe_of(op), op.span
+        results: Any = op.operands["struct_var"] if form == "ssbuf_load" else written.results
+        for result in results:
+            default = f"{self._valid(op, 'tile')}[{op.options['axis']}]" if form == "valid_shape" else "0"
+            self._emit(f"{self._value(result)} = next(reads, {default})", span)
+        if form == "counted":
+            self._count(op)
+        elif form == "set_validshape":
+            self._emit(f"{self._valid(op, 'tile')} = {self._value(op.operands['shape'])}", span)
+        elif form in SYNCHRONISATION:
+            identifier = self._value(op.operands.get("event_id") or op.operands.get("mutex_id"))
+            self._emit(
+                f"core.{form}({self._bind(Site(op.record.name, span, pipe))}, {self._bind(op.options)}, {identifier})",
+                span,
+            )
+        elif pipe is not None:
+            self._work(op, f"{self._bind(Site(written.record.name, span, pipe))}, {self._mutexes(written)}")
+
+    def _count(self, op: Op) -> None:
+        prefix = " " * self._depth + "core.count += "
+        earlier = (
+            int(self.lines.pop()[0].removeprefix(prefix))
+            if self.lines and self.lines[-1][0].startswith(prefix)
+            else 0
+        )
+        self._emit(f"core.count += {earlier + 1}", op.span)
+
+    def _work(self, op: Op, arguments: str) -> None:
+        if _uses_unit_flag(op):
+            accumulator = next(tile for _, tile in tiles_of(op) if tile.type.space is Space.Acc)
+            self._emit(f"core.unit_flag = {self._slot(accumulator)}.address", op.span)
+        if op.record.form in COPIES:
+            self._emit(f"core.copy({arguments}, ({self._region(op)}))", op.span)
+        elif pipe_of(op) is Pipe.S:
+            self._emit(f"core.compute({arguments}, {chip.SCALAR_ACCESS_CYCLES})", op.span)
+        else:
+            names, cycles = cost_of(op)
+            shapes = ", ".join(self._valid(op, name) for name in names)
+            self._emit(f"core.compute({arguments}, {self._bind(cache(cycles))}({shapes}))", op.span)
+
+    def _region(self, op: Op) -> str:
+        """Source for the fields of a `memory.Region`."""
+        tensor, (row_axis, column_axis) = copy_operands(op)[1], copy_axes(op)
+        valid = self._valid(op, "dst_tile" if op.record.form == "load" else "src_tile")
+        rows, run = (f"{valid}[0]", f"{valid}[1]")[:: 1 if row_axis < column_axis else -1]
+        steps = zip(scalar_list(op, "offsets"), tensor.strides, strict=True)
+        first = " + ".join(f"{self._value(offset)} * {self._value(stride)}" for offset, stride in steps)
+        outer = min(row_axis, column_axis)
+        pitch = run if outer < 0 or tensor.layout is Layout.NZ else self._value(tensor.strides[outer])
+        start, run, pitch = (f"({elements}) * {tensor.dtype.bits} // 8" for elements in (first, run, pitch))
+        return f"p_{tensor.pointer.name}, {self._value(tensor.byte_offset)} + {start}, {rows}, {run}, {pitch}"
+
+
+def _one_side(kernel: Kernel, side: Side) -> Body:
+    def keep(statement: Statement) -> Body:
+        return () if isinstance(statement, Section) and statement.side is not side else (statement,)
+
+    return rewrite(kernel.body, keep)
+
+
+def full_program(kernel: Kernel, side: Side) -> Program:
+    return Program(replace(kernel, body=prune(_one_side(kernel, side))), side, _TimingWriter)
+
+
+def survey_program(kernel: Kernel, side: Side) -> Program:
+    """Several times faster: it gives the copies to and from global memory, and only counts the other ops."""
+    body = _one_side(kernel, side)
+
+    def needed(op: Op) -> bool:
+        return bool(op.results) or any(part.record.form in (*COPIES, "ssbuf_load") for part in primitives(op))
+
+    ops = (node for node in walk(body) if isinstance(node, Op) and needed(node))
+    sized = {slot for op in ops for _, tile in tiles_of(op) for slot in tile.slots}
+
+    def thinned(node: Statement) -> Body:
+        if isinstance(node, Op) and node.record.form == "set_validshape":
+            return (node,) if sized.intersection(tile_ref(node, "tile").slots) else ()
+        if isinstance(node, Op) and needed(node):
+            return (replace(node, locks=()),)
+        return (Op(COUNTED, {}, {}, node.span),) if isinstance(node, Op | VectorFunction) else (node,)
+
+    return Program(replace(kernel, body=prune(rewrite(body, thinned))), side, _TimingWriter)
