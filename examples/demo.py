@@ -50,7 +50,9 @@ def main():
     print(f"\nLargest difference from eager: {(result - eager()).abs().max():.1e}")
     rounds = [(seconds(eager), seconds(compiled)) for _ in range(7)]
     before, after = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-    print(f"Measured on this CPU: eager {before:.0f} ms, pto {after:.0f} ms, {before / after:.2f} times as fast")
+    print(
+        f"Measured on this CPU: eager {before:.0f} ms, pto {after:.0f} ms, {before / after:.2f} times as fast"
+    )
 
     folder = Path(tempfile.mkdtemp(prefix="pto-demo-"))
     for number, kernel in enumerate(report.kernels):

@@ -10,6 +10,7 @@ from pto_inductor.errors import (
 )
 from pto_inductor.report import explain
 from pto_inductor.targets.settings import target
+from pto_inductor.tuning.handwritten import autotune
 
 __all__ = [
     "BoundsError",
@@ -18,6 +19,7 @@ __all__ = [
     "KernelError",
     "RaceError",
     "UninitializedError",
+    "autotune",
     "explain",
     "target",
 ]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pto_inductor import cache
 from pto_inductor.errors import KernelError
+from pto_inductor.tuning import records
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,6 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     clear = actions.add_parser("clear", help="delete compiled kernels")
     clear.add_argument("--records", action="store_true", help="delete the tuning records too")
     clear.set_defaults(command=_clear_cache)
+    for name, summary, command in (
+        ("export", "write all tuning records to a file", _export_records),
+        ("import", "add the tuning records of a file", _import_records),
+    ):
+        action = actions.add_parser(name, help=summary)
+        action.add_argument("file", metavar="F", type=Path)
+        action.set_defaults(command=command)
     return parser
 
 
@@ -147,8 +155,9 @@ def _info(options: argparse.Namespace) -> int:
 
 def _list_cache(options: argparse.Namespace) -> int:
     entries = cache.entries()
+    tuned = dict(records.stored())
     for entry in entries:
-        print(f"{entry.kind:<10} {entry.bytes:>12,}  {entry.path.name}")
+        print(f"{entry.kind:<10} {entry.bytes:>12,}  {entry.path.name}  {tuned.get(entry.path, '')}".rstrip())
     print(f"{len(entries)} entries, {sum(entry.bytes for entry in entries):,} bytes, in {cache.root()}")
     return 0
 
@@ -158,6 +167,27 @@ def _clear_cache(options: argparse.Namespace) -> int:
     print(
         f"Deleted {len(deleted)} entries, {sum(entry.bytes for entry in deleted):,} bytes, from {cache.root()}"
     )
+    return 0
+
+
+def _export_records(options: argparse.Namespace) -> int:
+    try:
+        count, refused = records.export_to(options.file)
+    except OSError as error:
+        print(f"pto cache export: {error}", file=sys.stderr)
+        return 1
+    for reason in refused:
+        print(f"pto cache export: left out: {reason}", file=sys.stderr)
+    print(f"Exported {count} tuning records to {options.file}")
+    return 0
+
+
+def _import_records(options: argparse.Namespace) -> int:
+    try:
+        print(f"Imported {records.import_from(options.file)} tuning records from {options.file}")
+    except (OSError, records.RecordError) as error:
+        print(f"pto cache import: {error}", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -5,28 +5,27 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pto_inductor import report, templates
-from pto_inductor.language import load_module
-from pto_inductor.lowering.groups import Group
+from pto_inductor import chip, report
+from pto_inductor.loader import load
+from pto_inductor.lowering.expr import Expr
+from pto_inductor.lowering.groups import AttentionGroup, Group
 from pto_inductor.options import Options
 from pto_inductor.scheduler import Unfit
+from pto_inductor.scheduler.key_ranges import KeyRanges, excluded_keys
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import best_plan
-from pto_inductor.scheduler.sizes import bucket, flops, measure
+from pto_inductor.scheduler.sizes import Sizes, bucket, flops, measure
+from pto_inductor.scheduler.split_keys import Run, SplitKeys, count_parts
 from pto_inductor.targets import npu
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
 
-Launch = Callable[..., Any]
-
-_modules: weakref.WeakValueDictionary[tuple[str, Settings], ModuleType] = weakref.WeakValueDictionary()
+_REMEMBERED_SHAPES = 1024  # a growing cache of keys brings a new length with every token
 
 
 class FusedKernel:
@@ -37,33 +36,72 @@ class FusedKernel:
         self.options = options
         self.static_columns = static_columns
         self._tensors = len(group.operands)
-        self._prepared: dict[Any, tuple[Launch, int]] = {}
+        self._prepared: dict[Any, tuple[Run, int]] = {}
+        self._tuned: dict[tuple[Sizes, Settings], Plan] = {}
+        self._key_ranges: dict[Expr, KeyRanges] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        results, work = self._run(args)
+        if report.is_recording():
+            report.record_fused_flops(work)
+        return results
+
+    def _run(self, args: Sequence[Any]) -> tuple[tuple[torch.Tensor, ...], int]:
         tensors = args[: self._tensors]
         key = (target_settings.current(), tensors[0].device, *[tensor.shape for tensor in tensors])
-        prepared = self._prepared.get(key)
-        if prepared is None:
-            if len(self._prepared) >= 1024:  # a growing cache brings a new length with every token
-                self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(key[0], args)
-        launch, work = prepared
         try:
-            results = launch(*args)
+            prepared = self._prepared.get(key)
+            if prepared is None:
+                if len(self._prepared) >= _REMEMBERED_SHAPES:
+                    self._prepared.clear()
+                prepared = self._prepared[key] = self._prepare(key[0], args)
+            results = prepared[0](*args)
         except CompilerMissing as error:
             _warn_once(str(error))
             raise Unfit(str(error)) from None
-        if report.is_recording():
-            report.record_fused_flops(work)
-        return results if isinstance(results, tuple) else (results,)
+        return results if isinstance(results, tuple) else (results,), prepared[1]
 
-    def _prepare(self, ambient: Settings, args: Sequence[Any]) -> tuple[Launch, int]:
-        tensors = args[: self._tensors]
+    def _prepare(self, ambient: Settings, args: Sequence[Any]) -> tuple[Any, int]:
+        group, tensors = self.group, args[: self._tensors]
         settings = _settings(self.options, ambient, tensors[0].device)
-        sizes = measure(self.group, [tensor.shape for tensor in tensors])
+        sizes = measure(group, [tensor.shape for tensor in tensors])
+        work = flops(group, sizes)
+        cores = torch.get_num_threads() if settings.target == "cpu" else chip.CHIPS[settings.chip].blocks
+        if (parts := count_parts(group, sizes, cores)) > 1:
+            return functools.partial(self._split_keys, parts), work
+        if excluded := excluded_keys(group, sizes, tensors, self.static_columns):
+            assert isinstance(group, AttentionGroup)
+            if excluded not in self._key_ranges:
+                self._key_ranges[excluded] = KeyRanges(group, excluded, self._part)
+            return self._key_ranges[excluded], work
+        return load(self._plan(settings, sizes, args), settings).launch, work
+
+    def _plan(self, settings: Settings, sizes: Sizes, args: Sequence[Any]) -> Plan:
         planned = bucket(self.group, sizes, self.static_columns)
-        plan = best_plan(self.group, planned, self.options, for_chip=settings.target != "cpu")
-        return load(plan, settings).launch, flops(self.group, sizes)
+        if not self.options.autotune:
+            return best_plan(self.group, planned, self.options, for_chip=settings.target != "cpu")
+        # Only the first call of a bucket tunes, so a new length never stalls a running model.
+        if (planned, settings) not in self._tuned:
+            from pto_inductor.tuning.generated import tuned_plan
+
+            named = sizes if self.static_columns else planned
+            self._tuned[planned, settings] = tuned_plan(
+                self.group, planned, named, self.options, settings, args
+            )
+        return self._tuned[planned, settings]
+
+    @functools.cached_property
+    def _split_keys(self) -> SplitKeys:
+        assert isinstance(self.group, AttentionGroup)
+        return SplitKeys(self.group, self._part)
+
+    def _part(self, group: Group) -> Run:
+        """One of the kernels that this group is run as. Pinned tiles are meant for the attention itself."""
+        options = (
+            self.options if isinstance(group, AttentionGroup) else dataclasses.replace(self.options, tile=())
+        )
+        kernel = FusedKernel(group, options, self.static_columns)
+        return lambda *args: kernel._run(args)[0]
 
 
 def _settings(options: Options, ambient: Settings, device: torch.device) -> Settings:
@@ -75,19 +113,6 @@ def _settings(options: Options, ambient: Settings, device: torch.device) -> Sett
     elif device.type != "cpu" and (target, device.type) != ("sim", "meta"):
         raise Unfit(f"its tensors are on {device}, which the target {target!r} cannot reach")
     return dataclasses.replace(ambient, target=target, chip=options.chip)
-
-
-@functools.lru_cache(maxsize=512)
-def load(plan: Plan, settings: Settings) -> ModuleType:
-    """Buckets that come to the same source share one module, and so one build."""
-    source = templates.render(plan)
-    module = _modules.get((source, settings))
-    if module is None:
-        config = {"target": settings.target, "chip": settings.chip, **plan.config}
-        module = _modules[source, settings] = load_module(source, settings, config, reroute=False)
-        if settings.target == "npu":
-            vars(module)["BLOCKS"] = npu.platform_info().cube_core_num
-    return module
 
 
 @functools.cache

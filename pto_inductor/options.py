@@ -48,9 +48,13 @@ class Options:
         names = [field.name for field in dataclasses.fields(cls)]
         for name, value in given.items():
             if name not in names:
-                raise OptionError(f"Unknown option {name!r} for the pto backend. Choose from {_listed(names)}.")
+                raise OptionError(
+                    f"Unknown option {name!r} for the pto backend. Choose from {_listed(names)}."
+                )
             if name in CHOICES and value not in CHOICES[name]:
-                raise OptionError(f"Option {name!r} cannot be {value!r}. Choose from {_listed(CHOICES[name])}.")
+                raise OptionError(
+                    f"Option {name!r} cannot be {value!r}. Choose from {_listed(CHOICES[name])}."
+                )
         preload = given.get("preload")
         if preload is not None and not (type(preload) is int and preload >= 0):
             raise OptionError(f"Option 'preload' cannot be {preload!r}. Give None, or an integer from 0 up.")
@@ -66,7 +70,9 @@ def _parse_tile(tile: Any) -> tuple[tuple[str, int], ...]:
     if tile is None:
         return ()
     if not isinstance(tile, Mapping) or not set(tile) <= set(TILE_AXES):
-        raise OptionError(f"Option 'tile' cannot be {tile!r}. Give None, or a dict with any of {_listed(TILE_AXES)}.")
+        raise OptionError(
+            f"Option 'tile' cannot be {tile!r}. Give None, or a dict with any of {_listed(TILE_AXES)}."
+        )
     for axis, size in tile.items():
         if type(size) is not int or size <= 0:
             raise OptionError(f"Tile size {axis!r} cannot be {size!r}. Give a positive integer.")

@@ -7,6 +7,7 @@ import io
 import os
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -122,7 +123,9 @@ class Report:
 
 def _kernel_row(kernel: KernelRecord) -> list[str]:
     tile = " ".join(f"{axis}={size}" for axis, size in kernel.config.get("tile", {}).items())
-    choices = [f"{name}={kernel.config[name]}" for name in ("handoff", "preload", "vector") if name in kernel.config]
+    choices = [
+        f"{name}={kernel.config[name]}" for name in ("handoff", "preload", "vector") if name in kernel.config
+    ]
     row = [kernel.name, str(kernel.launches), " ".join([tile, *choices]).strip() or "hand-written"]
     if not kernel._timings:
         return [*row, "", ""]
@@ -134,6 +137,7 @@ def _kernel_row(kernel: KernelRecord) -> list[str]:
 # Not a context variable: autograd runs backward graphs on threads of its own, and they belong in the report.
 _open: list[Report] = []
 _lock = threading.Lock()
+_aside: ContextVar[Report | None] = ContextVar("pto_inductor.report", default=None)
 
 
 @contextlib.contextmanager
@@ -149,16 +153,31 @@ def explain() -> Iterator[Report]:
             _open.remove(report)
 
 
+@contextlib.contextmanager
+def aside() -> Iterator[Report]:
+    """Records this thread's launches apart from every open report, as the autotuner's trials must be."""
+    token = _aside.set(report := Report())
+    try:
+        yield report
+    finally:
+        _aside.reset(token)
+
+
+def _reports() -> list[Report]:
+    private = _aside.get()
+    return [private] if private else _open
+
+
 def is_recording() -> bool:
-    return bool(_open)
+    return bool(_reports())
 
 
 def record_launch(kernel: Launched, timing: Any) -> None:
     """`timing` is the simulator's, or None."""
-    if not _open:
+    if not _reports():
         return
     with _lock:
-        for report in _open:
+        for report in _reports():
             fresh = KernelRecord(kernel.name, kernel.source, dict(kernel.config))
             record = report._kernels.setdefault((kernel.name, kernel.source), fresh)
             record.launches += 1
@@ -168,12 +187,12 @@ def record_launch(kernel: Launched, timing: Any) -> None:
 
 def record_fused_flops(flops: int) -> None:
     with _lock:
-        for report in _open:
+        for report in _reports():
             report._fused_flops += flops
 
 
 def record_fallback(op: str, reason: str, source: str | None = None, flops: int = 0) -> None:
     with _lock:
-        for report in _open:
+        for report in _reports():
             report._fallbacks[Fallback(op, reason, source)] = None
             report._unfused_flops += flops

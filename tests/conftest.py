@@ -23,7 +23,9 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     parallel = "PYTEST_XDIST_WORKER" in os.environ
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PTO_CACHE_DIR", os.environ.get("PTO_CACHE_DIR", str((base.parent if parallel else base) / "pto")))
+        patch.setenv(
+            "PTO_CACHE_DIR", os.environ.get("PTO_CACHE_DIR", str((base.parent if parallel else base) / "pto"))
+        )
         patch.delenv("PTO_TARGET", raising=False)
         if parallel:  # the workers already fill the cores, and idle OpenMP threads spin
             patch.setenv("OMP_WAIT_POLICY", "passive")

@@ -84,6 +84,7 @@ class AttentionGroup:
     softmax: bool = True
     zero_masked_rows: bool = False  # a row of nothing but -inf gives zeros, as in SDPA, instead of NaN
     weight_scale: Expr | None = None  # multiplies the weights after they are normalised, as dropout does
+    key_range: tuple[Operand, Operand] | None = None  # int64 per row: the first key that counts, and the end
 
 
 QUERY_GRADIENT = Expr("query_gradient")

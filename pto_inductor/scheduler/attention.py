@@ -27,7 +27,9 @@ def split_spans(design: Design, split: Size, other: Size, align: int) -> tuple[S
     half = round_up(ceil_div(split, chip.VECTOR_CORES_PER_BLOCK), align)
     half = design.define(str(split).replace("TILE", "HALF"), half, "each vector core's share")
     if align > chip.FRACTAL_ROWS:
-        other = design.define(str(other).replace("TILE", "SPAN"), round_up(other, align), "padded to 32 bytes")
+        other = design.define(
+            str(other).replace("TILE", "SPAN"), round_up(other, align), "padded to 32 bytes"
+        )
     return half, other
 
 
@@ -83,7 +85,9 @@ def _softmax(
         passed["max_so_far"] = new_max
     slots = design.style.preload + 1
     state = {name: design.tile(name, frame, Varies.BY_ROW, slots=slots) for name in passed}
-    stores = {weights: unscaled * scale, running_max: new_max} | {state[name]: passed[name] for name in passed}
+    stores = {weights: unscaled * scale, running_max: new_max} | {
+        state[name]: passed[name] for name in passed
+    }
     lowered = dict(zip(stores, to_primitives(stores.values()), strict=True))
     summary = "Online softmax: one tile's weights, and the correction that its maximum causes."
     design.routine("weigh", summary, frame, lowered, spare, bounded=scale is const(1.0))
@@ -109,7 +113,9 @@ def _normalise(
     return results
 
 
-def _finish(design: Design, group: AttentionGroup, frame: Frame, total: Tile, results: dict[Expr, Expr]) -> None:
+def _finish(
+    design: Design, group: AttentionGroup, frame: Frame, total: Tile, results: dict[Expr, Expr]
+) -> None:
     stores = {}
     for output in group.outputs:
         name, dtype = f"{output.name}_ub", DTYPES[output.dtype]
@@ -117,7 +123,11 @@ def _finish(design: Design, group: AttentionGroup, frame: Frame, total: Tile, re
             tile = design.moving_tile(name, frame.shape(Varies.BY_ROW), Varies.BY_ROW, dtype)
         else:
             design.moving_tile(name, (frame.row_span, frame.column_span), Varies.BY_BOTH, dtype)
-            tile = total if dtype is DType.FP32 else design.tile(f"{output.name}_turned", frame, Varies.BY_BOTH, dtype)
+            tile = (
+                total
+                if dtype is DType.FP32
+                else design.tile(f"{output.name}_turned", frame, Varies.BY_BOTH, dtype)
+            )
         if results[output.value] is not tile.value:
             stores[tile] = results[output.value]
     if stores:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import sympy
 
 from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder
+from pto_inductor.lowering.groups import Operand
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, symbol
 
 _FALSE = const(False)
@@ -40,30 +42,38 @@ def live_range(scores: Expr, streamed: int, start: Size, count: Size) -> LiveRan
     """For a tile that covers `count` positions from `start` along the other axis."""
     result = LiveRange()
     prover = _Prover(streamed, start, count, result.offsets)
-    result.first, result.last = prover.interval(_dead(scores), False) or _EVERYTHING
+    result.first, result.last = prover.interval(dead_where(scores), False) or _EVERYTHING
     return result
 
 
-def _dead(scores: Expr) -> Expr:
-    """A condition under which `scores` is certainly -inf."""
+def dead_where(scores: Expr, floor: float = -math.inf, masks: Container[Operand] = ()) -> Expr:
+    """A condition under which a constant or one of `masks` that is at most `floor` drags `scores` down."""
     dead: dict[Expr, Expr] = {}
     reads_tensor: dict[Expr, bool] = {}  # a NaN in a bias must spread through an additive mask
     for node in postorder([scores]):
         reads_tensor[node] = node.op == "load" or any(reads_tensor[arg] for arg in node.args)
         match node.op, node.args:
             case "const", _:
-                dead[node] = const(node.detail == -math.inf)
+                dead[node] = const(node.detail <= floor)
+            case "load", _ if node.detail in masks and node.detail.dtype.is_floating_point:
+                dead[node] = apply("le", node, floor)
             case "where", (condition, then, otherwise):
                 dead[node] = apply("where", condition, dead[then], dead[otherwise])
             case "add", (a, b):
-                dead[node] = apply("or", _FALSE if reads_tensor[b] else dead[a], _FALSE if reads_tensor[a] else dead[b])
+                dead[node] = apply(
+                    "or", _FALSE if reads_tensor[b] else dead[a], _FALSE if reads_tensor[a] else dead[b]
+                )
             case "sub", (a, b) if not reads_tensor[b]:
                 dead[node] = dead[a]
-            case ("mul" | "div", (a, b)) | ("mul", (b, a)) if b.op == "const" and 0 < b.detail < math.inf:
+            case ("mul" | "div", (a, b)) | ("mul", (b, a)) if floor == -math.inf and _is_positive(b):
                 dead[node] = dead[a]
             case _:
                 dead[node] = _FALSE
     return dead[scores]
+
+
+def _is_positive(value: Expr) -> bool:
+    return value.op == "const" and 0 < value.detail < math.inf
 
 
 class _Prover:
@@ -116,7 +126,11 @@ class _Prover:
             return _EVERYTHING
         # along * position + reach >= 0, at the end of the tile that is kindest to it
         reach = across * (self.end if across > 0 else self.start) + self.whole(rest, strictly)
-        return (FloorDiv(_at_least_zero(-reach), along), None) if along > 0 else (None, FloorDiv(_at_least_zero(reach), -along))
+        return (
+            (FloorDiv(_at_least_zero(-reach), along), None)
+            if along > 0
+            else (None, FloorDiv(_at_least_zero(reach), -along))
+        )
 
     def whole(self, rest: sympy.Expr, strictly: bool) -> Size:
         if rest.is_integer:

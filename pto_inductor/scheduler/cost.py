@@ -34,7 +34,11 @@ def _on_chip(plan: Plan) -> float:
         steps = chunks * math.ceil(plan.value(product.k) / plan.value(product.step))
         loads = cycles["MTE2"] + _LOAD_LATENCY * chunks * bool(matmul.loaded_bytes)
         multiply = cycles["M"] + (cycles["MTE1"] if design.style.depth == 1 else 0)
-        streamed = [factor.buffer for factor in (product.left, product.right) if factor.operand and not factor.resident]
+        streamed = [
+            factor.buffer
+            for factor in (product.left, product.right)
+            if factor.operand and not factor.resident
+        ]
         prefetched = all(plan.slots[buffer] > 1 for buffer in streamed)
         stalled = max(multiply, (multiply + loads) / 2) if prefetched else multiply + loads
         drained = plan.slots[f"{product.name}_acc"] > 1 or len(work.matmuls) > 1
@@ -70,7 +74,9 @@ def _cube_pipes(plan: Plan, matmul: Matmul, fill: float) -> dict[str, float]:
     chunks = math.ceil(matmul.k / plan.value(product.k))
     macs = matmul.m * matmul.n * matmul.k * fill
     split = design.on_chip and product.name in design.handoffs
-    fix_rate = chip.FIX_BYTES_PER_CYCLE * chip.VECTOR_CORES_PER_BLOCK if split else chip.L2_READ_BYTES_PER_CYCLE
+    fix_rate = (
+        chip.FIX_BYTES_PER_CYCLE * chip.VECTOR_CORES_PER_BLOCK if split else chip.L2_READ_BYTES_PER_CYCLE
+    )
     leaves_each_task = product.name in design.handoffs or product.name == "d_query"
     return {
         "M": macs / chip.CUBE_MACS_PER_CYCLE[product.dtype.bits] + 8 * steps,
@@ -86,10 +92,16 @@ def _vector_cycles(routine: VectorWork, fill: float) -> float:
     registers = routine.lines * chunks * fill
     if routine.tile_instructions:
         slow = sum(loop.slow_ops for loop in routine.loops)
-        return (routine.tile_instructions + slow) * (2 * registers + _VECTOR_START) + routine.row_ops * _VECTOR_START
+        return (routine.tile_instructions + slow) * (
+            2 * registers + _VECTOR_START
+        ) + routine.row_ops * _VECTOR_START
     issue = sum(max((loop.ops + 3 * loop.slow_ops) / 2, loop.accesses / 2, 1) for loop in routine.loops)
     waits = routine.row_ops + 4 * sum(loop.reductions for loop in routine.loops)
-    return _VECTOR_START + registers * issue + waits * _VECTOR_LATENCY * (chunks if routine.transposed else routine.lines)
+    return (
+        _VECTOR_START
+        + registers * issue
+        + waits * _VECTOR_LATENCY * (chunks if routine.transposed else routine.lines)
+    )
 
 
 def _on_cpu(plan: Plan) -> float:

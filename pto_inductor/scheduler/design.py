@@ -19,7 +19,12 @@ from pto_inductor.scheduler.routines import Frame, Routine, Tile, Varies, can_ho
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, ceil_div, round_up, symbol
 from pto_inductor.scheduler.tile_program import MASK, TileProgram, to_tile_program
 
-DTYPES = {torch.float32: DType.FP32, torch.float16: DType.FP16, torch.bfloat16: DType.BF16, torch.bool: DType.INT8}
+DTYPES = {
+    torch.float32: DType.FP32,
+    torch.float16: DType.FP16,
+    torch.bfloat16: DType.BF16,
+    torch.bool: DType.INT8,
+}
 VARIES = {
     Order.ROW_MAJOR: Varies.BY_BOTH,
     Order.COLUMN_MAJOR: Varies.BY_BOTH,
@@ -154,7 +159,9 @@ class Design:
     def add(self, buffer: Buffer) -> None:
         self.buffers.setdefault(buffer.name, buffer)
 
-    def tile(self, name: str, frame: Frame, varies: Varies, dtype: DType = DType.FP32, slots: int = 1) -> Tile:
+    def tile(
+        self, name: str, frame: Frame, varies: Varies, dtype: DType = DType.FP32, slots: int = 1
+    ) -> Tile:
         """A tile that only pipe V uses."""
         self.add(Buffer(name, Space.Vec, frame.shape(varies), dtype, slots, locked=False))
         return Tile(name, dtype, varies)
@@ -164,7 +171,9 @@ class Design:
         self.add(Buffer(name, Space.Vec, shape, dtype, may_double=self.style.depth > 1))
         return Tile(name, dtype, varies)
 
-    def product(self, name: str, left: Factor, right: Factor, m: Size, n: Size, k: Size, dtype: DType) -> None:
+    def product(
+        self, name: str, left: Factor, right: Factor, m: Size, n: Size, k: Size, dtype: DType
+    ) -> None:
         depth = self.style.depth
         # The deepest step that L0 holds, then evened out over the steps that it takes.
         room = chip.CAPACITY["Left"] // depth * 8 // dtype.bits // chip.FRACTAL_ROWS
@@ -192,7 +201,13 @@ class Design:
         return Tile(name, DType.FP32, Varies.BY_BOTH)
 
     def hand_to_cube(
-        self, name: str, stage: int, frame: Frame, dtype: DType, over: Tile | None, turns: Sequence[bool] = (False,)
+        self,
+        name: str,
+        stage: int,
+        frame: Frame,
+        dtype: DType,
+        over: Tile | None,
+        turns: Sequence[bool] = (False,),
     ) -> Tile:
         """Returns the tile to write: `over`, if that may be overwritten. It lands in L1 once per turn."""
         lines, lanes = frame.shape(Varies.BY_BOTH)
@@ -208,7 +223,9 @@ class Design:
                 self.add(Buffer(landing, Space.Mat, shape, dtype, 1, layout, may_double=self.style.depth > 1))
         if not self.on_chip:
             return self.moving_tile(name, (lines, lanes), Varies.BY_BOTH, dtype)
-        staging = Buffer(f"{name}_nz", Space.Vec, (lines, lanes), dtype, 1, Layout.NZ, may_double=self.style.depth > 1)
+        staging = Buffer(
+            f"{name}_nz", Space.Vec, (lines, lanes), dtype, 1, Layout.NZ, may_double=self.style.depth > 1
+        )
         if self.style.for_chip and self.style.vector == "vf":  # the routine stores fractals itself
             self.add(dataclasses.replace(staging, shape=(lines + 1, lanes), compact=2))
             return Tile(staging.name, dtype, Varies.BY_BOTH, fractal=True)
@@ -232,7 +249,9 @@ class Design:
         varies, dtype = VARIES[operand.order], DTYPES[operand.dtype]
         lines, lanes = frame.shape(varies)
         turn = needs_turning(operand, frame.transposed)
-        loaded = self.moving_tile(f"{operand.name}_ub", (lanes, lines) if turn else (lines, lanes), varies, dtype)
+        loaded = self.moving_tile(
+            f"{operand.name}_ub", (lanes, lines) if turn else (lines, lanes), varies, dtype
+        )
         turned = self.tile(f"{operand.name}_turned", frame, varies, dtype) if turn else None
         return self.inputs.setdefault(operand, Input(operand, loaded, turned))
 
@@ -275,7 +294,9 @@ class Design:
         return kept
 
     def reads(self, routine: str) -> set[Tile]:
-        return {node.detail for node in postorder(self.routines[routine].stores.values()) if node.op == "tile"}
+        return {
+            node.detail for node in postorder(self.routines[routine].stores.values()) if node.op == "tile"
+        }
 
 
 def needs_turning(operand: Operand, transposed: bool) -> bool:

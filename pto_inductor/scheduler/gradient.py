@@ -29,7 +29,9 @@ def design_gradient(group: AttentionGradientGroup, sizes: Sizes, style: Style) -
     wanted = {output.value for output in group.outputs}
     weights = group.weights if VALUE_GRADIENT in wanted else None
     gradient = group.gradient if wanted - {VALUE_GRADIENT} else None
-    half, queries = split_spans(design, TILE_N, TILE_M, elements_per_block(loaded_operands([weights, gradient])))
+    half, queries = split_spans(
+        design, TILE_N, TILE_M, elements_per_block(loaded_operands([weights, gradient]))
+    )
     keys = half * chip.VECTOR_CORES_PER_BLOCK
     width = design.define("WIDTH", sizes.width, "of the values, padded")
     frame = Frame(False, queries, half, "rows", "core_columns", "row_start", "core_start")
@@ -49,8 +51,12 @@ def design_gradient(group: AttentionGradientGroup, sizes: Sizes, style: Style) -
         rows = Factor(f"{d_output.name}_again_l1", d_output)
         design.product("d_value", Factor("weights_turned_l1"), rows, keys, width, queries, dtype)
     if gradient:
-        turns = [turned for turned, output in ((False, QUERY_GRADIENT), (True, KEY_GRADIENT)) if output in wanted]
-        stores[design.hand_to_cube("d_scores", 1, frame, dtype, received[-1] if received else None, turns)] = gradient
+        turns = [
+            turned for turned, output in ((False, QUERY_GRADIENT), (True, KEY_GRADIENT)) if output in wanted
+        ]
+        stores[
+            design.hand_to_cube("d_scores", 1, frame, dtype, received[-1] if received else None, turns)
+        ] = gradient
     if KEY_GRADIENT in wanted:
         rows = Factor(f"{query.name}_again_l1", query)
         design.product("d_key", Factor("d_scores_turned_l1"), rows, keys, TILE_K, queries, dtype)

@@ -28,7 +28,12 @@ def slot_bytes(design: Design, constants: Mapping[str, int]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for buffer in design.buffers.values():
         alignment = chip.ALIGNMENT[buffer.space.name]
-        size = evaluate(buffer.shape[0], constants) * evaluate(buffer.shape[1], constants) * buffer.dtype.bits // 8
+        size = (
+            evaluate(buffer.shape[0], constants)
+            * evaluate(buffer.shape[1], constants)
+            * buffer.dtype.bits
+            // 8
+        )
         owner = buffer.alias_of or buffer.name
         sizes[owner] = max(sizes.get(owner, 0), -(-size // alignment) * alignment)
     return sizes
@@ -71,7 +76,9 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
         here = [buffer for buffer in owners if buffer.space is space]
         banked = _across_banks(here, sizes, slots) if space is Space.Mat else None
         addresses |= banked or _packed(here, sizes, slots)
-    shared = [name for handoff in design.handoffs.values() for name in handoff.landings] if design.on_chip else []
+    shared = (
+        [name for handoff in design.handoffs.values() for name in handoff.landings] if design.on_chip else []
+    )
     mutex_ids = _mutex_ids(owners, slots, shared)
     event_ids = itertools.count()
 
@@ -81,13 +88,18 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
 
     return {
         name: Place(
-            tuple(addresses[buffer.alias_of or name]), mutex_ids[buffer.alias_of or name], events(name), events(name)
+            tuple(addresses[buffer.alias_of or name]),
+            mutex_ids[buffer.alias_of or name],
+            events(name),
+            events(name),
         )
         for name, buffer in design.buffers.items()
     }
 
 
-def _packed(buffers: list[Buffer], sizes: Mapping[str, int], slots: Mapping[str, int]) -> dict[str, list[int]]:
+def _packed(
+    buffers: list[Buffer], sizes: Mapping[str, int], slots: Mapping[str, int]
+) -> dict[str, list[int]]:
     addresses, end = {}, 0
     for name in (buffer.name for buffer in buffers):
         addresses[name] = [end + slot * sizes[name] for slot in range(slots[name])]
@@ -110,7 +122,9 @@ def _across_banks(
     return addresses if max(used) <= chip.L1_BANK_BYTES else None
 
 
-def _mutex_ids(buffers: list[Buffer], slots: Mapping[str, int], shared: list[str]) -> dict[str, tuple[int, ...]]:
+def _mutex_ids(
+    buffers: list[Buffer], slots: Mapping[str, int], shared: list[str]
+) -> dict[str, tuple[int, ...]]:
     """Each core has its own ids. Where they run out buffers share, which only costs some overlap."""
     first_private = min(sum(slots[name] for name in shared), _USABLE_MUTEX_IDS // 2)
     both = itertools.cycle(range(first_private))

@@ -41,6 +41,8 @@ class Plan:
     def config(self) -> dict[str, Any]:
         """The options that lead to this plan."""
         style = self.design.style
-        tile = {axis: self.constants[name] for axis in "mnk" if (name := f"TILE_{axis.upper()}") in self.constants}
+        tile = {
+            axis: self.constants[name] for axis in "mnk" if (name := f"TILE_{axis.upper()}") in self.constants
+        }
         mixed = {"handoff": style.handoff, "preload": style.preload} if self.design.products else {}
         return {"tile": tile, **mixed, "vector": style.vector, "depth": style.depth, "order": self.order}

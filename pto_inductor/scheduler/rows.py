@@ -42,7 +42,9 @@ def design_rows(group: RowGroup, sizes: Sizes, style: Style) -> Design:
     values = design.bind((output.value for output in group.outputs), frame, leaves)
     for output, value in zip(group.outputs, values, strict=True):
         varies = Varies.BY_ROW if output.per_row else Varies.BY_BOTH
-        stores[design.moving_tile(f"{output.name}_ub", frame.shape(varies), varies, DTYPES[output.dtype])] = value
+        stores[design.moving_tile(f"{output.name}_ub", frame.shape(varies), varies, DTYPES[output.dtype])] = (
+            value
+        )
     if style.single_tile or not has_reductions(group):
         spare = list(leaves.values()) if design.may_overwrite_handoffs else []
         design.routine("compute", "Computes one tile of the results.", frame, stores, spare)
@@ -64,7 +66,11 @@ def _frame(design: Design, group: RowGroup, mixed: bool) -> tuple[Frame, Size]:
         half = design.define("HALF_M", half, "each vector core's share")
         frame = Frame(False, half, columns, "core_rows", "columns", "core_start", "column_start")
         return frame, half * chip.VECTOR_CORES_PER_BLOCK
-    rows = design.define("SPAN_M", round_up(TILE_M, row_align), "padded to 32 bytes") if row_align > 1 else TILE_M
+    rows = (
+        design.define("SPAN_M", round_up(TILE_M, row_align), "padded to 32 bytes")
+        if row_align > 1
+        else TILE_M
+    )
     return Frame(False, rows, columns, "rows", "columns", "row_start", "column_start"), rows
 
 
@@ -88,20 +94,26 @@ def _stream(design: Design, frame: Frame, stores: dict[Tile, Expr]) -> None:
             if node in online:
                 maximum = running[online[node]]
                 x = node.args[0].args[0].args[0]
-                before, after = (_shift(node, online[node], each) for each in (maximum.value, updates[maximum]))
+                before, after = (
+                    _shift(node, online[node], each) for each in (maximum.value, updates[maximum])
+                )
                 after = apply("maximum", after, LOWEST)  # a row may be all -inf so far
                 part = apply("row_sum", apply("exp", substitute(x, finished) - after))
                 updates[running[node]] = so_far * apply("exp", before - after) + part
             else:
                 part = apply(node.op, substitute(node.args[0], finished))
                 updates[running[node]] = apply("maximum" if node.op == "row_max" else "add", so_far, part)
-        design.routine(f"pass_{number}", f"Pass {number + 1} of {len(passes)} over a row's tiles.", frame, updates)
+        design.routine(
+            f"pass_{number}", f"Pass {number + 1} of {len(passes)} over a row's tiles.", frame, updates
+        )
         for node in sweep.reductions:
             finished[node] = running[node].value
             if node in online:  # the sum of a row that is all -inf is NaN, not 0
                 maximum_value = running[online[node]].value
                 finished[node] += maximum_value - maximum_value
-    per_row = {tile: substitute(value, finished) for tile, value in stores.items() if tile.varies is Varies.BY_ROW}
+    per_row = {
+        tile: substitute(value, finished) for tile, value in stores.items() if tile.varies is Varies.BY_ROW
+    }
     if per_row:
         design.routine("finish", "Computes the results that are one number per row.", frame, per_row)
 

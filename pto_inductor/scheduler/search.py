@@ -34,12 +34,19 @@ def all_plans(group: Group, sizes: Sizes, options: Options, for_chip: bool) -> l
 
 @functools.lru_cache(maxsize=256)
 def _ranked(group: Group, sizes: Sizes, options: Options, for_chip: bool, widely: bool) -> list[Plan]:
+    if (options.preload or 0) > chip.CROSS_CORE_COUNTER_LIMIT:
+        limit = chip.CROSS_CORE_COUNTER_LIMIT
+        raise OptionError(
+            f"Option 'preload' cannot be {options.preload}: an event counts at most {limit} tiles."
+        )
     plans: list[Plan] = []
     # Single buffers and a serial order fit where nothing else does, so they are the last resort.
     for wide in (True,) if widely else (False, True):
         for style, order, tile in _candidates(group, sizes, options, for_chip, wide):
             try:
-                plans.append(Plan.fit(_design(group, sizes, style), sizes, chip.CHIPS[options.chip], order, *tile))
+                plans.append(
+                    Plan.fit(_design(group, sizes, style), sizes, chip.CHIPS[options.chip], order, *tile)
+                )
             except CapacityError as error:
                 misfit = error  # the last one asks for the least
         if plans:
@@ -73,11 +80,20 @@ def _candidates(
     for tile, handoff, preload, vector, depth, order in itertools.product(
         _tiles(group, sizes, dict(options.tile), mixed, wide),
         dict.fromkeys(handoffs) if mixed else ["onchip"],
-        dict.fromkeys(choices(options.preload, [*preloads, 0] if for_chip else [0], [1, 0])) if mixed else [0],
+        dict.fromkeys(choices(options.preload, [*preloads, 0] if for_chip else [0], [1, 0]))
+        if mixed
+        else [0],
         choices(options.vector, ["vf"], ["tile"]),
         choices(options.depth, [2] if for_chip else [1], [1] if for_chip else []),
-        choices(options.order, ["rows"], ["columns"] if not reduces else []),
+        choices(
+            options.order,
+            ["rows"],
+            [] if reduces or isinstance(group, AttentionGradientGroup) else ["columns"],
+        ),
     ):
+        # A workspace that holds whole rows grows with them, so it is for rows that stay in L2.
+        if reduces and handoff == "workspace" != options.handoff and sizes.columns > LONGEST_RESIDENT_ROW:
+            continue
         single_tile = (reduces and tile[1] >= sizes.columns) if rows else tile[2] >= sizes.depths[0]
         yield Style(handoff, preload, vector, depth, single_tile, for_chip), order, tile
 
@@ -92,9 +108,16 @@ def _tiles(
         ns = sides
         ks = [depth] if depth <= 256 or isinstance(group, AttentionGradientGroup) else [depth, 128]
     else:
-        whole_row = [sizes.columns] if sizes.columns <= (_LONGEST_MATMUL_SIDE if mixed else LONGEST_RESIDENT_ROW) else []
+        whole_row = (
+            [sizes.columns]
+            if sizes.columns <= (_LONGEST_MATMUL_SIDE if mixed else LONGEST_RESIDENT_ROW)
+            else []
+        )
         ms = sorted({*sides, 48, 16} if mixed else {*sides, 16, 8, 4, 2, 1}, reverse=True)
-        ns = [*whole_row, *(side for side in ([512, *sides] if mixed else [1024, 512, *sides]) if side < sizes.columns)]
+        ns = [
+            *whole_row,
+            *(side for side in ([512, *sides] if mixed else [1024, 512, *sides]) if side < sizes.columns),
+        ]
         deepest = max(sizes.depths, default=0)
         ks = [k for k in (256, 128, 64) if k <= deepest] + [32] * wide if mixed else [0]
     for axis, size in pinned.items():
@@ -102,4 +125,6 @@ def _tiles(
             raise OptionError(f"Tile size {axis!r} cannot be {size}. Give a multiple of {chip.FRACTAL_ROWS}.")
     if isinstance(group, AttentionGradientGroup):
         pinned.pop("k", None)  # the gradients of the queries and keys need the whole head in one tile
-    return itertools.product(*([pinned[axis]] if axis in pinned else each for axis, each in zip("mnk", (ms, ns, ks), strict=True)))
+    return itertools.product(
+        *([pinned[axis]] if axis in pinned else each for axis, each in zip("mnk", (ms, ns, ks), strict=True))
+    )

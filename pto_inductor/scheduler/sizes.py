@@ -8,7 +8,14 @@ from dataclasses import dataclass
 
 from pto_inductor import chip
 from pto_inductor.lowering.expr import COLUMN, ROW, Expr, postorder
-from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup, Group, Operand, Order, RowGroup
+from pto_inductor.lowering.groups import (
+    AttentionGradientGroup,
+    AttentionGroup,
+    Group,
+    Operand,
+    Order,
+    RowGroup,
+)
 from pto_inductor.scheduler import Unfit
 
 LONGEST_AXIS = 2**24  # positions are computed in fp32
@@ -90,6 +97,8 @@ def _column_bucket(group: RowGroup, columns: int, static: bool) -> int:
     if not has_reductions(group):
         narrow = static and not matmuls(group)
         return _first_above(columns, (64, 256) if narrow else (), _MATRIX)
+    if not matmuls(group) and all(output.per_row for output in group.outputs) and not static:
+        return LONGEST_AXIS  # it streams as well as it sits, so one kernel does for all lengths
     if static and columns <= LONGEST_RESIDENT_ROW:
         return _round_up(columns, 64)
     return _first_above(columns, (256, 1024), LONGEST_AXIS)

@@ -55,7 +55,11 @@ class _Printer(StrPrinter):
         self.prefix = prefix
 
     def _operand(self, size: Size) -> str:
-        return self._print(size) if size.is_Atom or isinstance(size, Smaller | Larger) else f"({self._print(size)})"
+        return (
+            self._print(size)
+            if size.is_Atom or isinstance(size, Smaller | Larger)
+            else f"({self._print(size)})"
+        )
 
     def _print_FloorDiv(self, size: Size) -> str:
         return " // ".join(map(self._operand, size.args))

@@ -177,7 +177,9 @@ def _allocate(program: TileProgram, results: dict[Tile, Expr], pool: str) -> Non
             if _kind(tile.value) == kind:
                 free.remove(tile)
                 return tile
-        role = {Varies.BY_BOTH: "tile", Varies.BY_ROW: "rows", Varies.BY_COLUMN: "columns"}.get(kind.varies, "one")
+        role = {Varies.BY_BOTH: "tile", Varies.BY_ROW: "rows", Varies.BY_COLUMN: "columns"}.get(
+            kind.varies, "one"
+        )
         suffix = {DType.FP32: "", MASK: "_mask"}.get(kind.dtype, f"_{kind.dtype.name.lower()}")
         number = sum(_kind(tile.value) == kind for tile in program.scratch)
         program.scratch.append(Tile(f"{pool}_{role}{suffix}_{number}", kind.dtype, kind.varies))
@@ -203,6 +205,8 @@ def _allocate(program: TileProgram, results: dict[Tile, Expr], pool: str) -> Non
             out = scratch(node.detail)
         place[node] = Expr("variable", detail=out.name) if node.op == "getval" else out
         program.instructions.append(Instruction(node.op, out, args))
-    moves = [Instruction("move", tile, (place[value],)) for tile, value in results.items() if place[value] != tile]
+    moves = [
+        Instruction("move", tile, (place[value],)) for tile, value in results.items() if place[value] != tile
+    ]
     # A plain copy of another tile goes first, before that tile's own new value lands.
     program.instructions += sorted(moves, key=lambda move: move.args[0] in program.scratch)

@@ -63,7 +63,9 @@ def workload(plan: Plan) -> Workload:
     design, sizes = plan.design, plan.sizes
     m, n = plan.constants["TILE_M"], plan.constants["TILE_N"]
     by_rows = isinstance(design.group, AttentionGradientGroup)
-    fixed, streamed = ((sizes.columns, n), (sizes.rows, m)) if by_rows else ((sizes.rows, m), (sizes.columns, n))
+    fixed, streamed = (
+        ((sizes.columns, n), (sizes.rows, m)) if by_rows else ((sizes.rows, m), (sizes.columns, n))
+    )
     lengths = _live_lengths(plan, *fixed, streamed[0])
     steps = sum(math.ceil(length / streamed[1]) for length in lengths) / len(lengths)
     fill = sum(lengths) / len(lengths) / (steps * streamed[1])
@@ -100,8 +102,12 @@ def _matmul(plan: Plan, number: int, product: Product) -> Matmul:
     if isinstance(design.group, RowGroup) or product.name == "scores":
         k = plan.sizes.depths[number]
     factors = ((product.left, m), (product.right, n))
-    loaded = sum(side * k for factor, side in factors if not factor.resident and (factor.operand or not design.on_chip))
-    return Matmul(product, m, n, k, 1 if design.on_chip else 1 / design.passes, loaded * product.dtype.bits // 8)
+    loaded = sum(
+        side * k for factor, side in factors if not factor.resident and (factor.operand or not design.on_chip)
+    )
+    return Matmul(
+        product, m, n, k, 1 if design.on_chip else 1 / design.passes, loaded * product.dtype.bits // 8
+    )
 
 
 def _vector_work(plan: Plan, name: str, share: float) -> VectorWork:
@@ -111,7 +117,16 @@ def _vector_work(plan: Plan, name: str, share: float) -> VectorWork:
     loops, row_ops, instructions, loaded, stored = _count(design, name)
     elements = lines * lanes
     return VectorWork(
-        name, lines, lanes, frame.transposed, loops, row_ops, instructions, loaded * elements, stored * elements, share
+        name,
+        lines,
+        lanes,
+        frame.transposed,
+        loops,
+        row_ops,
+        instructions,
+        loaded * elements,
+        stored * elements,
+        share,
     )
 
 
@@ -123,11 +138,17 @@ def _count(design: Design, name: str) -> tuple[tuple[Loop, ...], int, int, int, 
     loops, saved = [], set[object]()
     for sweep in sweeps(routine.stores):
         nodes = swept(sweep.roots(routine.stores), varies, routine.kept.keys() & saved)
-        computed = [node for node in nodes if node.op not in _LEAVES and not (node in routine.kept and node in saved)]
+        computed = [
+            node for node in nodes if node.op not in _LEAVES and not (node in routine.kept and node in saved)
+        ]
         narrow = sum(tile.dtype.bits < 32 for tile in sweep.stores)
         ops = len(computed) + len(sweep.reductions) + 2 * narrow
-        accesses = len(nodes) - len(computed) + len(sweep.stores) + sum(node in routine.kept for node in computed)
-        loops.append(Loop(ops, sum(node.op in SLOW_OPS for node in computed), accesses, len(sweep.reductions)))
+        accesses = (
+            len(nodes) - len(computed) + len(sweep.stores) + sum(node in routine.kept for node in computed)
+        )
+        loops.append(
+            Loop(ops, sum(node.op in SLOW_OPS for node in computed), accesses, len(sweep.reductions))
+        )
         saved.update(nodes)
     row_ops = sum(each is Varies.BY_ROW for each in varies.values())
     program = design.tile_programs.get(name)
@@ -139,6 +160,7 @@ def _count(design: Design, name: str) -> tuple[tuple[Loop, ...], int, int, int, 
     handed = [] if design.on_chip else [tile for tile in read if tile.name in design.handoffs]
     leaving = [tile for tile in routine.stores if design.buffers[tile.name].locked]
     loaded, stored = (
-        sum(tile.dtype.bits // 8 for tile in tiles if tile.varies is Varies.BY_BOTH) for tiles in (inputs + handed, leaving)
+        sum(tile.dtype.bits // 8 for tile in tiles if tile.varies is Varies.BY_BOTH)
+        for tiles in (inputs + handed, leaving)
     )
     return tuple(loops), row_ops, instructions, loaded, stored

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pto_inductor.ir.types import DType
+from pto_inductor.lowering.groups import AttentionGroup
 from pto_inductor.scheduler.routines import Varies
 from pto_inductor.templates import handoffs, work
 from pto_inductor.templates.code import Code, listed
@@ -103,8 +105,26 @@ def write_loops(module: Module) -> Loops:
     work.split_batch(module, code, batch)
     longest_first = design.live.last is not None
     work.enter_tile(code, "row", f"row_tiles - 1 - {row_tile}" if longest_first else row_tile, "TILE_M")
-    loops.per_step = work.stream(module, code, "column", "TILE_N")
+    loops.per_step = work.stream(module, code, "column", "TILE_N", *_read_key_range(module, code))
     return loops
+
+
+def _read_key_range(module: Module, code: Code) -> tuple[str, ...]:
+    """The keys that any row of the tile needs, where a mask tensor has been searched for them."""
+    group = module.plan.design.group
+    assert isinstance(group, AttentionGroup)
+    if not group.key_range:
+        return ()
+    code.line("first_key = column_count")
+    code.line("end_key = 1")
+    with code.block("for row in pl.range(row_start, row_start + rows)"):
+        for operand, name, pick in zip(
+            group.key_range, ("first_key", "end_key"), ("min", "max"), strict=True
+        ):
+            tensor, _, _ = module.access(operand.name, DType.INT64, operand.order, ROWS, COLUMNS)
+            steps = [f"{batch} * {operand.name}_stride_{axis}" for axis, batch in enumerate(module.batch)]
+            code.line(f"{name} = pl.{pick}({name}, pl.getval({tensor}, {' + '.join([*steps, 'row'])}))")
+    return "first_key", "end_key"
 
 
 def write_work_count(module: Module, code: Code) -> None:

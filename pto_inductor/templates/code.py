@@ -27,7 +27,9 @@ class _Line:
         written, read = "", code
         if match := _ASSIGNED.fullmatch(code):
             written, read = match[1] or match[3], match[2] or match[4]
-        names = (name for name in _VARIABLE.findall(read) if not keyword.iskeyword(name) and name not in _MODULES)
+        names = (
+            name for name in _VARIABLE.findall(read) if not keyword.iskeyword(name) and name not in _MODULES
+        )
         return written.split(", "), list(names)
 
 

@@ -65,7 +65,9 @@ def _propagate(module: Module) -> Code:
         if output.value is QUERY_GRADIENT:
             module.multiply(code, product, ROWS, head, COLUMNS)
             with code.block("if step == 0"):
-                code.line("pl.system.bar_fix()  # the last tile of keys adds first, so that every run is alike")
+                code.line(
+                    "pl.system.bar_fix()  # the last tile of keys adds first, so that every run is alike"
+                )
             code.call("pl.store", tensor, f"{product.name}_acc", offsets, "atomic=pl.AtomicType.AtomicAdd")
         else:
             module.multiply(code, product, COLUMNS, head, ROWS, first=["step == 0"])

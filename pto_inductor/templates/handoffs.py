@@ -50,7 +50,11 @@ def receive_on_vector(module: Module, code: Code, name: str, frame: Frame, along
     if not module.plan.design.on_chip:
         module.pick(code, name)
         code.valid_shape(name, listed(*frame.valid_shape(Varies.BY_BOTH)))
-        code.call("pl.load", name, *_region(module, name, *(("0", "core_offset") if along_n else ("core_offset", "0"))))
+        code.call(
+            "pl.load",
+            name,
+            *_region(module, name, *(("0", "core_offset") if along_n else ("core_offset", "0"))),
+        )
 
 
 def open_to_cube(module: Module, code: Code, name: str) -> None:

@@ -58,10 +58,14 @@ def write_sizes(module: Module, code: Code) -> None:
     for name, offset in design.live.offsets.items():
         code.let(f"{name}_ahead, {name}_behind", f"split_offset({offset})")
     limits = {"column_count": "TILE_N"} if isinstance(group, RowGroup) else {"depth": "TILE_K"}
-    limits = (limits if design.style.single_tile else {}) | ({} if isinstance(group, RowGroup) else {"width": "WIDTH"})
+    limits = (limits if design.style.single_tile else {}) | (
+        {} if isinstance(group, RowGroup) else {"width": "WIDTH"}
+    )
     for size, limit in limits.items():
         with code.block(f"if {size} > {limit}"):
-            code.line(f'raise ValueError(f"this kernel takes a {size.replace("_", " ")} of at most {{{limit}}}")')
+            code.line(
+                f'raise ValueError(f"this kernel takes a {size.replace("_", " ")} of at most {{{limit}}}")'
+            )
     for_chip = design.style.for_chip
     all_cores = "BLOCKS" if design.products else f"BLOCKS * {chip.VECTOR_CORES_PER_BLOCK}"
     code.let("cores", all_cores if for_chip else "torch.get_num_threads()")
@@ -86,9 +90,14 @@ def write_launch(module: Module, code: Code, kernel: str, scalars: list[str]) ->
         args += [f"{name}.stride({tensor.pitch_dim})"] if tensor.pitch_dim else []
     for handoff in workspaces(design):
         shape = listed(*workspace_shape(design, handoff))
-        code.let(f"{handoff.name}_workspace", call("torch.empty", shape, f"dtype=torch.{handoff.dtype.label}", device))
+        code.let(
+            f"{handoff.name}_workspace",
+            call("torch.empty", shape, f"dtype=torch.{handoff.dtype.label}", device),
+        )
         args.append(f"{handoff.name}_workspace")
-    code.call(f"{kernel}[None, blocks]", *args, *(module.scalars.arguments.get(name, name) for name in scalars))
+    code.call(
+        f"{kernel}[None, blocks]", *args, *(module.scalars.arguments.get(name, name) for name in scalars)
+    )
     narrowed = isinstance(group, AttentionGradientGroup)
     results = [
         f"{output.name}.to({output.dtype})" if narrowed and output.dtype is not torch.float32 else output.name

@@ -82,7 +82,9 @@ class Module:
         elif self.plan.design.buffers[name].locked:
             code.line(f"{name} = {name}_tiles.current()")
 
-    def access(self, name: str, dtype: DType, order: Order, rows: Axis, columns: Axis) -> tuple[str, str, str]:
+    def access(
+        self, name: str, dtype: DType, order: Order, rows: Axis, columns: Axis
+    ) -> tuple[str, str, str]:
         """For a tile in the order of memory: the tensor, the tile's valid shape, and its offsets."""
         lines, elements, pitch_dim = {
             Order.ROW_MAJOR: (rows, columns, -2),
@@ -92,7 +94,11 @@ class Module:
             Order.UNIFORM: (ONE, ONE, None),
         }[order]
         self.tensors.setdefault(name, Tensor(name, dtype, lines.length, elements.length, pitch_dim))
-        return f"{name}_gm", listed(lines.count, elements.count), listed(*self.batch, lines.start, elements.start)
+        return (
+            f"{name}_gm",
+            listed(lines.count, elements.count),
+            listed(*self.batch, lines.start, elements.start),
+        )
 
     def load_factor(self, code: Code, factor: Factor, rows: Axis, columns: Axis) -> None:
         operand = factor.operand
@@ -137,13 +143,22 @@ class Module:
             code.line(line)
 
     def multiply(
-        self, code: Code, product: Product, m: Axis, n: Axis, k: Axis, chunked: bool = False, first: Sequence[str] = ()
+        self,
+        code: Code,
+        product: Product,
+        m: Axis,
+        n: Axis,
+        k: Axis,
+        chunked: bool = False,
+        first: Sequence[str] = (),
     ) -> None:
         """Leaves the product in its Acc tile. It adds to what is there unless all of `first` hold."""
         acc = f"{product.name}_acc"
         self.pick(code, acc)
         code.valid_shape(acc, listed(m.count, n.count))
-        with code.block(f"for k_start in pl.range(0, {k.count}, {to_source(product.k)})" if chunked else None):
+        with code.block(
+            f"for k_start in pl.range(0, {k.count}, {to_source(product.k)})" if chunked else None
+        ):
             if chunked:
                 code.let("k_count", f"pl.min({to_source(product.k)}, {k.count} - k_start)")
                 k, first = Axis(k.length, "k_start", "k_count"), [*first, "k_start == 0"]
@@ -156,7 +171,9 @@ class Module:
                     self.load_factor(code, factor, rows, columns)
             self._multiply_in_steps(code, product, m.count, n.count, k.count, first)
 
-    def _multiply_in_steps(self, code: Code, product: Product, m: str, n: str, k: str, first: Iterable[str]) -> None:
+    def _multiply_in_steps(
+        self, code: Code, product: Product, m: str, n: str, k: str, first: Iterable[str]
+    ) -> None:
         acc, left, right = (f"{product.name}_{suffix}" for suffix in ("acc", "l0a", "l0b"))
         stepped = self.plan.value(product.step) < self.plan.value(product.k)
         products = list(self.plan.design.products)
@@ -178,5 +195,7 @@ class Module:
             if first:
                 with code.block("else"):
                     with code.block(f"if {m} * {n} < {chip.SELF_ORDERED_FRACTALS * chip.FRACTAL_ROWS**2}"):
-                        code.line("pl.system.bar_m()  # small matmuls into one accumulator overtake each other")
+                        code.line(
+                            "pl.system.bar_m()  # small matmuls into one accumulator overtake each other"
+                        )
                     code.call("pl.matmul_acc", acc, acc, left, right)

@@ -51,7 +51,9 @@ def _links(design: Design) -> list[_Link]:
     links = {}
     for handoff in design.handoffs.values() if design.explicit_events else ():
         writing, reading = ("FIX", "V") if handoff.to_vector else ("MTE3", "MTE1")
-        links[handoff.producer] = _Link(handoff.producer, handoff.slots, writing, reading if design.on_chip else "MTE2")
+        links[handoff.producer] = _Link(
+            handoff.producer, handoff.slots, writing, reading if design.on_chip else "MTE2"
+        )
     return list(links.values())
 
 
@@ -74,14 +76,18 @@ def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loop
     _balance_free_slots(code, design, links, "set", "Every slot starts free.")
     if lag:
         code.line("# A delayed stage runs an earlier task, so the last few are remembered.")
-        code.let("tasks", call("pl.struct_array", lag + 1, '"Task"', *(f"{name}=0" for name in ["live", *saved])))
+        code.let(
+            "tasks", call("pl.struct_array", lag + 1, '"Task"', *(f"{name}=0" for name in ["live", *saved]))
+        )
     if counts_tasks:
         code.line("task = 0")
     with code.block(f"for work in pl.range({loops.start}, {loops.stop}, {loops.stride})"):
         code.extend(loops.per_work)
         if lag:
             code.let("drain", f"{lag} if work + {loops.stride} >= {loops.stop} else 0")
-        with code.block(f"for step in pl.range(0, steps{' + drain' * bool(lag)})" if loops.per_step else None):
+        with code.block(
+            f"for step in pl.range(0, steps{' + drain' * bool(lag)})" if loops.per_step else None
+        ):
             code.extend(loops.per_step or Code())
             if lag:
                 code.line(f"now = tasks[task % {lag + 1}]")
@@ -94,7 +100,9 @@ def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loop
                     if delay:
                         code.line(f"{record} = tasks[(task + {lag + 1 - delay}) % {lag + 1}]")
                     with code.block(f"if {record}.live == 1" if lag else None):
-                        args = [f"{record}.{name}" if delay and name in saved else name for name in params[number]]
+                        args = [
+                            f"{record}.{name}" if delay and name in saved else name for name in params[number]
+                        ]
                         _between_events(code, links, number, call(stage.name, *args))
             if counts_tasks:
                 code.line("task = task + 1")

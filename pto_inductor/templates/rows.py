@@ -18,7 +18,9 @@ def write_stages(module: Module) -> list[Stage]:
         return [Stage("compute", "Loads, computes and stores one tile.", _compute(module, ROWS))]
     return [
         Stage("multiply", "One tile of each matmul.", _multiply(module)),
-        Stage("compute", "What follows the matmuls. Each vector core takes half of the rows.", _share(module)),
+        Stage(
+            "compute", "What follows the matmuls. Each vector core takes half of the rows.", _share(module)
+        ),
     ]
 
 
@@ -26,7 +28,9 @@ def _multiply(module: Module) -> Code:
     code, design = Code(), module.plan.design
     with code.block("if sweep == 0" if design.passes > 1 and not design.on_chip else None):
         for name, product in design.products.items():
-            module.multiply(code, product, ROWS, COLUMNS, whole(name.replace("product", "depth")), chunked=True)
+            module.multiply(
+                code, product, ROWS, COLUMNS, whole(name.replace("product", "depth")), chunked=True
+            )
             handoffs.send_to_vector(module, code, name, along_n=False)
     return code
 
@@ -97,7 +101,9 @@ def write_loops(module: Module) -> Loops:
     loops.before.let("steps", f"{design.passes} * column_tiles" if design.passes > 1 else "column_tiles")
     loops.per_step = Code()
     loops.per_step.let("sweep", "step // column_tiles")
-    work.enter_tile(loops.per_step, "column", "step % column_tiles" if design.passes > 1 else "step", "TILE_N")
+    work.enter_tile(
+        loops.per_step, "column", "step % column_tiles" if design.passes > 1 else "step", "TILE_N"
+    )
     return loops
 
 

@@ -18,7 +18,9 @@ def write_tile_program(code: Code, program: TileProgram, scalars: Scalars) -> No
         if not tile.varies:  # the scalar unit reads it, so it has a mutex
             code.line(f"{tile.name} = {tile.name}_tiles.current()")
     steps = [step for step in program.instructions if step.op != "getval"]
-    for tile in dict.fromkeys(each for step in steps for each in (step.out, *step.args) if isinstance(each, Tile)):
+    for tile in dict.fromkeys(
+        each for step in steps for each in (step.out, *step.args) if isinstance(each, Tile)
+    ):
         code.valid_shape(tile.name, listed(*frame.valid_shape(tile.varies)))
     for column in dict.fromkeys(filter(None, map(program.needs_column_view, steps))):
         code.valid_shape(f"{column.name}_dn", listed(frame.valid_shape(column.varies)[1], 1))

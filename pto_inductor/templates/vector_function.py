@@ -83,7 +83,9 @@ class _Writer:
             self.mask_lanes(self.row, self.frame.rows)
         for sweep in sweeps(self.routine.stores):
             self.sweep(sweep)
-        self.store_all([tile for tile in self.routine.stores if Varies.BY_COLUMN not in tile.varies], self.row)
+        self.store_all(
+            [tile for tile in self.routine.stores if Varies.BY_COLUMN not in tile.varies], self.row
+        )
         with code.block(header):
             code.extend(self.row.code)
         return code
@@ -96,12 +98,16 @@ class _Writer:
 
     def sweep(self, sweep: Sweep) -> None:
         nodes = swept(sweep.roots(self.routine.stores), self.varies, self.saved)
-        saving = {node: self.routine.kept[node] for node in nodes if node in self.routine.kept.keys() - self.saved}
+        saving = {
+            node: self.routine.kept[node] for node in nodes if node in self.routine.kept.keys() - self.saved
+        }
         ways = self.ways(sweep, len(nodes))
         totals = {}
         for node in sweep.reductions:
             start = self.scalars.number(const(_REDUCTION[node.op][1]))
-            totals[node] = [self.emit(self.row, node.op, "full", start, self.row.mask, _FP32) for _ in range(ways)]
+            totals[node] = [
+                self.emit(self.row, node.op, "full", start, self.row.mask, _FP32) for _ in range(ways)
+            ]
 
         columns, transposed = self.frame.columns, self.frame.transposed
         index = "column" if transposed else "chunk"
@@ -118,7 +124,9 @@ class _Writer:
         count = columns if transposed else _chunks(columns)
         scope = self.inner_scope(Code(), f"{done} + {index}" if ways > 1 else index, masked=True)
         self.iteration(scope, sweep, saving, {node: each[0] for node, each in totals.items()})
-        loops.append((f"for {index} in pl.range(0, {f'{count} - {done}' if ways > 1 else count})", scope.code))
+        loops.append(
+            (f"for {index} in pl.range(0, {f'{count} - {done}' if ways > 1 else count})", scope.code)
+        )
 
         if any(node in self.saved for node in nodes):
             self.row.code.line(_BARRIER)
@@ -145,15 +153,21 @@ class _Writer:
             self.mask_lanes(scope, f"{self.frame.columns} - {_times(position, 'LANES')}")
         return scope
 
-    def iteration(self, scope: _Scope, sweep: Sweep, saving: dict[Expr, Tile], totals: dict[Expr, str]) -> None:
+    def iteration(
+        self, scope: _Scope, sweep: Sweep, saving: dict[Expr, Tile], totals: dict[Expr, str]
+    ) -> None:
         for node, total in totals.items():
             op, identity = _REDUCTION[node.op]
             value, mask = self.register(node.args[0], scope), scope.mask
             if scope.lanes and not self.frame.transposed:  # lanes past the row's end must not count
-                value = self.emit(scope, "counted", "select", value, self.register(const(identity), scope), mask)
+                value = self.emit(
+                    scope, "counted", "select", value, self.register(const(identity), scope), mask
+                )
                 mask = "everything"
             scope.code.line(f"{total} = {call(f'vf.{op}', total, value, mask)}")
-        waiting = {tile: self.register(node, scope) for node, tile in saving.items() if tile not in sweep.stores}
+        waiting = {
+            tile: self.register(node, scope) for node, tile in saving.items() if tile not in sweep.stores
+        }
         self.store_all(list(sweep.stores), scope)
         for tile, register in waiting.items():
             self.store(tile, register, scope)
@@ -237,7 +251,9 @@ class _Writer:
         value = self.emit(scope, stem, "load_align", tile.name, self.offset(tile, scope), *options)
         if tile.dtype is DType.INT8:
             value = self.emit(scope, stem, "astype", value, scope.mask, _INT32)
-        return value if tile.dtype is DType.FP32 else self.emit(scope, stem, "astype", value, scope.mask, _FP32)
+        return (
+            value if tile.dtype is DType.FP32 else self.emit(scope, stem, "astype", value, scope.mask, _FP32)
+        )
 
     def store_all(self, tiles: list[Tile], scope: _Scope) -> None:
         """Every value is in a register before the first store, since tiles are updated in place."""
@@ -266,7 +282,9 @@ def _chunks(count: str) -> str:
 
 
 def _times(position: str, pitch: object) -> str:
-    return "0" if position == "0" else f"({position}) * {pitch}" if "+" in position else f"{position} * {pitch}"
+    return (
+        "0" if position == "0" else f"({position}) * {pitch}" if "+" in position else f"{position} * {pitch}"
+    )
 
 
 def _sum(*terms: str) -> str:

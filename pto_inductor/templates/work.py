@@ -25,17 +25,19 @@ def enter_tile(code: Code, axis: str, tile: str, size: str) -> None:
     code.let(f"{axis}s", f"pl.min({size}, {axis}_count - {axis}_start)")
 
 
-def stream(module: Module, per_work: Code, axis: str, size: str) -> Code:
+def stream(module: Module, per_work: Code, axis: str, size: str, start: str = "", end: str = "") -> Code:
     """Defines `steps`, the tiles along `axis` that the mask leaves alive. Returns the lines of one step."""
     live = module.plan.design.live
-    start, end = "", f"{axis}_count"
-    if live:
+    if live or end:
         per_work.line("# What is wholly masked is skipped. One tile always runs, so that a result is stored.")
+    end = end or f"{axis}_count"
     if live.last is not None:
         per_work.let("live_end", f"pl.min({to_source(live.last + 1)}, {end})")
         end = "live_end"
     if live.first is not None:
-        per_work.let("live_start", f"pl.min({to_source(live.first)}, {end} - 1)")
+        start = f"pl.max({start}, {to_source(live.first)})" if start else to_source(live.first)
+    if start:
+        per_work.let("live_start", f"pl.min({start}, {end} - 1)")
         start = "live_start"
     per_work.let("steps", f"({end}{start and ' - ' + start} + {size} - 1) // {size}")
     per_step = Code()

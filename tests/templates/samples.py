@@ -36,7 +36,9 @@ class Sample:
 
     def expected(self, dtype=None):
         """In `dtype`, or in the inputs' own."""
-        args = [x.to(dtype) if dtype and torch.is_tensor(x) and x.is_floating_point() else x for x in self.args]
+        args = [
+            x.to(dtype) if dtype and torch.is_tensor(x) and x.is_floating_point() else x for x in self.args
+        ]
         results = self.reference(*args)
         return results if isinstance(results, tuple) else (results,)
 
@@ -68,7 +70,9 @@ def gaps(m, n):
     return torch.arange(m)[:, None] - torch.arange(n)
 
 
-def _attention(m, n, dtype, scores, reference, extras=(), scalars=(), depth=24, width=40, turned=False, **flags):
+def _attention(
+    m, n, dtype, scores, reference, extras=(), scalars=(), depth=24, width=40, turned=False, **flags
+):
     """`extras` are (operand, tensor) pairs, and `scalars` (name, number) pairs."""
     order = Order.COLUMN_MAJOR if turned else Order.ROW_MAJOR
     q, k, v = (Operand(name, dtype, order) for name in ("query", "key", "value"))
@@ -84,7 +88,9 @@ def _attention(m, n, dtype, scores, reference, extras=(), scalars=(), depth=24, 
     shapes = ((*BATCH, m, depth), (1, 1, n, depth), (*BATCH, n, width))  # the heads share their keys
     tensors = [randn(*shape, dtype=dtype, turned=turned) for shape in shapes]
     args = (*tensors, *(value for _, value in (*extras, *scalars)))
-    return Sample(group, args, lambda q, k, v, *rest: reference(q @ k.mT * depth**-0.5, *rest).to(v.dtype) @ v)
+    return Sample(
+        group, args, lambda q, k, v, *rest: reference(q @ k.mT * depth**-0.5, *rest).to(v.dtype) @ v
+    )
 
 
 def attention(m, n, dtype, **sizes):
@@ -115,7 +121,9 @@ def capped_window_attention(m, n, dtype):
         n,
         dtype,
         lambda s: where(outside, -math.inf, apply("tanh", s / 3.0) * 3.0),
-        lambda s, w: (3 * (s / 3).tanh()).masked_fill((gaps(m, n) < 0) | (gaps(m, n) > w), -math.inf).softmax(-1),
+        lambda s, w: (
+            (3 * (s / 3).tanh()).masked_fill((gaps(m, n) < 0) | (gaps(m, n) > w), -math.inf).softmax(-1)
+        ),
         scalars=[("window", 20)],
     )
 
@@ -137,7 +145,11 @@ def masked_attention(m, n, dtype):
         dtype,
         lambda s: where(load(mask), s + load(bias) + load(slope) * (ROWS - COLUMNS), -math.inf),
         reference,
-        [(mask, keep), (bias, randn(*BATCH, 1, n, dtype=dtype)), (slope, randn(*BATCH, 1, 1, dtype=dtype) / 64)],
+        [
+            (mask, keep),
+            (bias, randn(*BATCH, 1, n, dtype=dtype)),
+            (slope, randn(*BATCH, 1, 1, dtype=dtype) / 64),
+        ],
         zero_masked_rows=True,
     )
 
@@ -181,7 +193,9 @@ def attention_gradient(m, n, dtype, depth=24, width=40):
     values = {"d_q": QUERY_GRADIENT, "d_k": KEY_GRADIENT, "d_v": VALUE_GRADIENT}
     outputs = tuple(Output(name, value, dtype) for name, value in values.items())
     gradient = weights * (matmul(grad, v) - load(shift))
-    group = AttentionGradientGroup("backward", 2, (q, k, v, grad, shift), (), outputs, scores, weights, gradient)
+    group = AttentionGradientGroup(
+        "backward", 2, (q, k, v, grad, shift), (), outputs, scores, weights, gradient
+    )
 
     def reference(q, k, v, grad, shift):
         weights = (q @ k.mT * 0.125 - 2).exp().masked_fill(gaps(m, n) < 0, 0)
@@ -189,7 +203,9 @@ def attention_gradient(m, n, dtype, depth=24, width=40):
         return gradient @ k, gradient.mT @ q, weights.mT @ grad
 
     sizes = ((m, depth), (n, depth), (n, width), (m, width))
-    return Sample(group, (*(randn(*BATCH, *each, dtype=dtype) for each in sizes), randn(*BATCH, m, 1)), reference)
+    return Sample(
+        group, (*(randn(*BATCH, *each, dtype=dtype) for each in sizes), randn(*BATCH, m, 1)), reference
+    )
 
 
 def _factors(m, n, dtype, depth, turned=False, name="w"):
@@ -218,7 +234,9 @@ def gated_linear(m, n, dtype):
     _, u, _, up = _factors(m, n, dtype, 70, name="u")
     gate = matmul(x, w)
     out = Output("out", gate * apply("sigmoid", gate) * matmul(x, u), dtype)
-    return Sample(RowGroup("gated", 0, (x, w, u), (), (out,)), (*args, up), lambda x, w, u: F.silu(x @ w) * (x @ u))
+    return Sample(
+        RowGroup("gated", 0, (x, w, u), (), (out,)), (*args, up), lambda x, w, u: F.silu(x @ w) * (x @ u)
+    )
 
 
 def linear_layer_norm(m, n, dtype):
@@ -242,7 +260,9 @@ def cross_entropy(m, n, dtype):
     logits = matmul(x, w)
     peak = apply("row_max", logits)
     picked = apply("row_sum", where(apply("eq", COLUMNS, load(label)), logits, 0.0))
-    loss = Output("loss", apply("log", apply("row_sum", apply("exp", logits - peak))) + peak - picked, dtype, True)
+    loss = Output(
+        "loss", apply("log", apply("row_sum", apply("exp", logits - peak))) + peak - picked, dtype, True
+    )
     return Sample(
         RowGroup("cross_entropy", 0, (x, w, label), (), (loss,)),
         (*args, torch.randint(n, (m, 1)).float()),
@@ -262,6 +282,25 @@ def vector_only(m, n, dtype):
 
     group = RowGroup("norm", 1, (x, scale), (), (Output("out", value, dtype),))
     return Sample(group, (randn(2, m, n, dtype=dtype, turned=True), randn(1, m, 1, dtype=dtype)), reference)
+
+
+def scaled_product(dtype):
+    """Results that are NaN, infinite, or too large for `dtype`."""
+    x, scale = Operand("x", dtype, Order.ROW_MAJOR), Operand("scale", torch.float32, Order.PER_COLUMN)
+    largest = torch.finfo(dtype).max
+    values = torch.tensor([[1.0, -1.5, 0.0, math.nan, math.inf, -math.inf, largest, -largest]]).T.repeat(1, 4)
+    group = RowGroup("scale", 0, (x, scale), (), (Output("out", load(x) * load(scale), dtype),))
+    return Sample(
+        group, (values.to(dtype), torch.tensor([[1.0, 1.0001, 1.004, 0.0]])), lambda x, s: (x * s).to(x.dtype)
+    )
+
+
+def masked_softmax(m, n):
+    x = Operand("x", torch.float32, Order.ROW_MAJOR)
+    values = randn(m, n)
+    values[0], values[1, : n // 2], values[2, n // 2 :] = -math.inf, -math.inf, -math.inf
+    group = RowGroup("softmax", 0, (x,), (), (Output("out", softmax(load(x)), torch.float32),))
+    return Sample(group, (values,), lambda x: x.softmax(-1))
 
 
 SAMPLES = [

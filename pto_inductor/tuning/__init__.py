@@ -1,0 +1,1 @@
+"""Autotuning: search, measurement and saved records."""

@@ -1,0 +1,82 @@
+"""The text of generated modules."""
+
+import ast
+import importlib.util
+import re
+import runpy
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.templates import samples
+from tests.templates.running import source_for
+
+GOLDEN = Path(__file__).parent / "golden"
+KERNELS = {
+    "attention_vf": (samples.causal_attention, torch.bfloat16, {}),
+    "attention_tile": (samples.masked_attention, torch.float16, {"vector": "tile"}),
+    "attention_workspace": (
+        samples.attention,
+        torch.float32,
+        {"handoff": "workspace", "for_chip": False, "preload": 2},
+    ),
+    "attention_backward": (samples.attention_gradient, torch.float32, {"for_chip": False}),
+    "matmul_softmax": (samples.matmul_softmax, torch.float16, {"vector": "tile", "preload": 1}),
+    "linear_gelu": (samples.linear_gelu, torch.bfloat16, {}),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_golden(name, request):
+    """These show a change in a diff. `test_kernels.py` shows that the values are right."""
+    make, dtype, options = KERNELS[name]
+    source = source_for(make(200, 300, dtype), tile={"m": 64, "n": 128}, **options)
+    if request.config.getoption("--update-golden"):
+        (GOLDEN / f"{name}.py").write_text(source)
+    assert source == (GOLDEN / f"{name}.py").read_text()
+
+
+def every_source(dtypes):
+    for make in samples.SAMPLES:
+        for dtype in dtypes:
+            for options in ({}, {"vector": "tile", "handoff": "workspace"}):
+                yield source_for(make(200, 300, dtype), tile={"m": 64, "n": 128}, **options)
+
+
+def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
+    for source in every_source([torch.float16]):
+        tree = ast.parse(source)
+        assert set(re.findall(r"^(?:import|from) (\S+)", source, re.MULTILINE)) == {
+            "pypto_pro.language",
+            "torch",
+        }
+        for function in (
+            node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list
+        ):
+            names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+            read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+            defined = {name.id for name in names} | {arg.arg for arg in function.args.args}
+            assert not {name for name in defined - read if not name.startswith("gaps_")}, function.name
+            for node in ast.walk(function):
+                if isinstance(node, ast.Constant) and isinstance(node.value, float):
+                    assert np.float32(f"{node.value:.6f}") == np.float32(node.value)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("pypto_pro"), reason="needs the vendor's pypto_pro")
+def test_the_vendors_front_end_accepts_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYPTOPRO_JIT_ARCH", "a5")
+    monkeypatch.chdir(tmp_path)
+    from pypto_pro.runtime.jit import _codegen
+
+    for number, source in enumerate(every_source([torch.float32, torch.float16, torch.bfloat16])):
+        path = tmp_path / f"kernel_{number}.py"
+        path.write_text(source)
+        (kernel,) = (value for name, value in runpy.run_path(str(path)).items() if name.endswith("_kernel"))
+        printed = _codegen(
+            kernel.to_kernel_def(), "a5", False, out_dir=tempfile.mkdtemp(dir=tmp_path)
+        ).content
+        literals = set(re.findall(r"\d+\.\d+", source[: source.index("@pl.jit")]))
+        assert set(map(np.float32, literals)) <= set(map(np.float32, re.findall(r"(\d+\.\d+)f", printed)))

@@ -1,0 +1,91 @@
+"""What is decided at launch: buckets, split keys, and the keys that a mask tensor leaves."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pto_inductor
+from pto_inductor.launcher import FusedKernel
+from pto_inductor.options import Options
+from tests.graphs.harness import assert_like_eager, check
+from tests.templates import samples
+
+
+def kernel_names(run):
+    return [kernel.name for kernel in run.report.kernels]
+
+
+@pytest.mark.parametrize(
+    "make", [samples.attention, samples.masked_attention, samples.causal_attention, samples.dropout_attention]
+)
+def test_decoding_splits_the_keys_over_blocks(make):
+    sample = make(6, 1543, torch.float32)
+    with pto_inductor.explain() as report:
+        (actual,) = FusedKernel(sample.group, Options(target="sim"))(*sample.args)
+    assert [kernel.name for kernel in report.kernels] == ["attention_kernel", "merge_attention_kernel"]
+    assert actual.transpose(1, 2).is_contiguous()
+    assert_like_eager(actual.contiguous(), *sample.expected(), *sample.expected(torch.float64))
+
+
+def _padded(length=300):
+    """Right padding, left padding, and a sequence that is all padding."""
+    positions = torch.arange(length)
+    real = torch.stack([positions < 40, positions >= 250, positions < 0])[:, None, None, :]
+    keep = real & (positions[:, None] >= positions)
+    return *(torch.randn(3, 2, length, 16) for _ in range(3)), keep
+
+
+def _with_sdpa(q, k, v, keep):
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=keep)
+
+
+def _with_lowest(q, k, v, keep):
+    return (q @ k.mT / 4 + torch.where(keep, 0.0, torch.finfo(q.dtype).min).to(q.dtype)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+@pytest.mark.parametrize("function", [_with_sdpa, _with_lowest])
+def test_a_mask_tensor_is_searched_for_its_live_keys(function, target):
+    run = check(function, _padded, kernels=True, target=target)
+    assert kernel_names(run)[0] == "find_key_ranges_kernel"
+
+
+def test_keys_that_a_mask_tensor_excludes_are_not_read():
+    q, k, v = (torch.randn(1, 2, 300, 16) for _ in range(3))
+    mask = torch.zeros(1, 1, 1, 300).masked_fill(torch.arange(300) >= 100, torch.finfo(torch.float32).min)
+
+    def attend(q, k, v, mask):
+        return (q @ k.mT + mask).softmax(-1) @ v
+
+    expected = attend(q, k, v, mask)
+    v[..., 100:, :] = math.nan
+    compiled = torch.compile(attend, backend="pto", options={"strict": True, "target": "sim"})
+    torch.testing.assert_close(compiled(q, k, v, mask), expected)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_twenty_lengths_take_one_compilation_and_at_most_three_kernels(masked):
+    def attend(q, k, v, mask):
+        return (q @ k.mT * 0.25 + (mask if masked else 0)).softmax(-1) @ v
+
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(attend, backend="pto", dynamic=True, options={"strict": True})
+    lengths = [37, *(round(2 * 1000 ** (step / 18)) for step in range(19))]
+    with pto_inductor.explain() as report:
+        for length in lengths:
+            inputs = [*(torch.randn(1, 3, length, 16) for _ in range(3)), torch.randn(1, 1, 1, length)]
+            torch.testing.assert_close(compiled(*inputs), attend(*inputs))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert len(report.kernels) <= 3
+    assert sum(kernel.launches for kernel in report.kernels if "attention" in kernel.name) == len(lengths)
+
+
+def test_meta_tensors_get_the_source_of_real_ones():
+    sample = samples.causal_attention(70, 90, torch.bfloat16)
+    with pto_inductor.explain() as report:
+        for args in (sample.args, [arg.to("meta") for arg in sample.args]):
+            FusedKernel(sample.group, Options(target="sim"))(*args)
+    assert [kernel.launches for kernel in report.kernels] == [2]

@@ -1,0 +1,84 @@
+import ast
+import json
+import re
+
+import pytest
+import torch
+
+import pto_inductor
+from pto_inductor import cache, templates
+from pto_inductor.launcher import FusedKernel
+from pto_inductor.options import Options
+from pto_inductor.tuning import generated, search
+from tests.templates import samples
+
+PINNED = {
+    "vector": "vf",
+    "handoff": "onchip",
+    "preload": 0,
+    "depth": 1,
+    "order": "rows",
+    "tile": {"n": 64, "k": 64},
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_records(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "RECORDS", f"records-{tmp_path.name}")
+
+
+def run(sample, static_columns=True, **options):
+    with pto_inductor.explain() as report:
+        (result,) = FusedKernel(sample.group, Options.parse(None, options), static_columns)(*sample.args)
+    torch.testing.assert_close(result, *sample.expected())
+    (kernel,) = report.kernels
+    assert kernel.launches == 1  # trials stay out of the user's report
+    return kernel
+
+
+def test_on_sim_the_winner_beats_the_default_is_pasteable_and_is_remembered(capfd, monkeypatch):
+    sample = samples.matmul_softmax(40, 200, torch.float32, depth=64)
+    inputs, random_state = [arg.clone() for arg in sample.args], torch.get_rng_state()
+    pinned = {"target": "sim", "vector": "vf", "order": "rows", "tile": {"m": 16, "k": 64}}
+    default, tuned = run(sample, **pinned), run(sample, **pinned, autotune=True)
+    assert tuned.modelled_us <= default.modelled_us
+    assert all(map(torch.equal, inputs, sample.args)) and torch.equal(random_state, torch.get_rng_state())
+
+    printed = capfd.readouterr().err
+    assert "(modelled)" in printed and "\x1b" not in printed
+    pasted = ast.literal_eval(re.search(r"options=(.*)", printed)[1])
+    assert run(sample, target="sim", **pasted).source == tuned.source
+
+    (record,) = (cache.root() / cache.RECORDS).iterdir()
+    assert json.loads(record.read_text())["config"] == pasted
+    monkeypatch.setattr(generated, "search", None)
+    assert run(sample, **pinned, autotune=True).source == tuned.source
+
+
+def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(capfd, monkeypatch):
+    render = templates.render
+
+    def sabotaged(plan):
+        source = render(plan)
+        return source if plan.constants["TILE_M"] == 256 else source.replace("vf.adds(", "vf.subs(")
+
+    monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
+    monkeypatch.setattr(generated, "all_plans", lambda *args, every=generated.all_plans: every(*args)[:2])
+    options = Options.parse(None, {**PINNED, "target": "cpu", "autotune": True})
+    kernel = FusedKernel(samples.linear_gelu(1, 1, torch.float32).group, options, static_columns=False)
+    for rows in (2000, 7):
+        sample = samples.linear_gelu(rows, 90, torch.float32)
+        torch.testing.assert_close(*kernel(*sample.args), *sample.expected())
+    printed = capfd.readouterr().err
+    assert printed.count("Tuned") == 1 and "(measured)" in printed
+    assert "`out` differs" in printed
+
+
+def test_ctrl_c_keeps_the_best_so_far_and_saves_no_record(capfd, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(search, "_next", interrupted)
+    run(samples.linear_gelu(40, 90, torch.float32), **PINNED, target="sim", autotune=True)
+    assert "Stopped tuning" in capfd.readouterr().err
+    assert not (cache.root() / cache.RECORDS).exists()
