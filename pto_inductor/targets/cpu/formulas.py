@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from enum import Enum
 
-from pto_inductor.ir.nodes import Op
+from pto_inductor.ir.nodes import Const, Op
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.cpu.code import element_type, literal, unsupported
 
@@ -29,7 +29,7 @@ _FORMULAS = {
     "relu": "maximum({0}, Lanes<{T}>{{}})",
     "leaky_relu prelu": "{0} >= 0 ? {0} : {0} * {1}",
     "exp": "exponential({0})",
-    "expdif exp_sub": "exponential(rounded({0}) - rounded({1}))",
+    "expdif exp_sub": "exponential_of_difference(rounded({0}) - rounded({1}))",
     "log ln": "logarithm({0})",
     "log2": f"logarithm({{0}}) * {1 / math.log(2)}f",
     "log10": f"logarithm({{0}}) * {1 / math.log(10)}f",
@@ -46,6 +46,8 @@ _FORMULAS = {
     "ge": "{0} >= {1}",
 }
 _BY_NAME = {name: text for names, text in _FORMULAS.items() for name in names.split()}
+# Against a bound that is no NaN, one instruction passes NaN on.
+_BOUNDS = {"maxs": "max_or_second", "mins": "min_or_second"}
 _FAMILIES = ("vf.", "reduce_", "row_", "col_", "expand_")
 _IDENTITIES = {
     "sum": "Lanes<{T}>{{}}",
@@ -62,9 +64,15 @@ def _stem(op: Op) -> str:
     return name
 
 
+def _is_number(scalar: object) -> bool:
+    return isinstance(scalar, Const) and not math.isnan(scalar.value)
+
+
 def formula(op: Op, type_: str, *operands: str) -> str:
     if _stem(op) not in _BY_NAME:
         unsupported(op)
+    if _stem(op) in _BOUNDS and op.results[0].dtype.is_float and _is_number(op.operands["scalar"]):
+        return f"{_BOUNDS[_stem(op)]}({operands[1]}, {operands[0]})"
     return f"({_BY_NAME[_stem(op)].format(*operands, T=type_)})"
 
 

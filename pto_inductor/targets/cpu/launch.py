@@ -60,7 +60,7 @@ def _letter(dtype: DType) -> str:
 class CompiledKernel:
     def __init__(self, kernel: Kernel) -> None:
         self._program = translate(kernel)
-        runtime, self._library = toolchain.find().load(self._program.source)
+        self._library, runtime = toolchain.find().load(self._program.source)
         self._launch: Callable[[bytes], int | None] = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
             ("pto_launch", runtime)
         )

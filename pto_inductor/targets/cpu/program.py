@@ -83,8 +83,8 @@ def _emit_tables(context: Context, is_written: list[bool]) -> None:
     code, layouts = context.code, context.layouts
     with code.block("constexpr Storage STORAGES[] =", ";"):
         for storage in layouts.storages:
-            space = list(type(storage.space)).index(storage.space)
-            fields = (space, storage.begin, storage.end, *storage.shape, storage.fractal_columns)
+            near = layouts.overlapping(storage)
+            fields = (storage.begin, storage.end, near[0], near[-1], *storage.shape, storage.fractal_columns)
             code.line(f"{{Storage::{storage.kind.name}, {', '.join(map(str, fields))}}},")
         code.line("{},")
     with code.block("constexpr Slot SLOTS[] =", ";"):

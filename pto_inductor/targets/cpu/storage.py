@@ -58,10 +58,18 @@ class Layouts:
                 storage = Storage(Kind.BYTES, Space.Vec, cluster[0].address, max(map(_end, cluster)))
                 self.storage_of.update(dict.fromkeys(cluster, storage))
         self._agree_within_groups(ops)
-        self.storages = {storage: n for n, storage in enumerate(dict.fromkeys(self.storage_of.values()))}
+        in_order = sorted(dict.fromkeys(self.storage_of.values()), key=lambda s: (s.space.name, s.begin))
+        self.storages = {storage: number for number, storage in enumerate(in_order)}
 
     def kind(self, tile: TileRef) -> Kind:
         return self.storage_of[tile.slots[0]].kind
+
+    def overlapping(self, storage: Storage) -> list[int]:
+        return [
+            number
+            for other, number in self.storages.items()
+            if other.space is storage.space and other.begin < storage.end and storage.begin < other.end
+        ]
 
     def _agree_within_groups(self, ops: Sequence[Op]) -> None:
         """One op serves every slot that its index can pick, so they must all be of one kind."""

@@ -16,7 +16,7 @@ from pto_inductor.ir.rewrite import possible_slots
 from pto_inductor.ir.types import Layout, Pad
 from pto_inductor.targets.cpu.code import element_type, expression, unsupported
 from pto_inductor.targets.cpu.formulas import conversion, formula, reduction
-from pto_inductor.targets.cpu.operands import Context, Tile
+from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import overlap
 
 # The operand that every row of the op uses whole, by form.
@@ -191,10 +191,7 @@ def transpose(context: Context, op: Op) -> None:
     to, source = context.tile(op, "out"), context.tile(op, "src")
     if any(overlap(a, b) for a in possible_slots(to.ref) for b in possible_slots(source.ref)):
         unsupported(op, "between tiles that may overlap")
-
-    def pointer(tile: Tile, address: str) -> str:
-        return f"(u{tile.type.dtype.bits}*){address}, {tile.pitch}"
-
-    origin = pointer(source, context.address(source, source.rows, source.cols))
-    destination = pointer(to, context.address(to, source.cols, source.rows, overwrites=True))
-    context.code.line(f"transpose_tile({destination}, {origin}, {source.rows}, {source.cols});")
+    origin = context.address(source, source.rows, source.cols)
+    destination = context.address(to, source.cols, source.rows, overwrites=True)
+    sizes = f"{source.rows}, {source.cols}, {source.size}"
+    context.code.line(f"block.transpose({destination}, {to.pitch}, {origin}, {source.pitch}, {sizes});")

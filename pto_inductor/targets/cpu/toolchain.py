@@ -30,13 +30,17 @@ _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 # By `torch.backends.cpu.get_cpu_capability()`. Any other processor gets its compiler's baseline: NEON on Arm.
 _INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")}
 _FLAGS = (
-    *("-std=c++17", "-fPIC", "-pipe", "-w", "-fvisibility=hidden"),
+    *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
 )
-# Without these, g++ leaves each strip's long chain of dependent instructions in one piece.
-_INTERLEAVE = ("-fschedule-insns", "-fsched-pressure")
-# The runtime's files. Bookkeeping gains nothing from a slower build.
-_RUNTIME_LEVELS = {"gemm.cpp": "-O2", "launch.cpp": "-O1", "pack.cpp": "-O1"}
+# Passes of g++ that take a third of a build and gain nothing here.
+_SLOW_PASSES = (
+    "tree-pre code-hoisting tree-vrp tree-dominator-opts tree-reassoc tree-vectorize thread-jumps gcse "
+    "rerun-cse-after-loop cse-follow-jumps crossjumping inline-functions schedule-insns2"
+)
+# The first two interleave a register's strips, whose long chains would otherwise run one after the other.
+_GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure", *(f"-fno-{name}" for name in _SLOW_PASSES.split()))
+_RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "pack.cpp")
 _INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler."
 )
@@ -50,29 +54,28 @@ class Toolchain:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (*_FLAGS, *_INSTRUCTION_SETS.get(self.instruction_set, ()))
+        tuning = () if "clang" in self.version else _GCC_FLAGS
+        return (*_FLAGS, *tuning, *_INSTRUCTION_SETS.get(self.instruction_set, ()))
 
     def load(self, source: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
-        """The runtime, and the library built from `source`. On a first call they are built side by side."""
-        if self in _runtimes:
-            return _runtimes[self], self.load_alone(source)
+        """The library built from `source`, and the runtime. On a first call they are built side by side."""
         with ThreadPoolExecutor(1) as pool:
-            library = pool.submit(self.load_alone, source)
-            files = {
-                name: ((RUNTIME / name).read_text(), (level,)) for name, level in _RUNTIME_LEVELS.items()
-            }
-            return _runtimes.setdefault(self, self._library(files)), library.result()
+            runtime = pool.submit(self.runtime)
+            return self.load_alone(source), runtime.result()
+
+    def runtime(self) -> ctypes.CDLL:
+        if self not in _runtimes:
+            _runtimes[self] = self._library({name: (RUNTIME / name).read_text() for name in _RUNTIME_FILES})
+        return _runtimes[self]
 
     def load_alone(self, source: str) -> ctypes.CDLL:
-        tuning = () if "clang" in self.version else _INTERLEAVE
-        return self._library({"kernel.cpp": (source, ("-O2", *tuning))})
+        return self._library({"kernel.cpp": source})
 
-    def _library(self, files: dict[str, tuple[str, tuple[str, ...]]]) -> ctypes.CDLL:
+    def _library(self, files: dict[str, str]) -> ctypes.CDLL:
         def build(folder: Path) -> bytes:
-            for name, (text, _) in files.items():
+            for name, text in files.items():
                 (folder / name).write_text(text)
-            compiler = (*self.command, *self.flags, "-I", str(RUNTIME), "-c")
-            _run([(*compiler, *flags, name) for name, (_, flags) in files.items()], folder)
+            _run([(*self.command, *self.flags, "-I", str(RUNTIME), "-c", name) for name in files], folder)
             objects = [str(Path(name).with_suffix(".o")) for name in files]
             _run([(*self.command, "-shared", *objects, "-o", "library.so")], folder)
             return (folder / "library.so").read_bytes()
@@ -84,9 +87,8 @@ class Toolchain:
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:
-            raise CompilerMissing(
-                f"A built kernel cannot be loaded: {error}. Set PTO_CACHE_DIR to another folder."
-            ) from None
+            advice = "Set PTO_CACHE_DIR to a folder from which libraries can be loaded."
+            raise CompilerMissing(f"A built kernel cannot be loaded: {error}. {advice}") from None
 
 
 _runtimes: dict[Toolchain, ctypes.CDLL] = {}

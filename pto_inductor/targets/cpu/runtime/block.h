@@ -32,7 +32,8 @@ struct Buffer {
 // The contents of one or more slots. storage.py decides which slots share one, and its kind.
 struct Storage {
   enum Kind { BYTES, MATRIX, PRODUCT } kind;
-  int space, begin, end;  // where it lies on the chip
+  int begin, end;        // where it lies in its buffer on the chip
+  int first, last;       // the storages that overlap it are among these
   int rows, cols;         // of a MATRIX or a PRODUCT, as an NZ tile
   int fractal_cols;
 };
@@ -73,6 +74,7 @@ class Block {
   // Replaces a shared buffer by a copy. Bytes from `begin` to `end` are about to be overwritten.
   virtual void unshare(Place, i64 begin, i64 end) = 0;
   virtual void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) = 0;
+  virtual void transpose(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) = 0;
 
   // Three ways to fill part of a MATRIX: from global memory, from row-major BYTES, and from NZ ones.
   virtual void load(Place to, const View& from) = 0;

@@ -53,14 +53,14 @@ struct Core {
 
   // Tiles and tensors.
 
-  Shape fitted(i64 rows, i64 cols, Shape tile) const {
+  NOINLINE Shape fitted(i64 rows, i64 cols, Shape tile) const {
     require(rows > 0 && cols > 0 && rows <= tile.rows && cols <= tile.cols, Fault::BOUNDS,
             "a valid shape of [{0}, {1}] does not fit its tile", rows, cols);
     return {int(rows), int(cols)};
   }
   char* reading(Slot slot, int core) const { return block.bytes[slot.storage][core]->data + slot.offset; }
   // The first `overwritten` bytes of the slot will be written without being read.
-  char* writing(Slot slot, int core, i64 overwritten = 0) const {
+  NOINLINE char* writing(Slot slot, int core, i64 overwritten = 0) const {
     if (block.bytes[slot.storage][core]->users > 1)
       block.unshare({slot.storage, core}, slot.offset, slot.offset + overwritten);
     return reading(slot, core);
@@ -82,7 +82,7 @@ struct Core {
 
   // Synchronisation. `others` has a bit for each core.
 
-  void signal(int others, i64 id) {
+  NOINLINE void signal(int others, i64 id) {
     position(id, Signals::IDS);
     for (int other = 0; other < 3; other++)
       if (others >> other & 1)
@@ -90,7 +90,7 @@ struct Core {
                 "event {0} may be set more often than its counter can hold", id);
     signals.progress++;
   }
-  bool consume(int others, i64 id) {
+  NOINLINE bool consume(int others, i64 id) {
     position(id, Signals::IDS);
     for (int other = 0; other < 3; other++)
       if (others >> other & 1 && !signals.pending[number][other][id]) return false;

@@ -13,27 +13,42 @@ constexpr int PANEL_VECTORS = 2;  // 12 sums in 16 registers
 constexpr int PANEL = PANEL_VECTORS * LANES;
 constexpr int STRIP = 6;
 constexpr int MAX_DEPTH = 1024;  // keeps a panel in L2, and long sums accurate
-constexpr int CHUNK = CACHE_LINE / 4;  // steps along K between two rounds of prefetching
+constexpr int DEEP_FROM = 288;
+constexpr int TURN = 4;               // steps along K in one turn of the innermost loop
+constexpr int SEGMENTS = 4;
+constexpr int PANEL_AHEAD = 1024;
+constexpr int CHUNK = CACHE_LINE / 4;
 constexpr int NARROW = 4;  // with this few rows or columns, a product is a set of dot products
 
-// Brings a view into L2 a few lines at a time, while the panel before it is being multiplied.
+// One address for each turn of the innermost loop, which prefetches it into L2.
+struct Stream {
+  u64 at;
+  i64 step;
+  INLINE void prefetch() { prefetch_l2((const void*)at), at += step; }
+};
+
+// Cuts the next panel into streams, one for each segment of a strip, to be fetched while this one is multiplied.
 struct Lookahead {
-  const char* run = nullptr;
-  i64 stride = 0, run_bytes = 0, done = 0, runs = 0;
-  int lines_per_step = 0;
+  u64 start = 0;
+  i64 stride = 0;
+  int runs = 0, run_bytes = 0, run = 0, done = 0;
 
   Lookahead() = default;
-  Lookahead(const View& view, i64 steps) {
+  explicit Lookahead(const View& view) {
     View rows = view.col_stride == 1 ? view : view.transposed();
-    run = rows.data, runs = rows.rows;
-    stride = rows.row_stride * size_of(view.format), run_bytes = rows.cols * size_of(view.format);
-    lines_per_step = min<i64>(runs * run_bytes / CACHE_LINE / steps + 1, 8);
+    start = (u64)rows.data, stride = rows.row_stride * size_of(view.format);
+    runs = rows.rows, run_bytes = rows.cols * size_of(view.format);
+    if (stride == run_bytes) run_bytes *= runs, runs = 1;
   }
-  INLINE void step() {
-    for (int i = 0; i < lines_per_step && runs; i++) {
-      prefetch_l2(run, done);
-      if ((done += CACHE_LINE) >= run_bytes) run = (const char*)((u64)run + stride), done = 0, runs--;
-    }
+
+  // Goes along a long run, or down a column of short ones. With nothing left, it stays at `idle`.
+  INLINE Stream take(int turns, const void* idle) {
+    if (run >= runs) return {(u64)idle, 0};
+    bool along = run_bytes > PANEL * 4;
+    Stream stream{start + run * stride + done, along ? CACHE_LINE : stride};
+    done += along ? turns * CACHE_LINE : CACHE_LINE;
+    if (done >= run_bytes) done = 0, run += along ? 1 : turns;
+    return stream;
   }
 };
 
@@ -46,56 +61,96 @@ struct Pass {
   Lookahead ahead;
 };
 
-template <int ROWS, int VECTORS> NOINLINE void multiply_strip(Pass& pass, const float* a, float* c, i64 pitch) {
-  const i64 a_row = pass.a_row, a_step = pass.a_step, b_step = pass.b_step;
-  const float* b = pass.b;
-  Floats sums[ROWS][VECTORS];
-  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = Floats{};
-  for (int left = pass.depth; left > 0; left -= CHUNK) {
-    pass.ahead.step();
-#ifndef NOPA
-    if (a_step == 1) UNROLL for (int r = 0; r < ROWS; r++) prefetch_l2(a, (ROWS + r) * a_row * 4);
-#endif
-    _Pragma("GCC unroll 2") for (int k = min(left, CHUNK); k > 0; k--, a += a_step, b += b_step) {
-      Floats across[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) across[v] = read<Floats>(b + v * LANES);
-#ifdef PB
-      UNROLL for (int v = 0; v < VECTORS; v += CHUNK / LANES) prefetch_l1(b + v * LANES, PB);
-#endif
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats down = splat(a[r * a_row]);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += down * across[v];
-      }
-    }
-  }
-  if (pass.accumulate)
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
-      sums[r][v] += read<Floats>(c + r * pitch + v * LANES);
-  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
-    write(c + r * pitch + v * LANES, sums[r][v]);
+// Hides where a value came from, or g++ would compute with it in ways that cost more instructions.
+template <class T> INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
-template <int VECTORS> void multiply_strips(Pass& pass, const float* a, int rows, float* c, i64 pitch) {
-  while (rows > 0) {
-    // Eight rows go faster as four and four than as six and two.
-    int taken = rows >= STRIP && rows != 8 ? STRIP : rows >= 4 ? 4 : 1;
-    if (taken == STRIP) multiply_strip<STRIP, VECTORS>(pass, a, c, pitch);
-    else if (taken == 4) multiply_strip<4, VECTORS>(pass, a, c, pitch);
-    else multiply_strip<1, VECTORS>(pass, a, c, pitch);
-    a += taken * pass.a_row, c += taken * pitch, rows -= taken;
+// Left to itself, g++ moves sums from register to register.
+INLINE void add_product(Floats& sum, Floats x, Floats y) {
+#if defined(__FMA__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+#else
+  sum += x * y;
+#endif
+}
+
+// What is known about the strides. The first two also have a packed panel, and are the ones that matter.
+enum class Strides { ALONG_ROWS, DOWN_COLUMNS, ANY };
+
+template <int ROWS, int VECTORS, Strides KNOWN>
+NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, float* c, i64 pitch) {
+  const i64 a_step = KNOWN == Strides::ALONG_ROWS ? 1 : pass.a_step;
+  const i64 b_step = KNOWN == Strides::ANY ? pass.b_step : PANEL;
+  const int segments = pass.ahead.runs ? SEGMENTS : 1, turns = pass.depth / (segments * TURN);
+  i64 offsets[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++) offsets[r] = KNOWN == Strides::DOWN_COLUMNS ? r : r * pass.a_row;
+  for (; strips; strips--, a_strip += ROWS * pass.a_row) {
+    const float *a = a_strip, *b = pass.b;
+    Floats sums[ROWS][VECTORS];
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = Floats{};
+    auto advance = [&](int steps) LAMBDA {
+      UNROLL for (int k = 0; k < steps; k++, b += b_step) {
+        Floats across[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) across[v] = read<Floats>(b + v * LANES);
+        UNROLL for (int byte = 0; byte < VECTORS * VECTOR_BYTES; byte += 2 * CACHE_LINE) prefetch_l1(b, PANEL_AHEAD + byte);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          if (r && KNOWN != Strides::DOWN_COLUMNS) offsets[r] = opaque(offsets[r]);
+          Floats down = splat(a[offsets[r] + (KNOWN == Strides::ALONG_ROWS ? k : 0)]);
+          UNROLL for (int v = 0; v < VECTORS; v++) add_product(sums[r][v], down, across[v]);
+        }
+        if (KNOWN != Strides::ALONG_ROWS) a = opaque(a + a_step);
+      }
+      if (KNOWN == Strides::ALONG_ROWS) a = opaque(a + steps);
+    };
+    int left = pass.depth;
+    if constexpr (KNOWN != Strides::ANY) {
+      NO_UNROLL for (int segment = 0; segment < segments; segment++) {
+        Stream ahead = pass.ahead.take(turns, a);
+        for (const float* end = b + turns * TURN * PANEL; b != end; b = opaque(b)) {
+          ahead.prefetch();
+          advance(TURN);
+        }
+      }
+      left -= turns * segments * TURN;
+    }
+    NO_UNROLL for (; left; left--) advance(1);
+    if (pass.accumulate) {
+      const float* old = c;
+      UNROLL for (int r = 0; r < ROWS; r++, old = opaque(old + pitch))
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += read<Floats>(old + v * LANES);
+    }
+    UNROLL for (int r = 0; r < ROWS; r++, c = opaque(c + pitch))
+      UNROLL for (int v = 0; v < VECTORS; v++) write(c + v * LANES, sums[r][v]);
   }
+}
+
+template <int VECTORS> void multiply_rows(Pass& pass, const float* a, int rows, float* c, i64 pitch) {
+  // Eight rows go faster as four and four than as six and two.
+  int whole = rows / STRIP - (rows > STRIP && rows % STRIP / 2 == 1), rest = rows - whole * STRIP;
+  auto multiply_whole = multiply_strips<STRIP, VECTORS, Strides::ANY>;
+  if constexpr (VECTORS == PANEL_VECTORS) {
+    if (pass.b_step == PANEL && pass.a_step == 1) multiply_whole = multiply_strips<STRIP, VECTORS, Strides::ALONG_ROWS>;
+    else if (pass.b_step == PANEL) multiply_whole = multiply_strips<STRIP, VECTORS, Strides::DOWN_COLUMNS>;
+  }
+  if (whole) multiply_whole(pass, a, whole, c, pitch);
+  a += whole * STRIP * pass.a_row, c += whole * STRIP * pitch;
+  if (rest >= 4) multiply_strips<4, VECTORS, Strides::ANY>(pass, a, rest / 4, c, pitch);
+  a += rest / 4 * 4 * pass.a_row, c += rest / 4 * 4 * pitch;
+  if (rest % 4) multiply_strips<1, VECTORS, Strides::ANY>(pass, a, rest % 4, c, pitch);
 }
 
 void multiply_vectors(Pass pass, const float* a, int rows, int vectors, float* c, i64 pitch) {
   if (vectors & 2) {
-    multiply_strips<2>(pass, a, rows, c, pitch);
+    multiply_rows<2>(pass, a, rows, c, pitch);
     pass.b += 2 * LANES, c += 2 * LANES;
   }
-  if (vectors & 1) multiply_strips<1>(pass, a, rows, c, pitch);
+  if (vectors & 1) multiply_rows<1>(pass, a, rows, c, pitch);
 }
 
 void multiply_panel(Pass& pass, const float* a, int rows, int cols, float* c, i64 pitch) {
-  if (cols == PANEL) return multiply_strips<PANEL_VECTORS>(pass, a, rows, c, pitch);
+  if (cols == PANEL) return multiply_rows<PANEL_VECTORS>(pass, a, rows, c, pitch);
   if (cols % LANES == 0) return multiply_vectors(pass, a, rows, cols / LANES, c, pitch);
   // A last, partial vector must not touch what lies beside the target.
   constexpr int BAND = 4 * STRIP;
@@ -108,12 +163,16 @@ void multiply_panel(Pass& pass, const float* a, int rows, int cols, float* c, i6
   }
 }
 
-View as_floats(PackCache& cache, const View& view) {
-  if (view.format == Format::FLOAT) return view;
-  if (view.col_stride != 1) return as_floats(cache, view.transposed()).transposed();
-  i64 pitch = round_up(view.cols, LANES);
-  if (pitch % 512 == 0) pitch += CHUNK;  // or a strip's rows would share one set of L1
-  return {(const char*)cache.packed(view, pitch), pitch, 1, view.rows, view.cols, Format::FLOAT};
+// The left operand as fp32, in place unless its rows or columns lie so far apart that they crowd the caches.
+View broadcastable(PackCache& cache, const View& view, int uses) {
+  bool turned = view.col_stride != 1;
+  View rows = turned ? view.transposed() : view;
+  bool scattered = rows.row_stride > 2 * rows.cols && (turned || rows.cols < DEEP_FROM);
+  if (view.format == Format::FLOAT && !(scattered && view.constant && uses >= PANEL)) return view;
+  i64 pitch = round_up(rows.cols, LANES);
+  if (pitch % (turned ? 128 : 512) == 0) pitch += CHUNK;  // or they would share a few sets of L1
+  View dense{(const char*)cache.packed(rows, pitch), pitch, 1, rows.rows, rows.cols, Format::FLOAT};
+  return turned ? dense.transposed() : dense;
 }
 
 // Whether a panel is better read where it lies than packed.
@@ -123,9 +182,8 @@ bool is_ready(const View& panel, int rows) {
 }
 
 void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate) {
-  View a = as_floats(packs.left, left);
+  View a = broadcastable(packs.left, left, b.cols);
   int upper_rows = min(target.split, a.rows);
-  i64 steps = i64(a.rows + STRIP - 1) / STRIP * ((a.cols + CHUNK - 1) / CHUNK);
   for (int col = 0; col < b.cols; col += PANEL) {
     View panel = b.part(0, col, b.rows, min(PANEL, b.cols - col));
     Pass pass{a.row_stride, a.col_stride, (const float*)panel.data, panel.row_stride, a.cols, accumulate};
@@ -134,16 +192,14 @@ void multiply_panels(Packs& packs, const View& left, const View& b, const Target
       pass.b_step = round_up(panel.cols, LANES);
       pass.b = packs.right.packed(panel, pass.b_step);
       // After the last panel, guess that the next product goes on where this one ends.
-      if (b.constant && a.cols > 2 * PANEL && (is_new || col + PANEL < b.cols)) {
+      if (b.constant && a.cols >= DEEP_FROM && (is_new || col + PANEL < b.cols)) {
         View next = panel;
         next.data = (const char*)((u64)panel.data + PANEL * b.col_stride * size_of(b.format));
         if (const float* kept = packs.right.find(next)) next = {(const char*)kept, PANEL, 1, b.rows, PANEL};
-#ifndef NOAH
-        pass.ahead = Lookahead(next, steps);
-#endif
+        pass.ahead = Lookahead(next);
       }
     }
-    multiply_panel(pass, (const float*)a.data, upper_rows, panel.cols, target.at(0, col), target.pitch);
+    if (upper_rows) multiply_panel(pass, (const float*)a.data, upper_rows, panel.cols, target.at(0, col), target.pitch);
     if (upper_rows < a.rows)
       multiply_panel(pass, (const float*)a.at(upper_rows, 0), a.rows - upper_rows, panel.cols,
                      target.at(upper_rows, col), target.pitch);
@@ -158,44 +214,62 @@ template <int D = LANES / 2> INLINE Floats sum_each(Floats* parts) {
   else return parts[0];
 }
 
-// Dot products of LANES / NARROW rows of `many` with the NARROW dense rows of `few`.
-template <class T> INLINE Floats dot_products(const T* const* many, const float* few, int depth, i64 ahead) {
-  constexpr int ROWS = LANES / NARROW;
+// Dot products of a few rows of `many` with the NARROW dense rows of `few`: LANES of them.
+INLINE Floats dot_products(const View& many, int first, const float* few, i64 pitch) {
+  constexpr int ROWS = LANES / NARROW, ROWS_AHEAD = 16;
+  const float* rows[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++) rows[r] = (const float*)many.data + min(first + r, many.rows - 1) * many.row_stride;
   Floats sums[LANES];
   UNROLL for (int i = 0; i < LANES; i++) sums[i] = Floats{};
-  const i64 pitch = round_up(depth, LANES);
-  auto add = [&](int k, int count) LAMBDA {
+  for (int k = 0; k < many.cols; k += LANES)
     UNROLL for (int r = 0; r < ROWS; r++) {
-      prefetch_l2(many[r] + k, ahead);
-      Floats row = load_floats(many[r] + k, count);
+      prefetch_l2(rows[r] + k, ROWS_AHEAD * many.row_stride * 4);
+      Floats row = read<Floats>(rows[r] + k);
       UNROLL for (int j = 0; j < NARROW; j++) sums[r * NARROW + j] += row * read<Floats>(few + j * pitch + k);
     }
-  };
-  int k = 0;
-  for (; k + LANES <= depth; k += LANES) add(k, LANES);
-  if (k < depth) add(k, depth - k);
   return sum_each(sums);
 }
 
-// `many @ few.T`, or its transpose. Both have K along their rows, and `many` is read once, unpacked.
-void multiply_narrow(const View& many, const View& few, const Target& target, bool transposed, bool accumulate) {
-  constexpr int ROWS = LANES / NARROW;
+// `many @ few.T`, or its transpose. Both have K along their rows, and `many` is read once.
+NOINLINE void multiply_narrow(Packs& packs, View many, const View& few, const Target& target, bool transposed, bool accumulate) {
+  constexpr int ROWS = LANES / NARROW, BAND = 32;
   alignas(CACHE_LINE) float dense[NARROW * MAX_DEPTH];
-  const i64 pitch = round_up(few.cols, LANES), ahead = 16 * many.row_stride * size_of(many.format);
+  const int pitch = round_up(few.cols, LANES);
   pack(dense, pitch, few);
   __builtin_memset(dense + few.rows * pitch, 0, (NARROW - few.rows) * pitch * 4);
-  for (int row = 0; row < many.rows; row += ROWS) {
-    Floats sums;
-    with_elements(many, [&](auto* data) LAMBDA {
-      decltype(data) starts[ROWS];
-      UNROLL for (int r = 0; r < ROWS; r++) starts[r] = data + min(row + r, many.rows - 1) * many.row_stride;
-      sums = dot_products(starts, dense, many.cols, ahead);
-    });
-    for (int r = 0; r < min(ROWS, many.rows - row); r++)
-      for (int j = 0; j < few.rows; j++) {
-        float* to = transposed ? target.at(j, row + r) : target.at(row + r, j);
-        *to = sums[r * NARROW + j] + (accumulate ? *to : 0);
-      }
+  many.constant = false;  // it is not worth keeping
+  for (int start = 0; start < many.rows; start += BAND) {
+    View band = many.part(start, 0, min(BAND, many.rows - start), many.cols);
+    if (band.format != Format::FLOAT || band.cols != pitch)
+      band = {(const char*)packs.left.packed(band, pitch), pitch, 1, band.rows, pitch, Format::FLOAT};
+    for (int row = 0; row < band.rows; row += ROWS) {
+      alignas(CACHE_LINE) float sums[ROWS][NARROW];
+      write(sums, dot_products(band, row, dense, pitch));
+      for (int r = 0; r < min(ROWS, band.rows - row); r++)
+        for (int j = 0; j < few.rows; j++) {
+          float* to = transposed ? target.at(j, start + row + r) : target.at(start + row + r, j);
+          *to = sums[r][j] + (accumulate ? *to : 0);
+        }
+    }
+  }
+}
+
+// A few columns from a column-major left operand: as the transposed product, it is read once, along its memory.
+void multiply_turned(Packs& packs, const View& a, const View& b, const Target& target, bool accumulate) {
+  constexpr int WIDTH = 256, DEPTH = 32;
+  alignas(CACHE_LINE) float turned[NARROW][WIDTH];
+  for (int row = 0; row < a.rows; row += WIDTH) {
+    int rows = min(WIDTH, a.rows - row);
+    for (int k = 0; k < a.cols; k += DEPTH) {
+      int depth = min(DEPTH, a.cols - k);
+      View many = a.part(row, k, rows, depth).transposed();
+      many.constant = false;  // it is not worth keeping
+      multiply_panels(packs, b.part(k, 0, depth, b.cols).transposed(), many, {turned[0], turned[0], WIDTH, 0}, k);
+    }
+    for (int r = 0; r < rows; r++) {
+      float* to = target.at(row + r, 0);
+      for (int j = 0; j < b.cols; j++) to[j] = turned[j][r] + (accumulate ? to[j] : 0);
+    }
   }
 }
 
@@ -207,8 +281,9 @@ void multiply(Packs& packs, const View& a, const View& b, const Target& target, 
   for (int k = 0; k < a.cols; k += depth, accumulate = true) {
     int taken = min(depth, a.cols - k);
     View left = a.part(0, k, a.rows, taken), right = b.part(k, 0, taken, b.cols);
-    if (b.cols <= NARROW && a.col_stride == 1) multiply_narrow(left, right.transposed(), target, false, accumulate);
-    else if (a.rows <= NARROW && b.row_stride == 1) multiply_narrow(right.transposed(), left, target, true, accumulate);
+    if (b.cols <= NARROW && a.col_stride == 1) multiply_narrow(packs, left, right.transposed(), target, false, accumulate);
+    else if (b.cols <= NARROW) multiply_turned(packs, left, right, target, accumulate);
+    else if (a.rows <= NARROW && b.row_stride == 1) multiply_narrow(packs, right.transposed(), left, target, true, accumulate);
     else multiply_panels(packs, left, right, target, accumulate);
   }
 }

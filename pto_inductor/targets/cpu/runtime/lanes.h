@@ -55,8 +55,19 @@ template <class V> INLINE V rounded(V x) {
 
 template <class V> INLINE V maximum(V a, V b) { return a > b ? a : b; }
 template <class V> INLINE V minimum(V a, V b) { return a < b ? a : b; }
-INLINE Floats maximum(Floats a, Floats b) { return a != a ? a : max_or_second(a, b); }
-INLINE Floats minimum(Floats a, Floats b) { return a != a ? a : min_or_second(a, b); }
+// These pass NaN on. The test is of `b`, so a running maximum in `a` waits for one instruction only.
+#if defined(__AVX512F__)
+#define UNLESS_NAN(instruction)                                                                     \
+  u16 is_number;                                                                                    \
+  asm("vcmpordps %1, %1, %0" : "=Yk"(is_number) : "v"(b));                                          \
+  asm(instruction " %1, %0, %0%{%2%}" : "+v"(b) : "v"(a), "Yk"(is_number)); \
+  return b
+INLINE Floats maximum(Floats a, Floats b) { UNLESS_NAN("vmaxps"); }
+INLINE Floats minimum(Floats a, Floats b) { UNLESS_NAN("vminps"); }
+#else
+INLINE Floats maximum(Floats a, Floats b) { return (Floats)((Ints)max_or_second(b, a) | (b != b)); }
+INLINE Floats minimum(Floats a, Floats b) { return (Floats)((Ints)min_or_second(b, a) | (b != b)); }
+#endif
 
 template <class V> INLINE V absolute(V x) { return x < 0 ? -x : x; }
 INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
@@ -93,6 +104,23 @@ INLINE Floats exponential(Floats x) {
   doubled = doubled * r + 0x1.fffff6p0f;
   doubled = doubled * r + 2;
   return doubled * (Floats)((Words)shifted << 23);
+}
+
+// For a softmax, whose large weights have small arguments. The rounding of x / ln 2 adds |x| ulp of error.
+INLINE Floats exponential_of_difference(Floats x) {
+#if defined(__AVX512F__)
+  Floats power = x * 0x1.715476p0f, f, result;
+  u16 is_normal;
+  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(power));  // what is left after rounding down
+  asm("vcmpnltps %2, %1, %0" : "=Yk"(is_normal) : "v"(power), "v"(splat(-125.5f)));
+  // A minimax fit of 2 ** f for 0 <= f < 1.
+  Floats p = f * 0x1.e97502p-10f + 0x1.277852p-7f;
+  p = (((p * f + 0x1.c91ce6p-5f) * f + 0x1.ebdb56p-3f) * f + 0x1.62e4bap-1f) * f + 1;
+  asm("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(p), "v"(power), "Yk"(is_normal));
+  return result;
+#else
+  return exponential(x);
+#endif
 }
 
 INLINE Floats logarithm(Floats x) {

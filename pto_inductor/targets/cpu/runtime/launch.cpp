@@ -68,12 +68,16 @@ class Worker final : public Block {
     }
   }
 
+  void transpose(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) override {
+    transpose_tile(to, to_pitch, from, from_pitch, rows, cols, size);
+  }
+
   void load(Place to, const View& from) override {
     Piece piece{from, 0, 0, nullptr};
     // The chip fills up the last fractal with zeros, which is what no piece stands for.
     Rect filled = oriented(to, piece.rect());
     filled.cols = round_up(filled.cols, storage_of(to).fractal_cols);
-    matrix_of(to).erase(pool, storage_of(to), filled);
+    if (filled.cols != oriented(to, piece.rect()).cols) matrix_of(to).erase(pool, storage_of(to), filled);
     if (from.constant) put(to, 0, piece);
     else put_owned(to, 0, snapshot(pool, piece));
   }
@@ -172,7 +176,7 @@ class Worker final : public Block {
   Matrix& matrix_of(Place place) { return contents[place.storage].matrices[place.core]; }
 
   void forget(int storage, bool foreign) {
-    contents[storage].product.clear(pool);
+    if (program->storages[storage].kind == Storage::PRODUCT) return contents[storage].product.clear(pool);
     for (Matrix& matrix : contents[storage].matrices) matrix.clear(pool), matrix.foreign = foreign, matrix.pitch = 0;
   }
 
@@ -183,10 +187,9 @@ class Worker final : public Block {
 
   void evict_overlapping(Place place) {
     const Storage& written = storage_of(place);
-    for (int s = 0; s < in_use; s++) {
+    for (int s = written.first; s <= written.last; s++) {
       const Storage& other = program->storages[s];
-      if (other.space == written.space && other.begin < written.end && written.begin < other.end && s != place.storage)
-        forget(s, true);
+      if (s != place.storage && other.begin < written.end && written.begin < other.end) forget(s, true);
     }
   }
 

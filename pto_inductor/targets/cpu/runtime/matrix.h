@@ -36,10 +36,10 @@ inline Piece snapshot(Pool& pool, const Piece& piece) {
 
 struct Matrix {
   static constexpr int MAX_PIECES = 8;
-  Piece pieces[4 * MAX_PIECES];  // erasing can cut each in four
   int count;
   int pitch;
-  bool foreign;  // what no piece covers was written as a tile of another shape or type
+  bool foreign;                      // what no piece covers was written as a tile of another shape or type
+  Piece pieces[4 * MAX_PIECES + 1];  // putting one more can cut each in four
 
   const Piece* begin() const { return pieces; }
   const Piece* end() const { return pieces + count; }
@@ -63,6 +63,10 @@ struct Matrix {
       Rect all = piece.rect(), cut = all & hole;
       if (cut.empty()) continue;
       pieces[i] = pieces[--count];
+      if (cut.rows == all.rows && cut.cols == all.cols) {
+        pool.release(piece.owner);
+        continue;
+      }
       const Rect around[] = {{all.row, all.col, cut.row - all.row, all.cols},
                              {cut.bottom(), all.col, all.bottom() - cut.bottom(), all.cols},
                              {cut.row, all.col, cut.rows, cut.col - all.col},
@@ -75,10 +79,6 @@ struct Matrix {
 
   void put(Pool& pool, const Storage& storage, const Piece& piece) {
     erase(pool, storage, piece.rect());
-    if (count > MAX_PIECES) {
-      flatten(pool, storage);
-      erase(pool, storage, piece.rect());
-    }
     append(piece);
   }
 

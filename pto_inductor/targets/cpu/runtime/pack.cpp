@@ -35,7 +35,25 @@ template <class T> void pack_columns(float* to, i64 pitch, const T* from, i64 st
       pack_square(to + r * pitch + c, pitch, from + c * stride + r, stride, rows - r, cols - c);
 }
 
+template <class T> void transpose_as(T* to, int to_pitch, const T* from, int from_pitch, int rows, int cols) {
+  for (int r = 0; r < rows; r += LANES)
+    for (int c = 0; c < cols; c += LANES) {
+      Floats square[LANES], turned[LANES];
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = (Floats)load_widened<T>(from + min(r + i, rows - 1) * from_pitch + c);
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++) turned[i] = square[i];
+      for (int i = 0; i < min(LANES, cols - c); i++)
+        put_first(to + (c + i) * to_pitch + r, narrowed<T>((Words)turned[i]), rows - r);
+    }
+}
+
 }  // namespace
+
+void transpose_tile(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) {
+  if (size == 4) transpose_as((u32*)to, to_pitch, (const u32*)from, from_pitch, rows, cols);
+  else if (size == 2) transpose_as((u16*)to, to_pitch, (const u16*)from, from_pitch, rows, cols);
+  else transpose_as((u8*)to, to_pitch, (const u8*)from, from_pitch, rows, cols);
+}
 
 // Every view has a stride of one along its rows or its columns, since the chip loads nothing else.
 void pack(float* to, i64 pitch, const View& view) {

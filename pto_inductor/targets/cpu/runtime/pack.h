@@ -8,6 +8,9 @@ namespace pto {
 // Writes `view` as fp32 rows that are `pitch` apart, padded with zeros to whole vectors.
 void pack(float* to, i64 pitch, const View& view);
 
+// `to` gets `cols` rows. Pitches count elements of `size` bytes. A whole vector may be read at a row's tail.
+void transpose_tile(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size);
+
 // Finds the packed copy of a view. One thread owns it, and it forgets everything between launches.
 //
 // A first copy goes to a ring small enough to stay in L2. Only a view that comes back after that has been
@@ -22,7 +25,7 @@ class PackCache {
   }
 
   // The result lasts until the next call.
-  const float* packed(const View& view, i64 pitch) {
+  NOINLINE const float* packed(const View& view, i64 pitch) {
     if (const float* found = find(view)) return found;
     i64 bytes = round_up(view.rows * pitch * 4, CACHE_LINE);
     float* data = (float*)(view.constant ? admit(view, bytes) : passing.reserve(bytes));

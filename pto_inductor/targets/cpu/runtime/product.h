@@ -23,11 +23,11 @@ struct Term {
 
 struct Product {
   static constexpr int MAX_TERMS = 16;
-  Term terms[MAX_TERMS];
   int count;
   int rows, cols;  // 0 until the first matmul
   Piece settled;   // what earlier terms came to, if it has an owner
   int area_read;
+  Term terms[MAX_TERMS];
 
   void clear(Pool& pool) {
     drop_terms(pool);

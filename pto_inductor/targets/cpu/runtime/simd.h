@@ -171,6 +171,11 @@ template <class T> INLINE Floats load_floats(const T* from, int count) {
   return load_floats(padded);
 }
 
+template <class V> INLINE void put_first(void* to, V vector, int count) {
+  if (count >= LANES) write(to, vector);
+  else copy_few(to, &vector, count * (sizeof vector / LANES));
+}
+
 INLINE void copy_bytes(char* to, const char* from, i64 bytes) {
   i64 at = 0;
   for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) write(to + at, read<Words>(from + at));

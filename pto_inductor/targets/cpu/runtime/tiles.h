@@ -9,11 +9,6 @@ template <class T> INLINE Lanes<T> get(const T* from) {
   else return decode<T>(load_widened<T>(from));
 }
 
-template <class V> INLINE void put_first(void* to, V vector, int count) {
-  if (count >= LANES) write(to, vector);
-  else copy_few(to, &vector, count * (sizeof vector / LANES));
-}
-
 template <class T> INLINE void put_bits(T* to, Words bits, int count) { put_first(to, narrowed<T>(bits), count); }
 
 template <class T> INLINE void put(T* to, Lanes<T> x, int count) {
@@ -40,18 +35,6 @@ template <class T, class Combine> INLINE Lanes<T> reduce_row(const T* row, int c
   Lanes<T> total = identity;
   for (int c = 0; c < cols; c += LANES) total = combine(total, lane_numbers() < cols - c ? get(row + c) : identity);
   return fold_lanes(total, combine);
-}
-
-// `T` is an unsigned type of the element's size. `to` gets `cols` rows.
-template <class T> NOINLINE void transpose_tile(T* to, int to_pitch, const T* from, int from_pitch, int rows, int cols) {
-  for (int r = 0; r < rows; r += LANES)
-    for (int c = 0; c < cols; c += LANES) {
-      Floats square[LANES];
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = (Floats)get(from + min(r + i, rows - 1) * from_pitch + c);
-      transpose(square);
-      UNROLL for (int i = 0; i < LANES; i++)
-        if (c + i < cols) put_bits(to + (c + i) * to_pitch + r, (Words)square[i], rows - r);
-    }
 }
 
 // Rows become columns of 32-byte blocks, `pitch` blocks apart.

@@ -240,11 +240,14 @@ class _Function:
             self._emit_whole(ops, {})
             return
         counts = {mask: f"{prepared.scalars[mask]} * {mask_size(mask)}" for mask in tails}
+        if self.outermost.issuperset(ops):  # it runs once, so it is not worth building twice
+            self._emit_tail(run, ops, counts)
+            return
         with code.block(
             f"if (__builtin_expect({' && '.join(f'{n} == REGISTER_BYTES' for n in counts.values())}, true))"
         ):
             self._emit_whole(ops, dict.fromkeys(tails, True))
-        if self.outermost.issuperset(tails) and not self.outermost.issuperset(ops):
+        if self.outermost.issuperset(tails) and len(ops) <= _UNROLLED_OPS:
             # A whole loop may have a narrow mask, as in decoding. Constant indices keep its sums in registers.
             with code.block(f"else if ({' && '.join(f'{n} <= VECTOR_BYTES' for n in counts.values())})"):
                 self._emit_strips("for (int s = 0; s < 1; s++)", ops, {})
