@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import inspect
 import json
 import os
 import signal
@@ -21,6 +20,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -78,11 +78,16 @@ class Sweep:
         signal.alarm(self.job["limit"])
         started = time.process_time()
         try:
-            with explain() as report, warnings.catch_warnings(record=True) as caught:
+            with (
+                explain() as report,
+                warnings.catch_warnings(record=True) as caught,
+                mock.patch.object(pytest, "raises", wraps=pytest.raises) as raises,
+            ):
                 warnings.simplefilter("always")
                 return (yield)
         finally:
             signal.alarm(0)
+            result["expects_error"] = result.get("expects_error") or raises.called
             result["seconds"] += time.process_time() - started
             result["launches"] += sum(kernel.launches for kernel in report.kernels)
             notes = [each.reason for each in report.fallbacks] + [str(each.message) for each in caught]
@@ -101,9 +106,7 @@ class Sweep:
             return
         self.cases_left[result["test"]] -= 1
         if not self.cases_left[result["test"]]:
-            if not (
-                result["cause"] or result["launches"] or "pytest.raises" in inspect.getsource(item.function)
-            ):
+            if not (result["cause"] or result["launches"] or result["expects_error"]):
                 result["cause"] = "launches no kernel"
             append_result(self.results, result)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import contextlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -66,8 +68,8 @@ def _run(options: argparse.Namespace) -> int:
     command = (options.module or []) + options.script
     if not command:
         options.fail("give a SCRIPT, or -m MODULE")
-    if not options.module and not os.path.exists(command[0]):
-        options.fail(f"cannot open {command[0]}: no such file")
+    if not options.module and (problem := _unreadable(Path(command[0]))):
+        options.fail(f"cannot read {command[0]}: {problem}")
     target = options.target or ("cpu" if os.environ.get("PTO_TARGET") == "cpu" else "sim")
     if target != "sim" and (options.trace or options.plot):
         options.fail("--trace and --plot show modelled time, so they need --target sim")
@@ -90,6 +92,22 @@ def _run(options: argparse.Namespace) -> int:
         print(f"pto run: {error}", file=sys.stderr)
         return status or 1
     return status
+
+
+def _unreadable(script: Path) -> str | None:
+    """Why a script's text cannot be read, if it cannot."""
+    try:
+        data = script.read_bytes()
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "it is saved as UTF-16, which Python cannot run. Save it as UTF-8"
+        importlib.util.decode_source(data)
+    except OSError as error:
+        return error.strerror
+    except (SyntaxError, UnicodeDecodeError):
+        return (
+            "it is not UTF-8, nor what a coding line says. Save it as UTF-8, or start it with `# coding: gbk`"
+        )
+    return None
 
 
 def _execute(command: list[str], *, as_module: bool) -> int:

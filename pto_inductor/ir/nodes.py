@@ -90,7 +90,7 @@ class TensorRef:
     shape: tuple[Scalar, ...]
     strides: tuple[Scalar, ...]
     layout: Layout = Layout.ND
-    name: str = field(default="", compare=False)  # the author's, for a view made by `make_tensor`
+    name: str = ""  # tells apart the views that `make_tensor` makes, each of which has its own descriptor
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pto_inductor import chip
 from pto_inductor.errors import KernelError, Span
-from pto_inductor.ir.nodes import Body, For, Kernel, Op, Section, Stage, Statement, TileGroup, walk
+from pto_inductor.ir.nodes import Body, For, Kernel, Op, Section, Slot, Stage, Statement, TileGroup, walk
 from pto_inductor.ir.ops import pipe_of
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.rewrite import tiles_of
@@ -33,6 +33,7 @@ class Step:
 class Use:
     step: Step
     pipes: tuple[Pipe, ...]  # in the order of their last use
+    accesses: frozenset[Access]
 
 
 @dataclass(frozen=True)
@@ -114,24 +115,30 @@ def _steps(loop: For, preload: int) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _uses(group: TileGroup, steps: Sequence[Step]) -> list[Use]:
-    uses = []
+def _touches(step: Step) -> Iterator[tuple[Slot, Pipe, Access]]:
+    for op in walk(step.call.body):
+        if isinstance(op, Op) and (pipe := pipe_of(op)):
+            accesses = {param.name: param.access for param in op.record.params}
+            for name, tile in tiles_of(op):
+                if accesses[name] is not Access.NONE:
+                    yield from ((slot.base or slot, pipe, accesses[name]) for slot in tile.slots)
+
+
+def _uses(groups: Sequence[TileGroup], steps: Sequence[Step]) -> dict[TileGroup, list[Use]]:
+    uses: dict[TileGroup, list[Use]] = {}
     for step in steps:
-        pipes: list[Pipe] = []
-        for op in walk(step.call.body):
-            if isinstance(op, Op) and (pipe := pipe_of(op)):
-                touched = {param.name for param in op.record.params if param.access is not Access.NONE}
-                slots = (slot for name, tile in tiles_of(op) if name in touched for slot in tile.slots)
-                if any((slot.base or slot) in group.slots for slot in slots):
-                    pipes = [*(each for each in pipes if each is not pipe), pipe]
-        if pipes:
-            uses.append(Use(step, tuple(pipes)))
+        touches = list(_touches(step))
+        for group in groups:
+            own = [(pipe, access) for slot, pipe, access in touches if slot in group.slots]
+            if own:
+                pipes = tuple(dict.fromkeys(pipe for pipe, _ in reversed(own)))[::-1]
+                uses.setdefault(group, []).append(Use(step, pipes, frozenset(access for _, access in own)))
     return uses
 
 
 def _events(groups: Sequence[TileGroup], steps: Sequence[Step]) -> Iterator[Event]:
-    uses = {group: _uses(group, steps) for group in groups if group.slots[0].base is None}
-    shared = [group for group in uses if (group.fwd_ids or group.bwd_ids) and uses[group]]
+    uses = _uses(groups, steps)
+    shared = [group for group in uses if group.fwd_ids or group.bwd_ids]
     for group in shared:
         _check_shared(group, uses[group])
         producer, consumer = uses[group]
@@ -143,7 +150,7 @@ def _events(groups: Sequence[TileGroup], steps: Sequence[Step]) -> Iterator[Even
                 yield Event(group.bwd_ids, consumer.step, freed, producer.step, needed, len(group.slots))
     taken = {each for group in shared for each in group.fwd_ids + group.bwd_ids}
     spare = [each for each in range(chip.CROSS_CORE_IDS) if each not in taken]
-    for first, second in _overlaps(shared, [group for group in uses if uses[group]]):
+    for first, second in _overlaps(shared, list(uses)):
         for old, new in ((first, second), (second, first)):
             yield from _reuse_events(old, uses[old], new, uses[new][0], spare)
 
@@ -165,6 +172,11 @@ def _check_shared(group: TileGroup, uses: Sequence[Use]) -> None:
         users = ", ".join(f"`{use.step.call.name}`" for use in uses)
         message = f"`{name}` must be used by one cube stage and one vector stage, but is used by {users}"
         raise KernelError(message, _span(group), "declare a group for each handoff")
+    # The vendor's compiler derives events from reads and writes, and gets them wrong for any other pattern.
+    for use, access, verb in zip(uses, (Access.WRITE, Access.READ), ("write", "read"), strict=True):
+        if use.accesses != {access}:
+            message = f"`{use.step.call.name}` may only {verb} `{name}`, which is handed from core to core"
+            raise KernelError(message, use.step.call.span, "compute in a tile of the stage's own")
     needed = uses[1].step.delay - uses[0].step.delay + 1
     if count < needed:
         message = (

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pto_inductor import chip
 from pto_inductor.errors import BoundsError, CapacityError, KernelError
 from pto_inductor.ir import stages
-from pto_inductor.ir.nodes import Kernel, Op, Slot, VectorFunction
-from pto_inductor.ir.ops import main_dtype, pipe_of
+from pto_inductor.ir.nodes import Kernel, Op, Slot, TensorRef, VectorFunction
+from pto_inductor.ir.ops import main_dtype, pipe_of, primitives
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
 from pto_inductor.ir.rewrite import tiles_of, walk_sides
 from pto_inductor.ir.types import DType, Layout, Pipe, Side, Space, TileType
 
@@ -37,6 +38,7 @@ def verify(kernel: Kernel) -> None:
             _check_side(statement, _side_of(statement), side, kernel)
         elif isinstance(statement, VectorFunction):
             _check_side(statement, Side.VECTOR, side, kernel)
+    _check_views(kernel)
     for group in kernel.groups:
         _check_type(group.name, group.slots[0])
         for slot in group.slots:
@@ -73,7 +75,7 @@ def _side_of(op: Op) -> Side | None:
     pipe = pipe_of(op)
     tile = next((tile for _, tile in tiles_of(op)), None)
     if pipe is None or tile is None:
-        return None
+        return _PIPE_SIDES.get(pipe) if pipe and op.record.form.endswith("cross_core") else None
     return _PIPE_SIDES.get(pipe) or (Side.VECTOR if tile.type.space is Space.Vec else Side.CUBE)
 
 
@@ -86,6 +88,21 @@ def _check_side(
     where = f"in a {side.value} section" if side else "outside any section"
     message = f"this {name} runs on the {needed.value} core, but stands {where}"
     raise KernelError(message, statement.span, f"put it under `with pl.section_{needed.value}():`")
+
+
+def _check_views(kernel: Kernel) -> None:
+    """The vendor's compiler gives a tensor one descriptor on each side, and so one pair of axes."""
+    first: dict[tuple[TensorRef, Side | None], Op] = {}
+    for statement, side in walk_sides(kernel.body):
+        for op in primitives(statement) if isinstance(statement, Op) else ():
+            if op.record.form in ("load", "store") and not is_mx_scale(copy_operands(op)[0]):
+                earlier = first.setdefault((copy_operands(op)[1], side), op)
+                if copy_axes(earlier) != copy_axes(op):
+                    message = (
+                        f"this {op.record.name} has order={list(copy_axes(op))}, but line {earlier.span.line} uses "
+                        f"the same tensor with order={list(copy_axes(earlier))}, and one would be compiled wrongly"
+                    )
+                    raise KernelError(message, op.span, "give each order its own view, with pl.make_tensor")
 
 
 def _check_type(name: str, slot: Slot) -> None:

@@ -64,7 +64,7 @@ class OpFunction(KernelOnly):
         self.record = record
 
 
-class _Spelled(str):
+class Verbatim(str):
     """A default that a signature shows as it is written in a kernel."""
 
     __repr__ = str.__str__
@@ -74,7 +74,7 @@ def _parameter(param: Param) -> inspect.Parameter:
     if param.variadic:
         return inspect.Parameter(param.name, inspect.Parameter.VAR_POSITIONAL)
     kind = inspect.Parameter.KEYWORD_ONLY if param.keyword_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
-    default = _Spelled(spell(param.default)) if isinstance(param.default, Enum) else param.default
+    default = Verbatim(spell(param.default)) if isinstance(param.default, Enum) else param.default
     return inspect.Parameter(
         param.name, kind, default=inspect.Parameter.empty if default is REQUIRED else default
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from pto_inductor.errors import KernelError, LimitError
@@ -13,7 +14,8 @@ from pto_inductor.ir.verify import verify
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder
 from pto_inductor.language.parameters import Parameter, ir_params
-from pto_inductor.language.source import Definition
+from pto_inductor.language.source import Definition, visible_names
+from pto_inductor.language.spelling import check_spelling
 from pto_inductor.language.statements import FunctionParser
 
 
@@ -22,10 +24,15 @@ class Source:
     """All that parsing needs, apart from what a launch chooses."""
 
     name: str
+    function: FunctionType
     definition: Definition
-    names: Mapping[str, Any]
+    captured: dict[str, Any]
     auto_mutex: bool
     preloads: tuple[int, ...]
+
+    @property
+    def names(self) -> Mapping[str, Any]:
+        return {**visible_names(self.function), **self.captured}
 
 
 def build_kernel(
@@ -46,6 +53,7 @@ def build_kernel(
 def _parse(
     builder: Builder, source: Source, parameters: Sequence[Parameter], statics: Sequence[Any]
 ) -> Kernel:
+    check_spelling(source.definition, parameters, pipelined=bool(source.preloads))
     parser = FunctionParser(builder, source.definition, source.names)
     signature, pointers = [], []
     for parameter, static in zip(parameters, statics, strict=True):

@@ -9,7 +9,9 @@ from types import FunctionType
 from pto_inductor.errors import KernelError
 from pto_inductor.ir import scalars
 from pto_inductor.ir.names import identifier
-from pto_inductor.ir.nodes import Scalar, Stage, TileRef, Var, VectorFunction
+from pto_inductor.ir.nodes import Op, Scalar, Stage, Statement, TileRef, Var, VectorFunction, walk
+from pto_inductor.ir.ops import pipe_of
+from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType
 from pto_inductor.language import constants, values
 from pto_inductor.language.builder import Builder, Region
@@ -33,7 +35,11 @@ def inline(builder: Builder, callee: FunctionType | Launch, args: Sequence[Value
             return _stage(builder, function, arguments, parse)
         arguments = {param: builder.freeze(value, param) for param, value in arguments.items()}
         if launch is None and (role is not Role.VECTOR or region is Region.VECTOR):
-            return parse(builder, function, arguments)
+            start = len(builder.body)
+            result = parse(builder, function, arguments)
+            if builder.preload is not None and any(role_of(caller) is Role.STAGE for caller in path):
+                _check_no_handoff(builder, name, builder.body[start:] if region is Region.KERNEL else [])
+            return result
         threads = launch.threads if launch else None
         builder.region, builder.threads = Region.SIMT if launch else Region.VECTOR, threads or (1, 1, 1)
         with builder.block() as body:
@@ -66,6 +72,23 @@ def _check_caller(builder: Builder, function: FunctionType, *, launched: bool) -
             raise KernelError(f"the stage `{name}` is called from another stage")
         if builder.call_path:
             raise KernelError(f"the stage `{name}` must be called from the kernel itself")
+
+
+def _check_no_handoff(builder: Builder, helper: str, body: Sequence[Statement]) -> None:
+    """The vendor's pipeline does not look inside a stage's helpers, and would leave out their events."""
+    shared = {
+        slot: group
+        for group in builder.groups.values()
+        if group.fwd_ids + group.bwd_ids
+        for slot in group.slots
+    }
+    for op in walk(tuple(body)):
+        for _, tile in tiles_of(op) if isinstance(op, Op) and pipe_of(op) else ():
+            if group := shared.get(tile.slots[0].base or tile.slots[0]):
+                message = (
+                    f"the helper `{helper}` uses `{group.name}`, which the auto pipeline hands between cores"
+                )
+                raise KernelError(message, op.span, "use it in the stage itself, or in a vector function")
 
 
 def _bind(function: FunctionType, args: Sequence[Value]) -> dict[str, Value]:

@@ -205,7 +205,9 @@ def make_tensor(
     if len(strides) != len(sizes):
         raise KernelError(f"`shape` has {len(sizes)} sizes, but `stride` has {len(strides)}")
     dtype = dtype_of(dtype or source.dtype)
-    return TensorRef(source.pointer, source.byte_offset, dtype, sizes, strides, name=builder.name_hint)
+    return TensorRef(
+        source.pointer, source.byte_offset, dtype, sizes, strides, name=builder.names.fresh(builder.name_hint)
+    )
 
 
 # Aggregates.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import inspect
+import itertools
 import linecache
 import sys
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -32,27 +33,41 @@ from pto_inductor.language.values import is_integer
 ARCHITECTURES = (None, "auto", "a5", "3510")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Variant:
     """A kernel under one tiling key and one choice of dtypes."""
 
     specialised: Mapping[str, Any]
     parameters: Sequence[Parameter]
-    by_static_sizes: dict[Hashable, Compiled] = field(default_factory=dict)
     # Argument types that need no conversion, so that a launch of pointers and scalars checks only these.
     by_types: dict[tuple[type, ...], Compiled] = field(default_factory=dict)
+
+    @functools.cached_property
+    def integers(self) -> list[bool]:
+        return [isinstance(each, ScalarParameter) and each.dtype is DType.INT64 for each in self.parameters]
+
+    def ready_for(self, args: tuple[Any, ...]) -> Compiled | None:
+        try:
+            array.array("q", itertools.compress(args, self.integers))  # the quickest test of their range
+        except (OverflowError, TypeError):
+            return None
+        return self.by_types.get(tuple(map(type, args)))
 
 
 class JitKernel:
     """A kernel, compiled when it is first launched: `kernel[stream, blocks](*arguments)`."""
 
-    def __init__(self, function: FunctionType, code: Source, keys: _Keys, home: Home) -> None:
+    def __init__(self, code: Source, keys: _Keys, home: Home) -> None:
+        function = code.function
         self.__name__, self.__doc__, self.__wrapped__ = function.__name__, function.__doc__, function
         self._signature = inspect.signature(function)
         self._code = code
         self._keys = keys
         self.home = home
         self._variants: dict[Hashable, _Variant] = {}
+        # These two have the vendor's names, since its scripts count and clear compilations through them.
+        self._compiled_by_signature: dict[Hashable, Compiled] = {}
+        self._kernel_def_by_static_signature = self._variants
 
     def __repr__(self) -> str:
         return f"<pl kernel {self.__name__}>"
@@ -71,7 +86,7 @@ class JitKernel:
 
     def _launch(self, variant: _Variant, stream: Any, blocks: int, /, *args: Any, **kwargs: Any) -> None:
         try:
-            compiled = None if kwargs else variant.by_types.get(tuple(map(type, args)))
+            compiled = None if kwargs else variant.ready_for(args)
             if compiled is None:
                 compiled, args = self._prepare(variant, args, kwargs)
             compiled.run(stream, blocks, args)
@@ -92,7 +107,7 @@ class JitKernel:
 
     def with_constants(self, values: Mapping[str, Any]) -> JitKernel:
         """The same kernel, with these values for names that it or its helpers take from outside."""
-        return JitKernel(self.__wrapped__, self._code, replace(self._keys, constants=values), self.home)
+        return JitKernel(self._code, replace(self._keys, constants=values), self.home)
 
     def _variant(self, keys: Sequence[Any]) -> _Variant:
         if not keys and () in self._variants and self._keys.are_empty:
@@ -142,12 +157,12 @@ class JitKernel:
         return compiled, tuple(values)
 
     def _compiled(self, variant: _Variant, statics: tuple[Hashable, ...]) -> Compiled:
-        if statics not in variant.by_static_sizes:
+        if (variant, statics) not in self._compiled_by_signature:
             kernel = build_kernel(self._code, variant.parameters, statics, variant.specialised)
             # Source with keys or replaced constants does not say by itself which kernel this is.
             home = replace(self.home, standalone=False) if variant.specialised else self.home
-            variant.by_static_sizes[statics] = Compiled(kernel, self._code.definition, home)
-        return variant.by_static_sizes[statics]
+            self._compiled_by_signature[variant, statics] = Compiled(kernel, self._code.definition, home)
+        return self._compiled_by_signature[variant, statics]
 
 
 def _passes_unchanged(parameter: Parameter, argument_type: type) -> bool:
@@ -229,10 +244,11 @@ def make_jit(home: Home) -> Callable[..., Any]:
             definition = source.definition_of(function)
             # As with the vendor's, what the enclosing scope holds now wins over what it holds at the launch.
             captured = {each: caller[each] for each in source.mentioned_names(function) if each in caller}
-            names = ChainMap(captured, source.visible_names(function))  # type: ignore[arg-type]
             preloads = pipeline.preloads if pipeline else ()
-            code = Source(name or function.__name__, definition, names, bool(auto_mutex), preloads)
-            return JitKernel(function, code, keys, home)
+            code = Source(
+                name or function.__name__, function, definition, captured, bool(auto_mutex), preloads
+            )
+            return JitKernel(code, keys, home)
 
         return decorate if function is None else decorate(function)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from pto_inductor.errors import KernelError
+from pto_inductor.errors import KernelError, KernelWarning
 from pto_inductor.ir import scalars
 from pto_inductor.ir.nodes import (
     Address,
@@ -185,7 +185,9 @@ def printed(value: float) -> float:
         raise KernelError(f"the vendor's compiler cannot print the constant {value}", hint=hint)
     rounded = round(value, FLOAT_LITERAL_DECIMALS)
     if abs(rounded - value) > 1e-3 * abs(value):
-        warnings.warn(f"the vendor's compiler rounds the constant {value} to {rounded}: {hint}", stacklevel=1)
+        warnings.warn(
+            f"the vendor's compiler rounds the constant {value} to {rounded}: {hint}", KernelWarning, 1
+        )
     return rounded
 
 
@@ -273,11 +275,16 @@ def _join_tiles(tiles: Sequence[TileRef], pick: Callable[[list[Scalar]], Scalar]
     if any(tile.type != tiles[0].type for tile in tiles):
         raise Mismatch("tiles of different types")
     slots = tuple(dict.fromkeys(slot for tile in tiles for slot in tile.slots))
+    positions = {slot: scalars.integer(index) for index, slot in enumerate(slots)}
     indices = []
     for tile in tiles:
-        positions = [scalars.integer(slots.index(slot)) for slot in tile.slots]
-        known = isinstance(tile.index, Const)
-        indices.append(positions[plain(tile.index)] if known else scalars.choose(tile.index, positions))
+        moved = [positions[slot] for slot in tile.slots]
+        if tile.slots == slots[: len(moved)]:
+            indices.append(tile.index)
+        elif isinstance(tile.index, Const):
+            indices.append(moved[int(tile.index.value)])
+        else:
+            indices.append(scalars.choose(tile.index, moved))
     index = pick(indices)
     if all(tile.byte_offset is None for tile in tiles):
         return TileRef(slots, index)

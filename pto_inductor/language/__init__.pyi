@@ -1,0 +1,714 @@
+# Written by docs/generate.py from the op table.
+# ruff: noqa
+# fmt: off
+from typing import Any
+import pto_inductor.ir.ops.enums
+import pto_inductor.ir.ops.vf.enums
+import pto_inductor.ir.types
+import pto_inductor.language.annotations
+import pto_inductor.language.decorators
+import pto_inductor.language.modules
+import pto_inductor.language.tile_type
+import pto_inductor.language.tiling
+
+TilingKeyField = pto_inductor.language.tiling.TilingKeyField
+def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None) -> Any:
+    """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
+
+    `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline. `tiling_key`
+    and `datatype` name compile-time values, which a launch passes as dicts after the number of blocks."""
+DT_BOOL: Any
+DT_INT4: Any
+DT_INT8: Any
+DT_INT16: Any
+DT_INT32: Any
+DT_INT64: Any
+DT_UINT4: Any
+DT_UINT8: Any
+DT_UINT16: Any
+DT_UINT32: Any
+DT_UINT64: Any
+DT_FP16: Any
+DT_BF16: Any
+DT_FP32: Any
+DT_FP8E4M3FN: Any
+DT_FP8E5M2: Any
+DT_FP8E8M0: Any
+DT_FP4E2M1: Any
+DT_FP4E1M2: Any
+DT_HF8: Any
+ND: Any
+DN: Any
+NZ: Any
+ZN: Any
+NN: Any
+ZZ: Any
+DYNAMIC = pto_inductor.language.annotations.Size.DYNAMIC
+STATIC = pto_inductor.language.annotations.Size.STATIC
+MemorySpace = pto_inductor.ir.types.Space
+PipeType = pto_inductor.ir.types.Pipe
+TilePad = pto_inductor.ir.types.Pad
+TensorLayout = pto_inductor.ir.types.Layout
+ReluPreMode = pto_inductor.ir.ops.enums.ReluPreMode
+AtomicType = pto_inductor.ir.ops.enums.AtomicType
+STPhase = pto_inductor.ir.ops.enums.STPhase
+AccPhase = pto_inductor.ir.ops.enums.AccPhase
+AccToVecMode = pto_inductor.ir.ops.enums.AccToVecMode
+RoundMode = pto_inductor.ir.ops.enums.RoundMode
+QuantMode = pto_inductor.ir.ops.enums.QuantMode
+FillPadMode = pto_inductor.ir.ops.enums.FillPadMode
+CrossCoreSyncMode = pto_inductor.ir.ops.enums.CrossCoreSyncMode
+SyncCoreType = pto_inductor.ir.ops.enums.SyncCoreType
+SyncAllMode = pto_inductor.ir.ops.enums.SyncAllMode
+CacheLine = pto_inductor.ir.ops.enums.CacheLine
+DcciDst = pto_inductor.ir.ops.enums.DcciDst
+BinType = pto_inductor.ir.ops.vf.enums.BinType
+CastLayout = pto_inductor.ir.ops.vf.enums.CastLayout
+DataCopyMode = pto_inductor.ir.ops.vf.enums.DataCopyMode
+DuplicatePos = pto_inductor.ir.ops.vf.enums.DuplicatePos
+HistType = pto_inductor.ir.ops.vf.enums.HistType
+IndexOrder = pto_inductor.ir.ops.vf.enums.IndexOrder
+LoadDist = pto_inductor.ir.ops.vf.enums.LoadDist
+MaskPattern = pto_inductor.ir.ops.vf.enums.MaskPattern
+MaskWidth = pto_inductor.ir.ops.vf.enums.MaskWidth
+MemBarMode = pto_inductor.ir.ops.vf.enums.MemBarMode
+MergeMode = pto_inductor.ir.ops.vf.enums.MergeMode
+PackPart = pto_inductor.ir.ops.vf.enums.PackPart
+SaturateMode = pto_inductor.ir.ops.vf.enums.SaturateMode
+SqueezeMode = pto_inductor.ir.ops.vf.enums.SqueezeMode
+StoreDist = pto_inductor.ir.ops.vf.enums.StoreDist
+VFRoundMode = pto_inductor.ir.ops.vf.enums.VFRoundMode
+Tensor: Any
+"""`pl.Tensor[[sizes], dtype]`: a contiguous tensor in global memory. A third item gives its layout.
+
+A size is an integer that must match, `pl.DYNAMIC`, or `pl.STATIC`, which compiles the kernel once for each
+value. A final `...` stands for any number of static sizes."""
+Ptr: Any
+"""`pl.Ptr[dtype]`: the address of any tensor's first element, or None. View it with `pl.make_tensor`."""
+Tile: Any
+"""`pl.Tile[[rows, columns], dtype]`: documents a helper's tile parameter."""
+Scalar: Any
+"""`pl.Scalar[dtype]`: the same as the dtype alone."""
+TileType = pto_inductor.language.tile_type.TileType
+vector_function = pto_inductor.language.decorators.vector_function
+inline = pto_inductor.language.decorators.inline
+class Vf:
+    """The ops of a vector function, which work on registers."""
+    @staticmethod
+    def add(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src0 + src1`."""
+    @staticmethod
+    def sub(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src0 - src1`."""
+    @staticmethod
+    def mul(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src0 * src1`."""
+    @staticmethod
+    def div(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src0 / src1`."""
+    @staticmethod
+    def max(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The larger source."""
+    @staticmethod
+    def min(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The smaller source."""
+    @staticmethod
+    def adds(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src + scalar`."""
+    @staticmethod
+    def subs(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src - scalar`."""
+    @staticmethod
+    def muls(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src * scalar`."""
+    @staticmethod
+    def maxs(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The larger of `src` and `scalar`."""
+    @staticmethod
+    def mins(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The smaller of `src` and `scalar`."""
+    @staticmethod
+    def abs(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The absolute value."""
+    @staticmethod
+    def neg(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`-src`."""
+    @staticmethod
+    def relu(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`max(src, 0)`."""
+    @staticmethod
+    def leaky_relu(src: Any, alpha: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src`, times the scalar `alpha` where it is negative."""
+    @staticmethod
+    def prelu(src: Any, slope: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src`, times `slope` where it is negative."""
+    @staticmethod
+    def sqrt(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The square root."""
+    @staticmethod
+    def exp(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`e ** src`."""
+    @staticmethod
+    def ln(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The natural logarithm."""
+    @staticmethod
+    def log(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The natural logarithm."""
+    @staticmethod
+    def log2(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`ln(src)` times `1 / ln(2)`."""
+    @staticmethod
+    def log10(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`ln(src)` times `1 / ln(10)`."""
+    @staticmethod
+    def abs_sub(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`abs(src0 - src1)`."""
+    @staticmethod
+    def truncate(src: Any, mask: Any, *, round_mode: Any = VFRoundMode.CAST_TRUNC, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """Rounds to a whole number of the same dtype: toward zero, or as `round_mode` says."""
+    @staticmethod
+    def axpy(src: Any, scalar: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`dst = src * scalar + dst`, rounded once."""
+    @staticmethod
+    def mul_add_dst(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`dst = src0 * src1 + dst`, rounded once."""
+    @staticmethod
+    def mul_dst_add(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`dst = dst * src0 + src1`, rounded once."""
+    @staticmethod
+    def and_(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The bitwise and of vectors or of masks."""
+    @staticmethod
+    def or_(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The bitwise or of vectors or of masks."""
+    @staticmethod
+    def xor(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The bitwise exclusive or of vectors or of masks."""
+    @staticmethod
+    def not_(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The complement of vectors or of masks."""
+    @staticmethod
+    def shift_left(src: Any, shift: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src << shift`."""
+    @staticmethod
+    def shift_right(src: Any, shift: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src >> shift`, keeping the sign of a signed dtype."""
+    @staticmethod
+    def eq(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a == b`."""
+    @staticmethod
+    def ne(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a != b`."""
+    @staticmethod
+    def lt(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a < b`."""
+    @staticmethod
+    def le(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a <= b`."""
+    @staticmethod
+    def gt(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a > b`."""
+    @staticmethod
+    def ge(a: Any, b: Any, mask: Any, *, cmp_dtype: Any = None, dtype: Any = None) -> Any:
+        """The mask of the active lanes where `a >= b`."""
+    @staticmethod
+    def select(src_true: Any, src_false: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """`src_true` in the active lanes and `src_false` in the others."""
+    @staticmethod
+    def mull(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The low and the high word of `src0 * src1`."""
+    @staticmethod
+    def addc(src0: Any, src1: Any, carry_in: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The carry and the sum of `src0 + src1 + carry_in`."""
+    @staticmethod
+    def subc(src0: Any, src1: Any, borrow_in: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The borrow and the difference of `src0 - src1 - borrow_in`."""
+    @staticmethod
+    def reduce_sum(src: Any, mask: Any, *, datablock: Any = False, merge_mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The pairwise sum of the active lanes, in lane 0. With `datablock=True`, one result for each 32 bytes, in the first eight lanes."""
+    @staticmethod
+    def reduce_max(src: Any, mask: Any, *, datablock: Any = False, merge_mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The largest active lane, in lane 0, and the bits of its index in lane 1. With `datablock=True`, one result for each 32 bytes, in the first eight lanes."""
+    @staticmethod
+    def reduce_min(src: Any, mask: Any, *, datablock: Any = False, merge_mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The smallest active lane, in lane 0, and the bits of its index in lane 1. With `datablock=True`, one result for each 32 bytes, in the first eight lanes."""
+    @staticmethod
+    def pair_reduce_sum(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """The sums of neighbouring lanes, in the lower half."""
+    @staticmethod
+    def create_mask(*, pattern: Any = MaskPattern.ALL, dtype: Any = None) -> Any:
+        """A mask with a fixed pattern, for lanes of `dtype`."""
+    @staticmethod
+    def update_mask(scalar: Any, *, dtype: Any = None) -> Any:
+        """A mask of the first `scalar` lanes of `dtype`. The count is unsigned, and is left as it was."""
+    @staticmethod
+    def get_mask_spr(*, width: Any = MaskWidth.B32, dtype: Any = None) -> Any:
+        """The mask that `pl.set_vec_mask` set."""
+    @staticmethod
+    def mask_gen_with_reg_tensor(src: Any, *, offset: Any = 0, dtype: Any = None) -> Any:
+        """A mask from the bits of a register: one bit for each lane, from group number `offset`."""
+    @staticmethod
+    def full(scalar_or_src: Any, mask: Any = None, *, mode: Any = MergeMode.ZEROING, pos: Any = DuplicatePos.LOWEST, dtype: Any = None) -> Any:
+        """A scalar, or the lowest or highest lane of a register, in every active lane."""
+    @staticmethod
+    def arange(start: Any, *, index_order: Any = IndexOrder.INCREASE_ORDER, dtype: Any = None) -> Any:
+        """`start + lane`, or the same numbers in reverse."""
+    @staticmethod
+    def move(src: Any, mask: Any = None, *, mode: Any = MergeMode.MERGING, dtype: Any = None) -> Any:
+        """A copy. Inactive lanes of a vector keep their values, and those of a mask are cleared."""
+    @staticmethod
+    def bit_cast(src: Any, *, dtype: Any = None) -> Any:
+        """The same bytes, seen as `dtype`."""
+    @staticmethod
+    def astype(src: Any, mask: Any, *, layout: Any = CastLayout.ZERO, round_mode: Any = None, saturate: Any = SaturateMode.OFF, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+        """Converts to `dtype`. The narrower type takes every second or fourth lane, starting at `layout`."""
+    @staticmethod
+    def exp_sub(src: Any, max_val: Any, mask: Any, *, layout: Any = CastLayout.ZERO, dtype: Any = None) -> Any:
+        """`exp(src - max_val)` in fp32. Of fp16 sources it takes every second lane, starting at `layout`."""
+    @staticmethod
+    def muls_cast(src: Any, scalar: Any, mask: Any, *, layout: Any = CastLayout.ZERO, dtype: Any = None) -> Any:
+        """`src * scalar` as fp16, ties away from zero, in every second lane starting at `layout`."""
+    @staticmethod
+    def interleave(src0: Any, src1: Any, *, dtype: Any = None) -> Any:
+        """The lanes of the two sources in turn, over two registers."""
+    @staticmethod
+    def de_interleave(src0: Any, src1: Any, *, dtype: Any = None) -> Any:
+        """The even lanes of both sources, and their odd lanes."""
+    @staticmethod
+    def pack(src: Any, *, part: Any = PackPart.LOWER, dtype: Any = None) -> Any:
+        """The low half of every lane, gathered in one half of the result."""
+    @staticmethod
+    def unpack(src: Any, *, part: Any = PackPart.LOWER, dtype: Any = None) -> Any:
+        """One half of the lanes, extended to twice their width."""
+    @staticmethod
+    def squeeze(src: Any, mask: Any, *, gather_mode: Any = SqueezeMode.STORE_REG, dtype: Any = None) -> Any:
+        """The active lanes, moved to the front. A following `store_unalign` stores just those."""
+    @staticmethod
+    def unsqueeze(mask: Any, *, dtype: Any = None) -> Any:
+        """For each lane, the number of active lanes before it."""
+    @staticmethod
+    def histograms(src: Any, mask: Any, *, bin_type: Any = BinType.BIN0, hist_type: Any = HistType.ACCUMULATE, dtype: Any = None) -> Any:
+        """Adds to each lane of the destination how many active bytes equal that bin, or are at most it."""
+    @staticmethod
+    def load_align(src: Any, offset: Any = None, *, dist: Any = LoadDist.NORM, data_copy_mode: Any = DataCopyMode.NORM, block_stride: Any = 0, repeat_stride: Any = 0, post_update: Any = False, dtype: Any = None) -> Any:
+        """Loads a register from a 32-byte boundary. `dist` broadcasts, unpacks or splits on the way."""
+    @staticmethod
+    def store_align(dst: Any, src: Any, mask: Any = None, offset: Any = None, stride: Any = None, *, dist: Any = StoreDist.NORM, data_copy_mode: Any = DataCopyMode.NORM, block_stride: Any = 0, repeat_stride: Any = 0, post_update: Any = False) -> Any:
+        """Stores the active lanes at a 32-byte boundary. To interleave, pass two before the mask. With `data_copy_mode`, the arguments after the mask are the block stride and the repeat stride."""
+    @staticmethod
+    def load(src_ptr: Any, stride: Any = None, *, post_update: Any = False, repeat_stride: Any = None, count: Any = None, dtype: Any = None) -> Any:
+        """Loads a register from any address, which then advances by `stride`."""
+    @staticmethod
+    def store(dst_ptr: Any, src: Any, count: Any = None, *, post_update: Any = False, repeat_stride: Any = None) -> Any:
+        """Stores the first `count` lanes at any address, which then advances past them."""
+    @staticmethod
+    def load_unalign_init(*, dtype: Any = None) -> Any:
+        """The state of a run of unaligned loads."""
+    @staticmethod
+    def load_unalign_pre(ureg: Any, src_ptr: Any) -> Any:
+        """Starts a run of unaligned loads."""
+    @staticmethod
+    def load_unalign(ureg: Any, src_ptr: Any, stride: Any = None, *, post_update: Any = False, dtype: Any = None) -> Any:
+        """Loads a register from any address, which then advances by `stride`."""
+    @staticmethod
+    def unalign_reg_for_store(*, dtype: Any = None) -> Any:
+        """The state of a run of unaligned stores."""
+    @staticmethod
+    def store_unalign(dst_ptr: Any, src: Any, align_reg: Any, stride: Any = None, *, post_update: Any = False) -> Any:
+        """Stores `stride` lanes at any address. With no stride, appends the lanes of the last `squeeze`."""
+    @staticmethod
+    def store_unalign_post(dst_ptr: Any, align_reg: Any, stride: Any = None, *, post_update: Any = False) -> Any:
+        """Ends a run of unaligned stores."""
+    @staticmethod
+    def gather(src: Any, indices: Any, mask: Any = None, *, data_copy_mode: Any = DataCopyMode.NORM, dtype: Any = None) -> Any:
+        """Picks elements of a tile, or lanes of a register, by index. `DATA_BLOCK_LOAD` picks 32-byte blocks."""
+    @staticmethod
+    def scatter(base_ptr: Any, src: Any, index: Any, mask: Any) -> Any:
+        """Stores each active lane at its own index."""
+    @staticmethod
+    def create_addr_reg(index0: Any, stride0: Any, index1: Any = None, stride1: Any = None, index2: Any = None, stride2: Any = None, index3: Any = None, stride3: Any = None, *, dtype: Any = None) -> Any:
+        """The offset `index0 * stride0 + index1 * stride1 + ...` for `load_align` and `store_align`."""
+    @staticmethod
+    def clear_spr() -> Any:
+        """Restarts the position at which `store_unalign` appends."""
+    @staticmethod
+    def mem_bar(*, mode: Any = MemBarMode.VST_VLD) -> Any:
+        """Makes later accesses wait for earlier ones. Loading what this function stored needs `VST_VLD`."""
+class system:
+    """Synchronisation between pipes and between cores."""
+    @staticmethod
+    def sync_src(*, set_pipe: Any, wait_pipe: Any, event_id: Any) -> Any:
+        """Set a flag once the earlier work of `set_pipe` has finished."""
+    @staticmethod
+    def sync_dst(*, set_pipe: Any, wait_pipe: Any, event_id: Any) -> Any:
+        """Hold `wait_pipe` until the flag is set, then clear it."""
+    @staticmethod
+    def set_cross_core(*, pipe: Any, event_id: Any, sync_mode: Any = CrossCoreSyncMode.INTRA_BLOCK) -> Any:
+        """Signal other cores once the earlier work of `pipe` has finished."""
+    @staticmethod
+    def wait_cross_core(*, pipe: Any, event_id: Any, sync_mode: Any = CrossCoreSyncMode.INTRA_BLOCK) -> Any:
+        """Hold `pipe`, and no other, until the signal has come."""
+    @staticmethod
+    def mutex_lock(*, pipe: Any, mutex_id: Any, mode: Any = 0, max_mutex_id: Any = 2, mutex_ids: Any = None) -> Any:
+        """Hold `pipe` until every earlier holder of the mutex has released it."""
+    @staticmethod
+    def mutex_unlock(*, pipe: Any, mutex_id: Any, mode: Any = 0, max_mutex_id: Any = 2, mutex_ids: Any = None) -> Any:
+        """Release the mutex once the earlier work of `pipe` has finished."""
+    @staticmethod
+    def bar_m() -> Any:
+        """Finish the earlier work of pipe M before any later work starts there."""
+    @staticmethod
+    def bar_mte1() -> Any:
+        """Finish the earlier work of pipe MTE1 before any later work starts there."""
+    @staticmethod
+    def bar_mte2() -> Any:
+        """Finish the earlier work of pipe MTE2 before any later work starts there."""
+    @staticmethod
+    def bar_mte3() -> Any:
+        """Finish the earlier work of pipe MTE3 before any later work starts there."""
+    @staticmethod
+    def bar_fix() -> Any:
+        """Finish the earlier work of pipe FIX before any later work starts there."""
+    @staticmethod
+    def bar_all() -> Any:
+        """Finish the earlier work of every pipe of this core before any later work starts there."""
+    @staticmethod
+    def sync_all(workspaces: Any = None, *, core_type: Any = SyncCoreType.MIX, mode: Any = SyncAllMode.HARD) -> Any:
+        """A barrier among all cores of the launch, or among all those of one kind."""
+    @staticmethod
+    def dcci(target: Any, offset: Any = None, *, cache_line: Any = CacheLine.ENTIRE_DATA_CACHE, dst: Any = DcciDst.AUTO) -> Any:
+        """Write back and drop the scalar unit's cached copy of memory. That cache is not modelled."""
+    @staticmethod
+    def set_mm_layout_transform(*, enabled: Any) -> Any:
+        """Choose the order in which the cube walks the accumulator. Values do not change."""
+class simt:
+    """Scalar code run by many threads."""
+    @staticmethod
+    def launch(function: Any, /, *, threads: Any, args: Any = ()) -> Any:
+        """Run a SIMT function on `threads` threads: a number, or up to three for the axes x, y and z."""
+    @staticmethod
+    def thread_idx() -> Any:
+        """This thread's place in its launch, as `.x`, `.y` and `.z`."""
+    @staticmethod
+    def block_dim() -> Any:
+        """The number of threads along `.x`, `.y` and `.z`."""
+    @staticmethod
+    def block_idx() -> Any:
+        """This core's number, as `.x`."""
+    @staticmethod
+    def grid_dim() -> Any:
+        """The number of blocks, as `.x`."""
+    @staticmethod
+    def linear_thread_idx() -> Any:
+        """This thread's number, counting along x, then y, then z."""
+    @staticmethod
+    def warp_size() -> Any:
+        """The number of threads that run in step."""
+    @staticmethod
+    def function(target: Any = None, *, max_threads: Any = None) -> Any:
+        """Marks a SIMT function. With `max_threads` it can be launched; without, other SIMT functions call it."""
+class mutex:
+    """Mutexes taken by hand."""
+    @staticmethod
+    def mutex_lock(*, pipe: Any, mutex_id: Any, mode: Any = 0, max_mutex_id: Any = 2, mutex_ids: Any = None) -> Any:
+        """Hold `pipe` until every earlier holder of the mutex has released it."""
+    @staticmethod
+    def mutex_unlock(*, pipe: Any, mutex_id: Any, mode: Any = 0, max_mutex_id: Any = 2, mutex_ids: Any = None) -> Any:
+        """Release the mutex once the earlier work of `pipe` has finished."""
+class pipeline:
+    """The auto pipeline."""
+    @staticmethod
+    def stage(function: Any) -> Any:
+        """Marks a function as one stage of the auto pipeline."""
+    PipelineConfig = pto_inductor.language.decorators.PipelineConfig
+def load(dst_tile: Any, src_tensor: Any, offsets: Any, *, order: Any = None) -> Any:
+    """Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes."""
+def load_tile(dst_tile: Any, src_tensor: Any, tile_offsets: Any, *, order: Any = None) -> Any:
+    """`load`, with the offsets along the tile's two axes counted in whole tiles."""
+def store(dst_tensor: Any, src_tile: Any, offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None) -> Any:
+    """Copy the valid region of a tile to a tensor. An accumulator may be scaled, rectified and narrowed."""
+def store_tile(dst_tensor: Any, src_tile: Any, tile_offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None) -> Any:
+    """`store`, with the offsets along the tile's two axes counted in whole tiles."""
+def move(dst_tile: Any, src_tile: Any, offset: Any = None, *, acc_to_vec_mode: Any = None, relu_pre_mode: Any = None, scale: Any = None, phase: Any = None) -> Any:
+    """Copy one tile to another. `offset` picks a part of a larger source, or a place in a larger destination."""
+def insert(dst_tile: Any, src_tile: Any, offset: Any) -> Any:
+    """Copy the valid region of a UB tile into a larger tile, at `[row, column]`, without changing its layout."""
+def matmul(dst_tile: Any, lhs_tile: Any, rhs_tile: Any, bias_tile: Any = None, *, phase: Any = None) -> Any:
+    """`dst = lhs @ rhs`, plus a `[1, N]` bias if given. Takes FP16, BF16, FP32, INT8, FP8 or HF8."""
+def matmul_acc(dst_tile: Any, acc_tile: Any, lhs_tile: Any, rhs_tile: Any, *, phase: Any = None) -> Any:
+    """`dst = acc + lhs @ rhs`."""
+def matmul_mx(dst_tile: Any, lhs_tile: Any, rhs_tile: Any, scale_a: Any, scale_b: Any, *, phase: Any = None) -> Any:
+    """`dst = lhs @ rhs` in FP8 or FP4, with one scale per 32 of K."""
+def matmul_mx_acc(dst_tile: Any, acc_tile: Any, lhs_tile: Any, rhs_tile: Any, scale_a: Any, scale_b: Any, *, phase: Any = None) -> Any:
+    """`dst = acc + lhs @ rhs`, scaled as in `matmul_mx`."""
+def add(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs + rhs`."""
+def sub(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs - rhs`."""
+def mul(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs * rhs`."""
+def div(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs / rhs`."""
+def maximum(out: Any, lhs: Any, rhs: Any, *, dim: Any = None) -> Any:
+    """`out = max(lhs, rhs)`. With `dim=0` or `dim=1`, the max of each row or column of `lhs` instead, and `rhs` is a scratch tile."""
+def minimum(out: Any, lhs: Any, rhs: Any, *, dim: Any = None) -> Any:
+    """`out = min(lhs, rhs)`. With `dim=0` or `dim=1`, the min of each row or column of `lhs` instead, and `rhs` is a scratch tile."""
+def and_(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs & rhs`."""
+def xor(out: Any, lhs: Any, rhs: Any, tmp: Any) -> Any:
+    """`out = lhs ^ rhs`."""
+def shl(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs << rhs`."""
+def shr(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs >> rhs`."""
+def neg(out: Any, src: Any) -> Any:
+    """`out = -src`."""
+def abs(out: Any, src: Any) -> Any:
+    """`out = |src|`."""
+def exp(out: Any, src: Any) -> Any:
+    """`out = exp(src)`."""
+def log(out: Any, src: Any) -> Any:
+    """`out = ln(src)`."""
+def sqrt(out: Any, src: Any) -> Any:
+    """`out = sqrt(src)`."""
+def rsqrt(out: Any, src: Any) -> Any:
+    """`out = 1 / sqrt(src)`."""
+def recip(out: Any, src: Any) -> Any:
+    """`out = 1 / src`."""
+def relu(out: Any, src: Any) -> Any:
+    """`out = max(src, 0)`."""
+def eq(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs == rhs`, low bit first, for `select`."""
+def ne(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs != rhs`, low bit first, for `select`."""
+def lt(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs < rhs`, low bit first, for `select`."""
+def le(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs <= rhs`, low bit first, for `select`."""
+def gt(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs > rhs`, low bit first, for `select`."""
+def ge(out: Any, lhs: Any, rhs: Any) -> Any:
+    """Set one bit of `out` for each element where `lhs >= rhs`, low bit first, for `select`."""
+def select(out: Any, mask: Any, lhs: Any, rhs: Any, tmp: Any) -> Any:
+    """`out = lhs` where the bit of `mask` is set, and `rhs` elsewhere."""
+def cast(out: Any, src: Any, *, mode: Any = RoundMode.CAST_ROUND) -> Any:
+    """Convert to `out`'s dtype. By default ties round away from zero, and overflow saturates."""
+def adds(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`add` with a scalar."""
+def subs(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`sub` with a scalar."""
+def muls(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`mul` with a scalar."""
+def divs(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`div` with a scalar."""
+def shls(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`shl` with a scalar."""
+def shrs(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`shr` with a scalar."""
+def maxs(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`maximum` with a scalar."""
+def mins(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`minimum` with a scalar."""
+def ands(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`and_` with a scalar."""
+def sum(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
+    """Sum, in the tile's own dtype, over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def argmax(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
+    """Position of the first largest value over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def argmin(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
+    """Position of the first smallest value over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_sub(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = src - scalar`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_mul(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = src * scalar`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_div(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = src / scalar`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_max(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = max(src, scalar)`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_min(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = min(src, scalar)`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def row_sum(out: Any, src: Any, tmp: Any) -> Any:
+    """The sum of each row of `src`'s valid region."""
+def col_sum(out: Any, src: Any, tmp: Any) -> Any:
+    """The sum of each column of `src`'s valid region."""
+def row_prod(out: Any, src: Any, tmp: Any) -> Any:
+    """The product of each row of `src`'s valid region."""
+def col_prod(out: Any, src: Any, tmp: Any) -> Any:
+    """The product of each column of `src`'s valid region."""
+def row_max(out: Any, src: Any, tmp: Any) -> Any:
+    """The largest value of each row of `src`'s valid region."""
+def col_max(out: Any, src: Any, tmp: Any) -> Any:
+    """The largest value of each column of `src`'s valid region."""
+def row_min(out: Any, src: Any, tmp: Any) -> Any:
+    """The smallest value of each row of `src`'s valid region."""
+def col_min(out: Any, src: Any, tmp: Any) -> Any:
+    """The smallest value of each column of `src`'s valid region."""
+def row_argmax(out: Any, src: Any, tmp: Any) -> Any:
+    """The position of the first largest value of each row of `src`'s valid region."""
+def col_argmax(out: Any, src: Any, tmp: Any) -> Any:
+    """The position of the first largest value of each column of `src`'s valid region."""
+def row_argmin(out: Any, src: Any, tmp: Any) -> Any:
+    """The position of the first smallest value of each row of `src`'s valid region."""
+def col_argmin(out: Any, src: Any, tmp: Any) -> Any:
+    """The position of the first smallest value of each column of `src`'s valid region."""
+def row_expand_add(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src + scalar`, with one value of `scalar` for each row."""
+def col_expand_add(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src + scalar`, with one value of `scalar` for each column."""
+def row_expand_sub(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src - scalar`, with one value of `scalar` for each row."""
+def col_expand_sub(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src - scalar`, with one value of `scalar` for each column."""
+def row_expand_mul(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src * scalar`, with one value of `scalar` for each row."""
+def col_expand_mul(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src * scalar`, with one value of `scalar` for each column."""
+def row_expand_div(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src / scalar`, with one value of `scalar` for each row."""
+def col_expand_div(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = src / scalar`, with one value of `scalar` for each column."""
+def row_expand_max(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = max(src, scalar)`, with one value of `scalar` for each row."""
+def col_expand_max(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = max(src, scalar)`, with one value of `scalar` for each column."""
+def row_expand_min(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = min(src, scalar)`, with one value of `scalar` for each row."""
+def col_expand_min(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = min(src, scalar)`, with one value of `scalar` for each column."""
+def row_expand_expdif(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = exp(src - scalar)`, with one value of `scalar` for each row."""
+def col_expand_expdif(out: Any, src: Any, scalar: Any) -> Any:
+    """`out = exp(src - scalar)`, with one value of `scalar` for each column."""
+def row_expand(out: Any, src: Any) -> Any:
+    """Fill each row of `out` with that row's value in `src`."""
+def col_expand(out: Any, src: Any) -> Any:
+    """Fill each column of `out` with that column's value in `src`."""
+def expands(out: Any, scalar: Any) -> Any:
+    """Fill the valid region of `out` with a scalar."""
+def fill_index(out: Any, start: Any) -> Any:
+    """Write `start, start + 1, ...` along the valid columns of the first row."""
+def fillpad(out: Any, src: Any, *, mode: Any = FillPadMode.NORMAL) -> Any:
+    """Copy the valid region of `src`, and fill the rest of `out` with `out`'s pad value."""
+def transpose(out: Any, src: Any) -> Any:
+    """Write the transpose of `src`'s valid region."""
+def getval(container: Any, offset: Any) -> Any:
+    """Read the element that lies `offset` elements into a UB tile or a tensor."""
+def setval(container: Any, offset: Any, value: Any) -> Any:
+    """Write the element that lies `offset` elements into a UB tile or a tensor."""
+def set_validshape(tile: Any, shape: Any) -> Any:
+    """Set the rows and columns that later ops use, of one tile or of every tile of a group."""
+def valid_shape(tile: Any, *, axis: Any) -> Any:
+    """Read a tile's valid rows or columns. It is written `tile.valid_shape[axis]`."""
+def set_stride(tensor: Any, stride: Any) -> Any:
+    """Set the row and column strides, in elements, of later copies. Offsets keep the old strides."""
+def add_relu(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = max(lhs + rhs, 0)`. Overwrites `lhs`."""
+def sub_relu(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = max(lhs - rhs, 0)`. Overwrites `lhs`."""
+def add_relu_cast(out: Any, lhs: Any, rhs: Any, *, target_type: Any, mode: Any = RoundMode.CAST_ROUND) -> Any:
+    """`out = cast(max(lhs + rhs, 0))`. Overwrites `lhs`."""
+def sub_relu_cast(out: Any, lhs: Any, rhs: Any, *, target_type: Any, mode: Any = RoundMode.CAST_ROUND) -> Any:
+    """`out = cast(max(lhs - rhs, 0))`. Overwrites `lhs`."""
+def mul_cast(out: Any, lhs: Any, rhs: Any, *, target_type: Any, mode: Any = RoundMode.CAST_ROUND) -> Any:
+    """`out = cast(lhs * rhs)`. Overwrites `lhs`."""
+def mul_add_dst(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs * rhs + out`. Overwrites `lhs`."""
+def fused_mul_add(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs * out + rhs`. Overwrites `lhs`."""
+def fused_mul_add_relu(out: Any, a: Any, b: Any) -> Any:
+    """`out = max(a * out + b, 0)`. Overwrites `a`."""
+def addc(out: Any, a: Any, b: Any, c: Any) -> Any:
+    """`out = a + b + c`."""
+def partadd(out: Any, src0: Any, src1: Any) -> Any:
+    """`out = src0 + src1` where both sources are valid, and a copy of the valid one elsewhere."""
+def partmul(out: Any, src0: Any, src1: Any) -> Any:
+    """`out = src0 * src1` where both sources are valid, and a copy of the valid one elsewhere."""
+def partmax(out: Any, src0: Any, src1: Any) -> Any:
+    """`out = max(src0, src1)` where both sources are valid, and a copy of the valid one elsewhere."""
+def partmin(out: Any, src0: Any, src1: Any) -> Any:
+    """`out = min(src0, src1)` where both sources are valid, and a copy of the valid one elsewhere."""
+def axpy(out: Any, src: Any, alpha: Any) -> Any:
+    """`out += alpha * src`, rounded once."""
+def quant(out: Any, src: Any, scale: Any, *, mode: Any = QuantMode.SYM, offset: Any = None) -> Any:
+    """`out = saturate(round(src * scale) + offset)`, with one `scale` and `offset` for each row."""
+def dequant(out: Any, src: Any, scale: Any, offset: Any) -> Any:
+    """`out = (src - offset) * scale`, with one `scale` and `offset` for each row."""
+def gather(out: Any, src: Any, idx: Any, tmp: Any = None, cmp_tmp: Any = None, *, cmp_mode: Any = 0, offset: Any = 0) -> Any:
+    """`out = src.flat[idx]`. Given five tiles, it lists in each row of `out` the positions where `src` equals (with `cmp_mode=4`, exceeds) that row's entry of `idx`, and writes the bytes listed to `tmp`."""
+def gatherb(out: Any, src: Any, offsets: Any) -> Any:
+    """Fill each 32-byte block of `out` from the byte of `src` that `offsets` gives."""
+def gathermask(out: Any, src: Any, *, pattern_mode: Any) -> Any:
+    """Take every second column of `src` (`pattern_mode` 1 and 2), every fourth (3 to 6), or all (7)."""
+def scatter(out: Any, src: Any, idx: Any) -> Any:
+    """Clear `out`, then `out.flat[idx] = src`."""
+def sort32(dst: Any, src: Any, idx: Any, tmp: Any = None) -> Any:
+    """Sort each 32 columns of `src`, largest first, into 8-byte records of a value and its `idx`."""
+def mrgsort(dst: Any, src: Any, *, block_len: Any) -> Any:
+    """Merge each four sorted lists of records, `block_len` elements long, into one."""
+def mrgsort2(src0: Any, src1: Any, dst: Any, tmp: Any, src2: Any = None, src3: Any = None, *, exhausted: Any = False) -> Any:
+    """Merge two to four sorted lists of records. With `exhausted`, stop when one of them runs out."""
+def histogram(dst: Any, src: Any, idx: Any, *, is_msb: Any) -> Any:
+    """For each row, the running count of its highest bytes; or of the lowest, where the others equal `idx`."""
+def set_mask_count() -> Any:
+    """Read the vector mask as a count of elements. Tile ops ignore it on this chip."""
+def set_mask_norm() -> Any:
+    """Read the vector mask as one bit per element. Tile ops ignore it on this chip."""
+def reset_mask() -> Any:
+    """Set every bit of the vector mask. Tile ops ignore it on this chip."""
+def set_vec_mask(mask_high: Any, mask_low: Any) -> Any:
+    """Set the 128-bit vector mask, which `vf.get_mask_spr` reads. Tile ops ignore it on this chip."""
+def printf(format_str: Any, *args: Any, loc: Any = False) -> Any:
+    """Print scalars, as C's `printf` does."""
+def pto_assert(condition: Any, format_str: Any = None, *args: Any, loc: Any = False) -> Any:
+    """Print a message if the condition is false. The kernel goes on: follow it with `trap` to stop."""
+def trap() -> Any:
+    """Stop the kernel with an error."""
+def dump_data(data: Any, offsets: Any = None, shapes: Any = None, *, workspace: Any = None, loc: Any = False, flag: Any = None) -> Any:
+    """Print a tensor, a UB tile or an accumulator, or the window at `offsets` of size `shapes`."""
+def ssbuf_store(struct_var: Any, offset: Any) -> Any:
+    """Write a struct at a byte offset of the small buffer that the cores of a block share."""
+def ssbuf_load(struct_var: Any, offset: Any) -> Any:
+    """Read a struct from a byte offset of the small buffer that the cores of a block share."""
+def make_tile(tile_type: Any, *, addr: Any, size: Any = None) -> Any:
+    """One tile at the byte address `addr` of its memory space. `auto_mutex` does not synchronise it."""
+def make_tile_group(*, type: Any, addrs: Any, mutex_ids: Any = None, depth: Any = None, fwd_ids: Any = None, bwd_ids: Any = None) -> Any:
+    """Tiles of one type that take turns: pick one with `.next()`, `.current()`, `.previous()` or `[i]`.
+
+    `addrs` is one address for tiles that lie back to back, or one for each. `mutex_ids` has an id, or a list
+    of ids, for each tile; without it give `depth`. `fwd_ids` and `bwd_ids` are the cross-core events with
+    which the auto pipeline says that a tile is full, and that it is free again."""
+def make_ptr(ptr: Any, dtype: Any = None) -> Any:
+    """The address of a tensor or a pointer, as a pointer to `dtype`."""
+def addptr(ptr: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on. `ptr + offset` is the same."""
+def make_tensor(ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> Any:
+    """A view of global memory. Sizes and strides count elements, and may be run-time values."""
+def struct(name: Any, /, **fields: Any) -> Any:
+    """A mutable record of scalars and of lists of scalars. Each field takes the type of its first value."""
+def struct_array(size: Any, name: Any, /, **fields: Any) -> Any:
+    """`size` structs with the same first values. The index may be a run-time value."""
+def make_tuple(**fields: Any) -> Any:
+    """An immutable record of any values, tiles and groups included."""
+def min(lhs: Any, rhs: Any, /) -> Any:
+    """The smaller of two scalars."""
+def max(lhs: Any, rhs: Any, /) -> Any:
+    """The larger of two scalars."""
+def const(value: Any, dtype: Any, /) -> Any:
+    """A number as a constant of the given dtype."""
+def constexpr(condition: Any, /) -> Any:
+    """The condition of an `if`, refused unless it is known at compile time."""
+def range(start: Any, stop: Any = None, step: Any = 1, /) -> Any:
+    """The bounds of a run-time `for` loop. The counter is unsigned, and the loop is not unrolled."""
+def section_cube() -> Any:
+    """`with pl.section_cube():` holds the code that only the cube core runs."""
+def section_vector() -> Any:
+    """`with pl.section_vector():` holds the code that only the vector cores run."""
+def get_block_idx() -> Any:
+    """This core's number: b on the cube of block b, 2b + s on its vector core s."""
+def get_block_num() -> Any:
+    """The number of blocks in the launch."""
+def get_subblock_idx() -> Any:
+    """Which of the block's two vector cores this is. 0 on the cube."""
+def get_subblock_num() -> Any:
+    """2 on the vector cores of a kernel with both kinds of section, else 1."""
+load_module = pto_inductor.language.modules.load_module

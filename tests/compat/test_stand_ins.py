@@ -1,0 +1,67 @@
+import sys
+
+import pytest
+import torch
+
+from pto_inductor import compat
+from pto_inductor.targets.settings import Settings
+
+
+def test_every_way_to_name_the_device_gives_the_cpu():
+    with compat.stand_ins(Settings("sim")):
+        x = torch.ones(2, device="npu:1")
+        made = [
+            x,
+            x.to("npu"),
+            x.to("npu:0", torch.half),
+            x.npu(),
+            torch.ones_like(x, device=torch.device("npu", 0)),
+        ]
+        made += [torch.nn.Linear(2, 2).to("npu").weight, torch.nn.Linear(2, 2, device="npu").npu().weight]
+        assert {tensor.device.type for tensor in made} == {"cpu"}
+        assert "Ascend950" in torch.npu.get_device_name()
+
+
+def test_nothing_is_left_behind():
+    before = {name: sys.modules.get(name) for name in ("pypto", "pypto_pro", "torch_npu")}
+    had_npu = hasattr(torch, "npu")
+    with compat.stand_ins(Settings("sim", chip="950PR_957x")):
+        from pypto_pro.runtime.platform import get_platform_info
+
+        assert (get_platform_info().cube_core_num, get_platform_info().vector_core_num) == (28, 56)
+    assert {name: sys.modules.get(name) for name in before} == before
+    assert hasattr(torch, "npu") == had_npu
+
+
+def test_a_kernel_stores_an_nz_tensor_that_format_cast_reads_back():
+    with compat.stand_ins(Settings("sim")):
+        import pypto_pro.language as pl
+        import torch_npu
+
+        @pl.jit
+        def square(x: pl.Tensor[[32, 32], pl.DT_FP16], out: pl.Tensor[[32, 32], pl.DT_FP16, pl.NZ]):
+            with pl.section_cube():
+                l1 = one(pl.DT_FP16, pl.MemorySpace.Mat, 0)
+                left, right = (
+                    one(pl.DT_FP16, pl.MemorySpace.Left, 1),
+                    one(pl.DT_FP16, pl.MemorySpace.Right, 2),
+                )
+                acc = one(pl.DT_FP32, pl.MemorySpace.Acc, 3)
+                pl.load(l1, x, [0, 0])
+                pl.move(left, l1)
+                pl.move(right, l1)
+                pl.matmul(acc, left, right)
+                pl.store(out, acc, [0, 0])
+
+        def one(dtype, space, mutex_id):
+            kind = pl.TileType(shape=[32, 32], dtype=dtype, target_memory=space)
+            return pl.make_tile_group(type=kind, addrs=0, mutex_ids=[mutex_id]).current()
+
+        x = torch.randint(-3, 4, (32, 32)).half()
+        out = torch_npu.npu_format_cast(torch.zeros_like(x), 29)
+        square(x, out)
+        assert torch_npu.get_npu_format(out) == 29
+        assert not torch.equal(out, x @ x)
+        assert torch.equal(torch_npu.npu_format_cast(out, 2), x @ x)
+        with pytest.raises(ValueError, match="fractals"):
+            torch_npu.npu_format_cast(torch.zeros(3, 5), 29)
