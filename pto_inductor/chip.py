@@ -71,7 +71,9 @@ SCALAR_ACCESS_CYCLES = 20  # for one element read or written by the scalar unit 
 VF_START_CYCLES = 23
 VF_DRAIN_CYCLES = 12
 VF_DISPATCH_WIDTH = 5  # instructions a cycle, in order, and at most one loop iteration
-VF_WINDOW = 68  # instructions in flight: one for each physical register
+VF_PHYSICAL_REGISTERS = 68  # each result holds one from its dispatch until soon after its last reader starts
+VF_RELEASE_CYCLES = 4
+VF_QUEUE_DEPTH = 58  # instructions that are dispatched and have not started
 VF_LOOP_ENTRY_CYCLES = 3
 VF_FORWARDING_CYCLES = 3  # how much sooner than its latency a result can be used
 VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
@@ -153,12 +155,14 @@ class Fitted:
     core_signal_cycles: float = 150
 
 
+FITTED = Fitted()
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
     blocks: int  # one cube core and two vector cores each
     memory_bytes_per_us: float
-    fitted: Fitted = Fitted()
 
 
 DEFAULT_CHIP = "950PR_958x"

@@ -44,6 +44,7 @@ from pto_inductor.targets.sim.expressions import (
 )
 from pto_inductor.targets.sim.memory import Tensor
 from pto_inductor.targets.sim.pipes import Site
+from pto_inductor.targets.sim.threads import threads_as_loops
 
 STEP_LIMIT = 2**22  # loop iterations of one core in one launch
 _POLL_INTERVAL = 1024
@@ -154,6 +155,10 @@ class Writer:
         elif isinstance(statement, Op):
             for primitive in primitives(statement):
                 self._op(primitive, statement)
+        elif isinstance(statement, VectorFunction) and statement.threads:
+            self._emit("earlier_reads = len(reads)", span)  # the timing model does not run the threads
+            self._body(threads_as_loops(statement), span)
+            self._emit("del reads[earlier_reads:]", span)
         elif isinstance(statement, VectorFunction):
             run, inputs = ops.vector_function(statement)
             core = self._core_at(Site(statement.name, span, Pipe.V), statement.locks)
@@ -206,6 +211,8 @@ class Writer:
         if pipe or op.record.form == "dump":
             self._emit("if core.backlog: yield", span)
         results = op.operands["struct_var"] if op.record.form == "ssbuf_load" else written.results
+        if results and pipe is Pipe.V:
+            self._emit("while core.lane.queue: yield", span)
         if results:
             self._emit(f"{self._value(results)} = core.results; reads += core.results", span)  # type: ignore[arg-type]
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pto_inductor import chip as hardware
-from pto_inductor.chip import CLOCK_MHZ, VECTOR_CORES_PER_BLOCK, Chip
+from pto_inductor.chip import CLOCK_MHZ, FITTED, VECTOR_CORES_PER_BLOCK, Chip, Fitted
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
@@ -97,12 +97,12 @@ class Timing:
             cycles[label(*place)] = max(
                 cycles.get(label(*place), 0), sum(each.stop - each.start for each in slices)
             )
-        total = run.cycles + self.chip.fitted.launch_cycles
+        total = run.cycles + FITTED.launch_cycles
         return {name: min(1.0, busy / total) for name, busy in cycles.items() if busy}
 
     @cached_property
     def bottleneck(self) -> str:
-        launching = self.chip.fitted.launch_cycles + self.chip.fitted.dispatch_cycles * (self.blocks - 1)
+        launching = FITTED.launch_cycles + FITTED.dispatch_cycles * (self.blocks - 1)
         if launching >= self.timeline.cycles / 2 or not self.busy:
             return "Bound by the launch: there is little work."
         # A copy that waits for bandwidth holds its pipe, so a full link explains a busy pipe.
@@ -122,36 +122,43 @@ class Timing:
 
     @cached_property
     def timeline(self) -> Timeline:
-        try:
-            with np.errstate(all="ignore"):
-                return self._replay()
-        except KernelError as error:
-            raise error.with_traceback(None) from None
+        return self.replay(FITTED)
 
     def _execute(self, programs: dict[Side, Program], target: DatalessCore, block: int, core: int) -> Any:
         subblocks = len(self.model.cores) - 1 if core != CUBE and CUBE in self.model.cores else 1
         subblock = max(0, core - 1)
         indices = (block * subblocks + subblock, self.blocks, subblock, subblocks)
-        for _ in programs[Side.CUBE if core == CUBE else Side.VECTOR].run(target, indices, self.arguments):
-            pass
+        program = programs[Side.CUBE if core == CUBE else Side.VECTOR]
+        try:
+            with np.errstate(all="ignore"):
+                for _ in program.run(target, indices, self.arguments):
+                    pass
+        except KernelError as error:
+            raise error.with_traceback(None) from None
         return target
 
     def _reads(self, block: int, core: int) -> list[Any]:
         return self.scalar_reads.get((block, core), [])
 
-    def _replay(self) -> Timeline:
-        cores, fitted = self.model.cores, self.chip.fitted
-        together = min(self.blocks, self.chip.blocks * (1 if CUBE in cores else VECTOR_CORES_PER_BLOCK))
+    @property
+    def _together(self) -> int:
+        """How many blocks run at once."""
+        return min(self.blocks, self.chip.blocks * (1 if CUBE in self.model.cores else VECTOR_CORES_PER_BLOCK))
+
+    @cached_property
+    def _survey(self) -> tuple[list[int], list[int], list[dict[int, list[float]]]]:
+        """Each block's ops and bytes of global memory, and each wave's misses in L2."""
         surveys = [
-            {
-                core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core)
-                for core in cores
-            }
+            {core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core) for core in self.model.cores}
             for block in range(self.blocks)
         ]
-        misses = miss_shares([surveys[first : first + together] for first in range(0, self.blocks, together)])
         counts = [sum(survey.count for survey in block.values()) for block in surveys]
         sizes = [sum(survey.bytes for survey in block.values()) for block in surveys]
+        waves = [surveys[first : first + self._together] for first in range(0, self.blocks, self._together)]
+        return counts, sizes, miss_shares(waves)
+
+    def replay(self, fitted: Fitted) -> Timeline:
+        cores, together, (counts, sizes, misses) = self.model.cores, self._together, self._survey
         chosen = list(range(self.blocks))
         if sum(counts) > REPLAYED_OPS:
             by_count = max(chosen, key=lambda block: (counts[block], sizes[block]))
@@ -175,7 +182,7 @@ class Timing:
         lengths = [
             runs[block].cycles if block in runs else per_op * counts[block] for block in range(self.blocks)
         ]
-        starts = self._dispatch(lengths, together)
+        starts = _dispatch(lengths, together, fitted)
         end = max(start + length for start, length in zip(starts, lengths, strict=True))
         return Timeline(runs, {block: starts[block] for block in chosen}, end)
 
@@ -188,10 +195,11 @@ class Timing:
             hardware.L2_BYTES / memory,
         )
 
-    def _dispatch(self, lengths: list[float], together: int) -> list[float]:
-        """When each block starts: one after another, and each on the first core that is free."""
-        fitted, free, starts = self.chip.fitted, [0.0] * together, []
-        for block, length in enumerate(lengths):
-            starts.append(max(heapq.heappop(free), fitted.launch_cycles + block * fitted.dispatch_cycles))
-            heapq.heappush(free, starts[-1] + length)
-        return starts
+
+def _dispatch(lengths: list[float], together: int, fitted: Fitted) -> list[float]:
+    """When each block starts: one after another, and each on the first core that is free."""
+    free, starts = [0.0] * together, []
+    for block, length in enumerate(lengths):
+        starts.append(max(heapq.heappop(free), fitted.launch_cycles + block * fitted.dispatch_cycles))
+        heapq.heappush(free, starts[-1] + length)
+    return starts

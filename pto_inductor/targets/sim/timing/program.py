@@ -13,10 +13,11 @@ from pto_inductor.ir.ops.common import scalar_list, tile_ref
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands
 from pto_inductor.ir.ops.record import OpRecord
 from pto_inductor.ir.rewrite import prune, rewrite, tiles_of
+from pto_inductor.ir.scalars import ZERO
 from pto_inductor.ir.types import Layout, Pipe, Side, Space
 from pto_inductor.targets.sim.pipes import Site
 from pto_inductor.targets.sim.timing.costs import cost_of
-from pto_inductor.targets.sim.timing.vector_unit import VectorCost
+from pto_inductor.targets.sim.timing.functions import FunctionCost
 from pto_inductor.targets.sim.translate import Program, Writer
 
 COPIES = ("load", "store")
@@ -70,7 +71,7 @@ class _TimingWriter(Writer):
         if not isinstance(statement, VectorFunction):
             super()._statement(statement)
             return
-        cost, site = VectorCost(statement), Site(statement.name, statement.span, Pipe.V)
+        cost, site = FunctionCost(statement), Site(statement.name, statement.span, Pipe.V)
         cycles = f"{self._bind(cost.cycles)}{self._value(cost.inputs)}"
         self._emit(f"core.compute({self._bind(site)}, {self._mutexes(statement)}, {cycles})", statement.span)
 
@@ -91,7 +92,7 @@ class _TimingWriter(Writer):
         elif form == "set_validshape":
             self._emit(f"{self._valid(op, 'tile')} = {self._value(op.operands['shape'])}", span)
         elif form in SYNCHRONISATION:
-            identifier = self._value(op.operands.get("event_id") or op.operands.get("mutex_id"))
+            identifier = self._value(op.operands.get("event_id") or op.operands.get("mutex_id") or ZERO)
             self._emit(
                 f"core.{form}({self._bind(Site(op.record.name, span, pipe))}, {self._bind(op.options)}, {identifier})",
                 span,

@@ -156,7 +156,7 @@ class Recorder(DatalessCore):
         for link in self._links(mode, event):
             self._receive(site, [(block, link[0] if core == CUBE else CUBE)], link)
 
-    def sync_all(self, site: Site, options: Options, event: None) -> None:
+    def sync_all(self, site: Site, options: Options, event: int) -> None:
         kind = options["core_type"]
         if kind is SyncCoreType.MIX or (kind is SyncCoreType.AIC_ONLY) == (self.place[1] == CUBE):
             self._send(site, kind.name, self._fitted.core_signal_cycles)
@@ -171,5 +171,5 @@ class Recorder(DatalessCore):
     def mutex_unlock(self, site: Site, options: Options, mutex: int) -> None:
         self._holders[mutex] = self._add(site, [])
 
-    def barrier(self, site: Site, options: Options, event: None) -> None:
+    def barrier(self, site: Site, options: Options, event: int) -> None:
         self._add(site, list(self.queues.get(site.pipe or Pipe.S, [])[-1:]))

@@ -26,10 +26,10 @@ def _read(memory: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
 
 
 class Window:
-    """Every method moves pieces of one width. Their `offsets` count from the op's address, along the last axis.
+    """Moves pieces of one width. Their `offsets` count from the op's address, along the last axis.
 
-    A store must stay inside its tile. A load must start there: it always fills a whole register, so the lanes
-    past a tail may come from whatever lies next.
+    Under the checker, a store must stay inside its tile and a load must start there: it fills a whole register,
+    so the lanes past a tail may come from whatever lies next. Otherwise, as on the chip, only UB ends.
     """
 
     def __init__(self, op: Op, position: int, tile: Any, alignment: int) -> None:
@@ -37,15 +37,16 @@ class Window:
         self.op, self.position, self.tile, self.alignment = op, position, tile, alignment
         self.addresses = np.array([slot.address for slot in tile.slots])
         self.index, self.offset = evaluator(tile.index), evaluator(tile.byte_offset or ZERO)
-        self.bytes = tile.type.bytes
+        self.bytes = (tile.slots[0].base or tile.slots[0]).type.bytes
 
     def read(self, frame: Frame, offsets: Any, width: int, active: np.ndarray | None = None) -> Value:
         """The pieces side by side, with zeros for the inactive ones."""
         base, places = self._locate(frame, offsets)
         if active is not None:
             places = places * active
-        self._check(places, 1)
-        starts, lengths = base + places, np.minimum(width, self.bytes - places)
+        starts = base + places
+        self._check(frame, starts, places, 1)
+        lengths = np.minimum(width, len(frame.ub) - starts if frame.poison is None else self.bytes - places)
         frame.log(self.op, self.position, False, starts, lengths if active is None else lengths * active)
 
         def pieces(memory: np.ndarray) -> np.ndarray:
@@ -71,7 +72,10 @@ class Window:
         starts = base + places
         if starts.shape != shape:
             starts = np.broadcast_to(starts, shape)
-        self._check(places if active is None else np.broadcast_to(places, shape)[active], width)
+        if active is None:
+            self._check(frame, starts, places, width)
+        else:
+            self._check(frame, starts[active], np.broadcast_to(places, shape)[active], width)
         frame.log(self.op, self.position, True, starts, width if active is None else width * active)
         for memory, data in ((frame.ub, value.data), (frame.poison, value.poison)):
             if memory is None:
@@ -95,14 +99,16 @@ class Window:
             )
         return np.asarray(self.addresses[index])[..., None], np.asarray(offset)[..., None] + offsets
 
-    def _check(self, places: np.ndarray, width: int) -> None:
-        if not places.size:
+    def _check(self, frame: Frame, starts: np.ndarray, places: np.ndarray, width: int) -> None:
+        checked = frame.poison is not None
+        positions, limit = (places, self.bytes) if checked else (starts, len(frame.ub))
+        if not positions.size:
             return
-        lowest, highest = int(places.min()), int(places.max())
-        if lowest < 0 or highest + width > self.bytes:
+        lowest, highest = int(positions.min()), int(positions.max()) + width - 1
+        if lowest < 0 or highest >= limit:
             raise BoundsError(
-                f"{self.op.record.name} reaches byte {lowest if lowest < 0 else highest + width - 1} of "
-                f"{self._name}, which has {self.bytes} bytes",
+                f"{self.op.record.name} reaches byte {lowest if lowest < 0 else highest} of "
+                f"{self._name if checked else 'UB'}, which has {limit} bytes",
                 self.op.span,
                 "offsets count elements and ignore the valid shape; mask a tail with vf.update_mask",
             )
