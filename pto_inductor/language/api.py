@@ -8,7 +8,7 @@ from typing import Any
 from pto_inductor.ir.ops import enums
 from pto_inductor.ir.ops.vf import enums as vf_enums
 from pto_inductor.ir.types import PUBLIC_NAMES, DType, Layout
-from pto_inductor.language import annotations, decorators, namespaces
+from pto_inductor.language import parameter_types, decorators, namespaces
 from pto_inductor.language.tile_type import TileType
 
 ENUMS: dict[str, type] = {name: enum for enum, name in PUBLIC_NAMES.items()} | {
@@ -21,11 +21,11 @@ ENUMS: dict[str, type] = {name: enum for enum, name in PUBLIC_NAMES.items()} | {
 NAMES: dict[str, Any] = {
     **{repr(dtype): dtype for dtype in DType},
     **{layout.name: layout for layout in Layout},
-    **{size.name: size for size in annotations.Size},
+    **{size.name: size for size in parameter_types.Size},
     **ENUMS,
     **{
         cls.__name__: cls
-        for cls in (annotations.Tensor, annotations.Ptr, annotations.Tile, annotations.Scalar)
+        for cls in (parameter_types.Tensor, parameter_types.Ptr, parameter_types.Tile, parameter_types.Scalar)
     },
     "TileType": TileType,
     "vector_function": decorators.vector_function,

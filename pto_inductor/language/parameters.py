@@ -14,8 +14,8 @@ from pto_inductor.errors import KernelError, LaunchError
 from pto_inductor.ir import scalars
 from pto_inductor.ir.nodes import Array, Element, Pointer, Scalar, TensorRef, Tiling, Var
 from pto_inductor.ir.types import DType
-from pto_inductor.language import annotations, values
-from pto_inductor.language.annotations import Size
+from pto_inductor.language import parameter_types, values
+from pto_inductor.language.parameter_types import Size
 from pto_inductor.language.builder import Builder
 from pto_inductor.language.tiling import tiling_fields
 from pto_inductor.language.values import Row, Struct, Value
@@ -76,7 +76,7 @@ class PointerParameter:
 @dataclass(frozen=True)
 class TensorParameter:
     name: str
-    type: annotations.Tensor
+    type: parameter_types.Tensor
 
     def unpack(self, arg: Any, into: list[Any]) -> Hashable:
         """Appends the tensor and its dynamic sizes. Returns its shape, with None for each of those."""
@@ -167,9 +167,9 @@ Parameter = ScalarParameter | PointerParameter | TensorParameter | TilingParamet
 
 
 def parameter(name: str, annotation: Any, *, last: bool) -> Parameter:
-    if isinstance(annotation, annotations.Tensor):
+    if isinstance(annotation, parameter_types.Tensor):
         return TensorParameter(name, annotation)
-    if isinstance(annotation, annotations.Ptr):
+    if isinstance(annotation, parameter_types.Ptr):
         return PointerParameter(name, annotation.dtype)
     if isinstance(annotation, DType):
         if annotation.bits < (16 if annotation.is_float else 8):

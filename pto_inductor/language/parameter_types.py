@@ -21,8 +21,8 @@ class Size(Enum):
 class Tensor:
     """`pl.Tensor[[sizes], dtype]`: a contiguous tensor in global memory. A third item gives its layout.
 
-    A size is an integer that must match, `pl.DYNAMIC`, or `pl.STATIC`, which compiles the kernel once for each
-    value. A final `...` stands for any number of static sizes.
+    A size is an integer that must match, `pl.DYNAMIC`, or `pl.STATIC`, which compiles the kernel once for
+    each value. A final `...` stands for any number of static sizes.
     """
 
     shape: tuple[int | Size | EllipsisType, ...]
