@@ -2,7 +2,7 @@
 
     python bench/vendor_tests.py PATH/TO/pypto [--only matmul/] [--failed]
 
-A test function passes if every case of it passes within the time limit, and it launches a kernel or expects an
+A test function passes if all its cases pass within the time limit, and it launches a kernel or expects an
 error. Results gather in a file, so a sweep can be interrupted, and `--failed` runs only what has not passed.
 This file is also the pytest plugin that counts launches and keeps the time limit.
 """
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import inspect
 import json
 import os
 import signal
@@ -38,6 +39,16 @@ def append_result(path, result):
         file.write(json.dumps(result) + "\n")
 
 
+def smaller(constant):
+    """A constant of an attention test, shrunk: lengths keep their tails, and blocks still get several tiles."""
+    if isinstance(constant, tuple):
+        return tuple(map(smaller, constant))
+    if type(constant) is not int:
+        return constant
+    repeats_and_blocks = {20: 2, 24: 3, 28: 3, 32: 3}
+    return constant % 256 + 512 if 4096 <= constant <= 8192 else repeats_and_blocks.get(constant, constant)
+
+
 class Sweep:
     """The plugin. It records one line for each test function."""
 
@@ -59,6 +70,8 @@ class Sweep:
             if self.name(item) not in done and any(text in self.name(item) for text in wanted)
         ]
         self.cases_left.update(map(self.name, items))
+        for function in {inspect.unwrap(item.function) for item in items if self.job["shrink"]}:
+            function.__code__ = function.__code__.replace(co_consts=smaller(function.__code__.co_consts))
 
     def pytest_collectreport(self, report):
         if report.failed:
@@ -130,7 +143,7 @@ def sweep(options, root):
         with tempfile.TemporaryDirectory() as scratch:
             job = {"root": str(root), "results": str(options.results), "skip": sorted(skip)}
             Path(scratch, "job.json").write_text(
-                json.dumps(job | {"only": options.only, "limit": options.limit})
+                json.dumps(job | {"only": options.only, "limit": options.limit, "shrink": options.shrink})
             )
             Path(scratch, "pytest.ini").touch()
             environment = os.environ | {
@@ -181,6 +194,9 @@ def main():
     parser.add_argument("--no-check", action="store_true", help="turn the simulator's checker off")
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="tests whose folder/file.py::name has TEXT")
     parser.add_argument("--failed", action="store_true", help="skip the tests that have already passed")
+    parser.add_argument(
+        "--shrink", action="store_true", help="for fa/: smaller sizes, so no longer unchanged"
+    )
     parser.add_argument("--limit", type=int, default=300, help="seconds for each case (default: 300)")
     parser.add_argument(
         "--results", type=Path, help="where results gather (default: one file for each target)"
@@ -190,9 +206,8 @@ def main():
     root = (options.checkout / TESTS).resolve()
     if not root.is_dir():
         parser.error(f"{root} does not exist: give the root of a hicann/pypto checkout")
-    default = Path(
-        tempfile.gettempdir(), f"pto-vendor-tests-{options.target}{'-unchecked' * options.no_check}.jsonl"
-    )
+    label = options.target + "-unchecked" * options.no_check + "-shrunk" * options.shrink
+    default = Path(tempfile.gettempdir(), f"pto-vendor-tests-{label}.jsonl")
     options.results = (options.results or default).resolve()
     options.results.touch()
     if not options.table:

@@ -171,20 +171,22 @@ def _info(options: argparse.Namespace) -> int:
     return 0
 
 
+def _totals(entries: Sequence[cache.Entry]) -> str:
+    return f"{len(entries)} entries ({sum(entry.bytes for entry in entries):,} bytes)"
+
+
 def _list_cache(options: argparse.Namespace) -> int:
     entries = cache.entries()
     tuned = dict(records.stored())
     for entry in entries:
         print(f"{entry.kind:<10} {entry.bytes:>12,}  {entry.path.name}  {tuned.get(entry.path, '')}".rstrip())
-    print(f"{len(entries)} entries, {sum(entry.bytes for entry in entries):,} bytes, in {cache.root()}")
+    print(f"{_totals(entries)} in {cache.root()}")
     return 0
 
 
 def _clear_cache(options: argparse.Namespace) -> int:
     deleted = cache.clear(records=options.records)
-    print(
-        f"Deleted {len(deleted)} entries, {sum(entry.bytes for entry in deleted):,} bytes, from {cache.root()}"
-    )
+    print(f"Deleted {_totals(deleted)} from {cache.root()}")
     return 0
 
 

@@ -23,14 +23,14 @@ def silu(source, target):
 
 
 @pl.pipeline.stage
-def multiply(row, a, a_tiles, lefts, right, totals, products):
+def multiply(row, a, a_tiles, lefts, rights, totals, products):
     a_l1 = a_tiles.next()
     left = lefts.next()
     total = totals.next()
     product = products.next()
     pl.load(a_l1, a, [row, 0])
     pl.move(left, a_l1)
-    pl.matmul(total, left, right)
+    pl.matmul(total, left, rights.current())
     pl.move(product, total, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
 
 
@@ -89,13 +89,12 @@ def matmul_silu(
 
     with pl.section_cube():
         b_l1 = b_tiles.current()
-        right = rights.current()
         pl.load(b_l1, b, [0, 0])
-        pl.move(right, b_l1)
+        pl.move(rights.current(), b_l1)
 
     for row in pl.range(first_row, a.shape[0], pl.get_block_num() * M):
         with pl.section_cube():
-            multiply(row, a, a_tiles, lefts, right, totals, products)
+            multiply(row, a, a_tiles, lefts, rights, totals, products)
         with pl.section_vector():
             activate(row, out, products, results)
 

@@ -49,7 +49,7 @@ class Options(contextlib.ContextDecorator, contextlib.nullcontext[None]):
 
 
 def trans_quant_param(scale: torch.Tensor, offset: torch.Tensor | None = None) -> torch.Tensor:
-    """Packs float32 scales as the FIX pipe reads them: the top 19 bits of each, and a flag for signed output."""
+    """Packs float32 scales as the FIX pipe reads them: the top 19 bits, and a flag for signed output."""
     packed = scale.to(torch.float32).view(torch.int32).to(torch.int64) & 0xFFFFE000 | 1 << 46
     if offset is not None:
         packed = packed | (offset.round().clamp(-256, 255).to(torch.int64) & 0x1FF) << 37

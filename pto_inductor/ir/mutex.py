@@ -12,7 +12,7 @@ from pto_inductor.ir.types import Space
 
 
 def insert_mutexes(kernel: Kernel) -> Kernel:
-    """As in the vendor's compiler there is no analysis: readers and writers alike lock every tile they name."""
+    """Like the vendor's, this does no analysis: readers and writers alike lock every tile that they name."""
     return replace(kernel, body=rewrite(kernel.body, _with_locks)) if kernel.auto_mutex else kernel
 
 

@@ -130,7 +130,7 @@ class TileRef:
 
 @dataclass(frozen=True)
 class Address:
-    """`tile + offset` inside a vector function, in elements. `post_update` advances `offset`, then a `Var`."""
+    """`tile + offset` inside a vector function, in elements."""
 
     tile: TileRef
     offset: Scalar
@@ -145,7 +145,7 @@ class RegisterKind(Enum):
 
 @dataclass(frozen=True)
 class Register:
-    """A mutable register of a vector function. The name identifies it, and `dtype` is how this use sees it."""
+    """A mutable register of a vector function. The name identifies it; `dtype` is how this use sees it."""
 
     name: str
     kind: RegisterKind

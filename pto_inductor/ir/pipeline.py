@@ -61,7 +61,7 @@ def _signal(name: str, event: Event, pipe: Pipe, task: Scalar, span: Span) -> Op
 
 
 class _Expansion:
-    """In beat `t` each stage runs task `t - delay`. Extra beats after the outermost loop finish the last tasks."""
+    """In beat `t` each stage runs task `t - delay`. Extra beats after the loops finish the last tasks."""
 
     def __init__(self, pipeline: Pipeline, names: Names) -> None:
         self.pipeline = pipeline

@@ -13,7 +13,7 @@ from pto_inductor.ir.types import DType
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 INTEGER_ONLY = ("//", "%", "&", "|", "^", "<<", ">>")
 
-# Constants fold as in Python, although `//` and `%` truncate at run time. The vendor's compiler does the same.
+# Constants fold as in Python, although `//` and `%` truncate at run time. The vendor's do the same.
 FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -66,7 +66,7 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
 
 
 def signed(value: Scalar) -> Scalar:
-    """A loop counter, and what is computed from one, is unsigned only until it is stored or given to `min`."""
+    """A loop counter, and what is computed from one, is unsigned until it is stored or given to `min`."""
     return cast(value, DType.INT64) if value.dtype is DType.UINT64 else value
 
 

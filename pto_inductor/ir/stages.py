@@ -38,7 +38,7 @@ class Use:
 
 @dataclass(frozen=True)
 class Event:
-    """After task `t`, `setter` signals `ids[t % len(ids)]`. Before task `t + lead`, `waiter` waits for that."""
+    """After task `t`, `setter` signals `ids[t % len(ids)]`. `waiter` waits for it before `t + lead`."""
 
     ids: tuple[int, ...]
     setter: Step

@@ -99,8 +99,8 @@ def _check_views(kernel: Kernel) -> None:
                 earlier = first.setdefault((copy_operands(op)[1], side), op)
                 if copy_axes(earlier) != copy_axes(op):
                     message = (
-                        f"this {op.record.name} has order={list(copy_axes(op))}, but line {earlier.span.line} uses "
-                        f"the same tensor with order={list(copy_axes(earlier))}, and one would be compiled wrongly"
+                        f"this {op.record.name} has order={list(copy_axes(op))}, but a tensor has one order, "
+                        f"and line {earlier.span.line} gives it {list(copy_axes(earlier))}"
                     )
                     raise KernelError(message, op.span, "give each order its own view, with pl.make_tensor")
 

@@ -5,9 +5,9 @@ from typing import Any
 import pto_inductor.ir.ops.enums
 import pto_inductor.ir.ops.vf.enums
 import pto_inductor.ir.types
-import pto_inductor.language.annotations
 import pto_inductor.language.decorators
 import pto_inductor.language.modules
+import pto_inductor.language.parameter_types
 import pto_inductor.language.tile_type
 import pto_inductor.language.tiling
 
@@ -15,8 +15,8 @@ TilingKeyField = pto_inductor.language.tiling.TilingKeyField
 def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None) -> Any:
     """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
-    `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline. `tiling_key`
-    and `datatype` name compile-time values, which a launch passes as dicts after the number of blocks."""
+    `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
+    `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`."""
 DT_BOOL: Any
 DT_INT4: Any
 DT_INT8: Any
@@ -43,8 +43,8 @@ NZ: Any
 ZN: Any
 NN: Any
 ZZ: Any
-DYNAMIC = pto_inductor.language.annotations.Size.DYNAMIC
-STATIC = pto_inductor.language.annotations.Size.STATIC
+DYNAMIC = pto_inductor.language.parameter_types.Size.DYNAMIC
+STATIC = pto_inductor.language.parameter_types.Size.STATIC
 MemorySpace = pto_inductor.ir.types.Space
 PipeType = pto_inductor.ir.types.Pipe
 TilePad = pto_inductor.ir.types.Pad
@@ -81,8 +81,8 @@ VFRoundMode = pto_inductor.ir.ops.vf.enums.VFRoundMode
 Tensor: Any
 """`pl.Tensor[[sizes], dtype]`: a contiguous tensor in global memory. A third item gives its layout.
 
-A size is an integer that must match, `pl.DYNAMIC`, or `pl.STATIC`, which compiles the kernel once for each
-value. A final `...` stands for any number of static sizes."""
+A size is an integer that must match, `pl.DYNAMIC`, or `pl.STATIC`, which compiles the kernel once for
+each value. A final `...` stands for any number of static sizes."""
 Ptr: Any
 """`pl.Ptr[dtype]`: the address of any tensor's first element, or None. View it with `pl.make_tensor`."""
 Tile: Any

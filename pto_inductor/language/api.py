@@ -8,7 +8,7 @@ from typing import Any
 from pto_inductor.ir.ops import enums
 from pto_inductor.ir.ops.vf import enums as vf_enums
 from pto_inductor.ir.types import PUBLIC_NAMES, DType, Layout
-from pto_inductor.language import parameter_types, decorators, namespaces
+from pto_inductor.language import decorators, namespaces, parameter_types
 from pto_inductor.language.tile_type import TileType
 
 ENUMS: dict[str, type] = {name: enum for enum, name in PUBLIC_NAMES.items()} | {

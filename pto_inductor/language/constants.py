@@ -16,23 +16,8 @@ from pto_inductor.language.values import Value
 MAX_BITS = 4096
 MAX_ITEMS = 65_536
 
-_FUNCTIONS = (
-    abs,
-    all,
-    any,
-    bool,
-    dict,
-    divmod,
-    enumerate,
-    float,
-    int,
-    isinstance,
-    len,
-    list,
-    range,
-    reversed,
-)
-_FUNCTIONS += (round, sorted, sum, tuple, type, zip)
+_NUMERIC = (abs, bool, divmod, float, int, isinstance, round, type)
+_ON_SEQUENCES = (all, any, enumerate, len, list, range, reversed, sorted, sum, tuple, zip)
 _SLOW = (math.factorial, math.comb, math.perm)
 
 
@@ -56,7 +41,7 @@ def is_pure(function: Any) -> bool:
             return True
         if isinstance(owner, dict):
             return function.__name__ == "get"
-    return any(function is allowed for allowed in _FUNCTIONS)
+    return any(function is allowed for allowed in (*_NUMERIC, *_ON_SEQUENCES))
 
 
 def evaluate(function: Callable[..., Any], *args: Value, **kwargs: Value) -> Value:

@@ -289,8 +289,8 @@ class Evaluator:
             )
             raise KernelError(f"a kernel cannot call `{name}`", hint=hint)
         if not values.is_constant(values.plain([*args, *kwargs.values()])):
-            hint = "use pl.range" if function is range else None
-            raise KernelError(f"`{name}` works only on compile-time constants", hint=hint)
+            message = f"`{name}` works only on compile-time constants"
+            raise KernelError(message, hint="use pl.range" if function is range else None)
         return constants.evaluate(function, *values.plain(args), **kwargs)
 
 

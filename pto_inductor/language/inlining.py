@@ -134,10 +134,13 @@ def _stage(
                 f"a struct array (`{name}`) cannot be passed to a stage", hint="pass one struct"
             )
         if isinstance(value, Struct | StructItem):
-            fields = value.fields.items()
-            return Struct(
-                {key: part if isinstance(part, Row) else saved(f"{name}_{key}", part) for key, part in fields}
-            )  # type: ignore[misc]
+            fields: dict[str, Value] = {
+                key: tuple(saved(f"{name}_{key}", item) for item in part.elements)
+                if isinstance(part, Row)
+                else saved(f"{name}_{key}", part)
+                for key, part in value.fields.items()
+            }
+            return Struct(fields)
         if isinstance(value, Scalar | TileRef):
             label = f"{name}_index" if isinstance(value, TileRef) else name
             return values.map_scalars(value, lambda part: saved(label, part))

@@ -1,4 +1,4 @@
-"""The functions of `pl` that declare things or compute scalars. They are not ops: they emit no instruction."""
+"""The functions of `pl` that declare things or compute scalars. Unlike ops, they are no instructions."""
 
 from __future__ import annotations
 

@@ -222,8 +222,8 @@ def make_jit(home: Home) -> Callable[..., Any]:
     ) -> Any:
         """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
-        `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline. `tiling_key`
-        and `datatype` name compile-time values, which a launch passes as dicts after the number of blocks.
+        `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
+        `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`.
         """
         if (arch.strip().lower() if isinstance(arch, str) else arch) not in ARCHITECTURES:
             raise LaunchError(

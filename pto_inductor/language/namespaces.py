@@ -10,7 +10,10 @@ from pto_inductor.language import decorators, threads
 from pto_inductor.language.calls import KernelOnly, OpFunction
 from pto_inductor.language.intrinsics import INTRINSICS
 
-FUNCTIONS: dict[str, KernelOnly] = {name: OpFunction(record) for name, record in OPS.items()} | INTRINSICS
+FUNCTIONS: dict[str, KernelOnly] = {
+    **{name: OpFunction(record) for name, record in OPS.items()},
+    **INTRINSICS,
+}
 
 
 def members(prefix: str) -> dict[str, KernelOnly]:

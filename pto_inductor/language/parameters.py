@@ -15,8 +15,8 @@ from pto_inductor.ir import scalars
 from pto_inductor.ir.nodes import Array, Element, Pointer, Scalar, TensorRef, Tiling, Var
 from pto_inductor.ir.types import DType
 from pto_inductor.language import parameter_types, values
-from pto_inductor.language.parameter_types import Size
 from pto_inductor.language.builder import Builder
+from pto_inductor.language.parameter_types import Size
 from pto_inductor.language.tiling import tiling_fields
 from pto_inductor.language.values import Row, Struct, Value
 

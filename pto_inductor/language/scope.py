@@ -29,13 +29,13 @@ class Unavailable:
 
 @dataclass(frozen=True)
 class PerSide:
-    """A name that a section has assigned. Each core has its own variables, so the other side's is unchanged."""
+    """A name that a section has assigned. Each core has its own variables, so the other's is unchanged."""
 
     values: dict[Side, Value]
 
 
 class Widen(Exception):
-    """A loop assigns a name a value that its variables cannot hold. The loop is parsed again with wider ones."""
+    """A loop assigns a value that the name's variables cannot hold, and is parsed again with wider ones."""
 
     def __init__(self, scope: Scope, name: str, value: Value) -> None:
         self.scope, self.name, self.value = scope, name, value
@@ -53,7 +53,11 @@ class Scope:
 
     def lookup(self, name: str) -> Value:
         if name in self.bindings:
-            value = self._on_this_side(name)
+            value = self.bindings[name]
+            everywhere = not isinstance(value, PerSide) or all(
+                each is not _UNSET for each in value.values.values()
+            )
+            value = self._on_this_side(name) if everywhere or self.builder.side else _ONE_SIDED
             if isinstance(value, Unavailable):
                 raise KernelError(f"`{name}` cannot be used here: {value.reason}")
             return value
@@ -102,7 +106,7 @@ class Scope:
     # Branches.
 
     def merge(self, before: Bindings, paths: Sequence[tuple[Bindings, list[Statement]]]) -> None:
-        """Continue after `paths`: the bindings and statements of each branch that reaches the end of an `if`."""
+        """Continue after `paths`: the bindings and statements of each branch that does not jump away."""
         merged = {}
         for name in dict.fromkeys(name for bindings, _ in paths for name in bindings):
             cases = [(bindings[name], body) for bindings, body in paths if name in bindings]
@@ -238,6 +242,7 @@ class Scope:
 
 
 _UNSET = Unavailable("only a section of the other side assigns it")
+_ONE_SIDED = Unavailable("code outside the sections runs on both sides, and only one assigns it")
 
 
 def _seen_by(side: Side, value: Value) -> Value:

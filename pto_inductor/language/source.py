@@ -55,7 +55,9 @@ def _definitions(file: str, text: str) -> dict[tuple[str, int], Definition]:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {}
     return {
-        (node.name, min(part.lineno for part in (node, *node.decorator_list))): Definition(node, file, text)
+        (node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])): Definition(
+            node, file, text
+        )
         for node in statements_in(module.body)
         if isinstance(node, ast.FunctionDef)
     }

@@ -64,8 +64,10 @@ class FunctionParser:
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        result = self.evaluate(node.value)
-        if isinstance(node.value, ast.Call) and isinstance(result, Register):
+        if not isinstance(node.value, ast.Call):
+            if not isinstance(getattr(node.value, "value", None), str):  # a docstring
+                raise KernelError("this expression has no effect", hint="assign it, or remove it")
+        elif isinstance(self.evaluate(node.value), Register):
             raise KernelError("this vf op gives a result, which must be assigned", hint="result = vf.op(...)")
 
     def _Assign(self, node: ast.Assign) -> None:

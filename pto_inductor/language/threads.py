@@ -55,7 +55,8 @@ def launch(builder: Builder, function: Value, /, *, threads: Value, args: Value 
         raise KernelError(f"{math.prod(counts)} threads are more than the function's max_threads, {limit}")
     if not isinstance(args, tuple):
         raise KernelError(f"`args` must be a tuple, not {describe(args)}")
-    return Launch(function, (*counts, 1, 1)[:3], args)
+    x, y, z = (*counts, 1, 1)[:3]
+    return Launch(function, (x, y, z), args)
 
 
 def _axes(builder: Builder, *parts: Scalar) -> NamedTuple:

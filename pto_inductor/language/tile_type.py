@@ -22,7 +22,7 @@ _DEFAULT_LAYOUT = {
 
 @dataclass(frozen=True)
 class TileType:
-    """The shape, dtype and arrangement of a tile. It allocates nothing: see `make_tile` and `make_tile_group`.
+    """The shape, dtype and arrangement of a tile, for `make_tile` and `make_tile_group`.
 
     `valid_shape` is the part in use; -1 leaves a size to `set_validshape`. `layout` and `fractal` default to
     what the memory space needs. `pad` names the value that `fillpad` writes. `compact=1` packs a tail's

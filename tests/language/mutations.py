@@ -9,8 +9,26 @@ import pto_inductor.language as pl
 
 TUTORIAL = Path(__file__).parents[2] / "examples" / "tutorial"
 
-EXPRESSIONS = ["0", "1", "-1", "2", "7", "16", "33", "64", "4096", "2**40", "2**70", "0.5", "1e999", "1j", "True", "None", "...", "'text'", "b'x'", "[]", "()", "[0]", "[0, 0, 0]", "[[1], [2]]", "{}", "{1}", "pl", "vf", "len", "pl.range(3)", "pl.DT_FP16", "pl.DT_INT4", "pl.NZ", "pl.section_cube()", "pl.get_block_idx()", "pl.struct('S', v=[1, 2])", "pl.struct_array(2, 'S', v=0.5)", "pl.make_tuple(v=1)", "lambda: 0", "pl.const(3, pl.DT_UINT8)", "pl.const(1.5, pl.DT_FP16)", "f'{1}'", "pl.get_block_num() / 2"]
-WRAPPERS = ["-X", "~X", "not X", "X + 1", "1 - X", "X * X", "X / 2", "X // 0", "X % X", "X << X", "X ** X", "X @ X", "X[0]", "X[X]", "X[0, 0]", "X[1:]", "X[:2, 8:]", "X.shape", "X.next()", "X.v", "X.valid_shape[0]", "X()", "X(X)", "(X, X)", "[*X]", "X < X", "X is None", "X in (1, 2)", "1 in X", "X and X", "X if pl.get_block_idx() else 1", "X if X else X", "(X, 1)[pl.get_block_idx()]", "min(X, 2)", "len(X)", "int(X)", "[X for i in range(2)]", "[i for i in X]", "pl.make_ptr(X)", "pl.make_tensor(X, [X])", "pl.constexpr(X)", "pl.const(X, X)", "pl.struct('S', v=X)", "pl.range(X)", "pl.TileType(X, X)", "pl.printf('%d', X)", "pl.dump_data(X)"]
+
+def _listed(text):
+    return [item.strip() for item in text.split(";")]
+
+
+EXPRESSIONS = _listed("""
+    0; 1; -1; 2; 7; 16; 33; 64; 4096; 2**40; 2**70; 0.5; 1e999; 1j; True; None; ...; 'text'; b'x'; []; ();
+    [0]; [0, 0, 0]; [[1], [2]]; {}; {1}; pl; vf; len; pl.range(3); pl.DT_FP16; pl.DT_INT4; pl.NZ;
+    pl.section_cube(); pl.get_block_idx(); pl.struct('S', v=[1, 2]); pl.struct_array(2, 'S', v=0.5);
+    pl.make_tuple(v=1); lambda: 0; pl.const(3, pl.DT_UINT8); pl.const(1.5, pl.DT_FP16); f'{1}';
+    pl.get_block_num() / 2
+""")
+WRAPPERS = _listed("""
+    -X; ~X; not X; X + 1; 1 - X; X * X; X / 2; X // 0; X % X; X << X; X ** X; X @ X; X[0]; X[X]; X[0, 0];
+    X[1:]; X[:2, 8:]; X.shape; X.next(); X.v; X.valid_shape[0]; X(); X(X); (X, X); [*X]; X < X; X is None;
+    X in (1, 2); 1 in X; X and X; X if pl.get_block_idx() else 1; X if X else X;
+    (X, 1)[pl.get_block_idx()]; min(X, 2); len(X); int(X); [X for i in range(2)]; [i for i in X];
+    pl.make_ptr(X); pl.make_tensor(X, [X]); pl.constexpr(X); pl.const(X, X); pl.struct('S', v=X);
+    pl.range(X); pl.TileType(X, X); pl.printf('%d', X); pl.dump_data(X)
+""")
 BLOCKS = (
     "if pl.get_block_idx(): pass",
     "for extra in pl.range(2): pass",
@@ -18,9 +36,9 @@ BLOCKS = (
     "with pl.section_cube(): pass",
     "with pl.section_vector(): pass",
 )
-STATEMENTS = (
-    ["return", "return X", "break", "continue", "X", "N = X", "N += X", "N, N = X", "N[0] = X", "N.v = X", "del N", "assert X"]
-)
+STATEMENTS = _listed("""
+    return; return X; break; continue; X; N = X; N += X; N, N = X; N[0] = X; N.v = X; del N; assert X
+""")
 
 
 def tutorial_kernels():

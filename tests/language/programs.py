@@ -63,7 +63,8 @@ class Writer:
         return pick(forms)()
 
     def condition(self, names, depth=1):
-        test = f"{self.expression(names, depth)} {self.random.choice(['<', '==', '>=', '!='])} {self.random.choice(names)}"
+        pick = self.random.choice
+        test = f"{self.expression(names, depth)} {pick(['<', '==', '>=', '!='])} {pick(names)}"
         extra = self.random.choice(["", "", " and a > 1", " or b in (2, 5, 7)", " and not c"])
         return test + extra
 

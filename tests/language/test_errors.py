@@ -62,6 +62,7 @@ TILE = "t = pl.make_tile(kind(), addr=0)\n"
         ("y = x[0:2, 0:2]", "a tensor cannot be sliced"),
         ("y = (t, 1)[n]", "items of one type"),
         ("y = nowhere", "`nowhere` is not defined"),
+        ("n == 1", "has no effect"),
         ("assert n", "pl.pto_assert"),
         ("print(n)", "pl.printf"),
         ("open('file', 'w')", "cannot call `open`"),
@@ -123,6 +124,8 @@ def test_a_name_of_the_other_side_is_refused():
     body = "with pl.section_cube():\n    k = n + 1\nwith pl.section_vector():\n    out[0] = k"
     with pytest.raises(KernelError, match="other side"):
         kernel(body, section=None).parse()
+    with pytest.raises(KernelError, match="only one assigns it"):
+        kernel("with pl.section_vector():\n    k = n + 1\nout[0] = k", section=None).parse()
 
 
 def test_an_alias_for_a_tensor_type_is_refused_as_the_vendor_does():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pto_inductor.ir.names import Names
-from pto_inductor.ir.nodes import Array, Kernel, Pointer, TensorRef, Tiling, Var
+from pto_inductor.ir.nodes import Array, Const, Kernel, Pointer, TensorRef, Tiling, Var
 from pto_inductor.ir.pipeline import expand_pipeline
 from pto_inductor.ir.printer.expressions import Speller
 from pto_inductor.ir.printer.lines import INDENT, call_lines
@@ -45,8 +45,8 @@ def _parameter(declared: Pointer | TensorRef | Var) -> str:
     dtype = spell(declared.dtype)
     if isinstance(declared, TensorRef):
         sizes = ", ".join(
-            "pl.DYNAMIC" if isinstance(size, Var) else str(size.value) for size in declared.shape
-        )  # type: ignore[union-attr]
+            str(size.value) if isinstance(size, Const) else "pl.DYNAMIC" for size in declared.shape
+        )
         layout = "" if declared.layout is Layout.ND else f", {spell(declared.layout)}"
         return f"{declared.pointer.name}: pl.Tensor[[{sizes}], {dtype}{layout}]"
     return (

@@ -190,7 +190,8 @@ class BodyPrinter:
             self._line(f"{text} = {name}.{key}")
 
     def _arguments(self, op: Op) -> list[str]:
-        arguments, by_position = [], True
+        arguments: list[str] = []
+        by_position = True
         for param in op.record.params:
             value: Any = op.operands.get(param.name)
             if param.variadic:

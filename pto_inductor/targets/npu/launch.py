@@ -85,7 +85,7 @@ class _ErrorLog(logging.Handler):
 
 
 def _import(path: Path) -> ModuleType:
-    """The vendor's parser reads a kernel back from its file, and finds a tiling class through `sys.modules`."""
+    """The vendor's parser reads a kernel from its file, and finds a tiling class through `sys.modules`."""
     spec = importlib.util.spec_from_file_location(f"_pto_kernel_{path.stem}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
