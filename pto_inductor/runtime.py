@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pto_inductor.errors import CapacityError
+from pto_inductor.errors import CapacityError, DeviceError
 from pto_inductor.lowering.nodes import display_name, source_line
 from pto_inductor.lowering.values import EXACT_INTEGERS
 from pto_inductor.options import OptionError
@@ -87,7 +87,7 @@ class Unfused:
     def __call__(self, error: Exception, flops: int, *inputs: Any) -> tuple[Tensor, ...]:
         reason = str(error)
         if not isinstance(error, Unfit):
-            if self._strict or isinstance(error, OptionError | CapacityError):
+            if self._strict or isinstance(error, OptionError | CapacityError | DeviceError):
                 raise error
             reason = describe_failure(error)
             if not self._has_warned:

@@ -20,6 +20,7 @@ class Run:
     """What one compiled call did."""
 
     groups: list  # one for each launch
+    arguments: list
     report: report.Report
 
     @property
@@ -38,7 +39,7 @@ class Run:
 @contextlib.contextmanager
 def recording(kernels=False):
     """Records what graphs that are compiled inside launch. Without `kernels`, the evaluator stands in for them."""
-    launched = []
+    launched, given = [], []
     build = wrapper.FusedKernel
 
     def recorded(group, options, static_columns):
@@ -47,13 +48,14 @@ def recording(kernels=False):
         def launch(*arguments):
             outputs = kernel(*arguments)
             launched.append(group)
+            given.append(arguments)
             return outputs
 
         return launch
 
     torch._dynamo.reset()
     with mock.patch.object(wrapper, "FusedKernel", recorded), report.explain() as explained:
-        yield Run(launched, explained)
+        yield Run(launched, given, explained)
 
 
 def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
@@ -63,19 +65,26 @@ def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
     )
 
 
-def check(function, make_inputs, *, grad=False, kernels=False, seed=0, slack=1, **options):
+def check(function, make_inputs, *, grad=False, kernels=False, seed=0, precision=None, **options):
     """Compares the compiled function with eager, gradients too if asked, and tells what it ran.
 
-    `make_inputs` is called afresh for each run, since a function may write to its inputs.
+    `make_inputs` is called afresh for each run, since a function may write to its inputs. `precision` is the
+    narrowest type inside the function, where that is narrower than its results.
     """
     expected = _call(function, make_inputs, seed, grad)
     exact = _call(_in_float64(function), make_inputs, seed, grad, widen=True, like=expected)
     with recording(kernels) as run:
         actual = _call(function, make_inputs, seed, grad, compile_with=options)
     assert len(actual) == len(expected)
+    # Some gradients are zero but for rounding, as a key bias's is. They are judged on the scale of the others.
+    floor = 0.05 * max(_largest(each) for each in exact) if grad else 0
     for each in zip(actual, expected, exact, strict=True):
-        assert_like_eager(*each, slack=slack)
+        assert_like_eager(*each, precision=precision, floor=floor)
     return run
+
+
+def _largest(tensor):
+    return float(tensor.double().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0
 
 
 def _in_float64(function):
@@ -114,7 +123,7 @@ def _call(function, make_inputs, seed, grad, widen=False, like=None, compile_wit
     return [each.detach() for each in outputs] + [each.contiguous() for each in gradients]
 
 
-def assert_like_eager(actual, eager, exact, slack=1):
+def assert_like_eager(actual, eager, exact, precision=None, floor=0):
     """Eager's shape, type, strides and non-finite values, and no row much further from `exact` than eager's."""
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)
     if not eager.numel():
@@ -132,7 +141,9 @@ def assert_like_eager(actual, eager, exact, slack=1):
     ours, theirs = (
         torch.atleast_1d((each.double() - exact).masked_fill(~finite, 0).abs()) for each in (actual, eager)
     )
-    allowed = slack * (2 * theirs.amax(-1) + TOLERANCE[eager.dtype] * exact.abs().max())
+    allowed = 2 * theirs.amax(-1) + max(TOLERANCE[eager.dtype], TOLERANCE.get(precision, 0)) * max(
+        floor, _largest(exact)
+    )
     assert (ours.amax(-1) <= allowed).all(), (
         f"off by {ours.max():.3g}, where eager is off by {theirs.max():.3g}"
     )

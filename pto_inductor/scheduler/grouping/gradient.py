@@ -10,7 +10,7 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.groups import KEY_GRADIENT, QUERY_GRADIENT, VALUE_GRADIENT, AttentionGradientGroup
 from pto_inductor.lowering.indexing import Index, flat_index
 from pto_inductor.lowering.sizes import Size
-from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value
+from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
 from pto_inductor.scheduler.grouping.attention import is_gradient
 from pto_inductor.scheduler.grouping.binding import Binder, Grid, length, merge, varies
 from pto_inductor.scheduler.grouping.dataflow import Dataflow
@@ -87,9 +87,13 @@ def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list
 
 
 def _is_transposed(factor: Value) -> bool:
-    return (
-        isinstance(factor, Reindex) and len(factor.reads) > 1 and factor.reads[-1][0] == len(factor.shape) - 2
-    )
+    """Whether the views that lead to a factor swap its last two dimensions."""
+    swapped = False
+    while is_view(factor):
+        if isinstance(factor, Reindex) and len(factor.reads) > 1:
+            swapped ^= factor.reads[-1][0] == len(factor.shape) - 2
+        factor = factor.source
+    return swapped
 
 
 def _build(reader: Reader, uses: list[_Use], inner: list[Value], graph: Graph) -> Kernel:

@@ -7,6 +7,7 @@ identity of plain ATen ops, so the gradients are right whether or not a kernel t
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._prims_common import is_contiguous_or_false
 
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import base_of, is_alias
-from pto_inductor.lowering.values import Matmul, Opaque, Reindex, Value, is_copy, is_rounding, is_view
+from pto_inductor.lowering.values import Matmul, Opaque, Value, is_copy, is_rounding, is_view
 from pto_inductor.scheduler.grouping.dataflow import Dataflow
 
 aten = torch.ops.aten
@@ -34,7 +36,7 @@ class _Site:
     """A softmax or log-softmax over the result of a matmul."""
 
     softmax: fx.Node
-    backward: fx.Node
+    backward: fx.Node | None  # None where only attention's values are trained
     recomputed: set[fx.Node]
     product: fx.Node | None = None  # attention's `weights @ value` ...
     product_gradient: fx.Node | None = None  # ... and the gradient that reaches it
@@ -79,7 +81,7 @@ class _Finder:
         value = self.graph.value_of[softmax]
         inner = [each for each in self.flow.matmuls[value] if each.numel == value.numel]
         backward = _backward_of(softmax)
-        if not inner or backward is None or softmax.args[1] not in (-1, len(value.shape) - 1):
+        if not inner or softmax.args[1] not in (-1, len(value.shape) - 1):
             return None
         if softmax.target is aten._log_softmax.default:
             recomputed = self._ancestors([softmax], inner[-1])
@@ -87,15 +89,20 @@ class _Finder:
             scores = [
                 node for node in (*recomputed, *self._casts_of(softmax)) if self._is_scores(node, inner[-1])
             ]
-            if is_deep or not all(self._is_only_reduced(node, scores) for node in scores):
+            if backward is None or is_deep or not all(self._is_only_reduced(node, scores) for node in scores):
                 return None
             return (
                 _Site(softmax, backward, recomputed) if _has_row_total(backward.all_input_nodes[0]) else None
             )
 
         product = self._product(softmax)
+        if product is None:
+            return None
+        recomputed = self._ancestors(product.all_input_nodes, inner[-1])
+        if backward is None:
+            return _Site(softmax, None, recomputed, product)
         incoming = self.flow.matmuls[self.graph.value_of[backward.all_input_nodes[0]]]
-        if product is None or not incoming or incoming[-1].origin.target not in _MATMULS:
+        if not incoming or incoming[-1].origin.target not in _MATMULS:
             return None
         gradient = incoming[-1].origin.all_input_nodes[0]
         if (
@@ -103,9 +110,7 @@ class _Finder:
             or self.graph.value_of[gradient].shape != self.graph.value_of[product].shape
         ):
             return None
-        return _Site(
-            softmax, backward, self._ancestors(product.all_input_nodes, inner[-1]), product, gradient
-        )
+        return _Site(softmax, backward, recomputed, product, gradient)
 
     def _forward_users(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if user in self.forward and user.target is not aten.sym_size.int]
@@ -127,19 +132,19 @@ class _Finder:
 
     def _product(self, softmax: fx.Node) -> fx.Node | None:
         """The matmul that is the softmax's only use, if all that lies between them is linear."""
-        node = softmax
+        node, weights = softmax, self.graph.value_of[softmax]
         while node not in self.returned and len(users := self._forward_users(node)) == 1:
             user, value = users[0], self.graph.value_of.get(users[0])
             if sum(each is node for each in user.args) != 1 or value is None:
                 break
+            # Views may shuffle the weights, so long as they are in order again wherever they are read.
+            if not is_alias(user) and not is_contiguous_or_false(node.meta["val"]):
+                break
             if isinstance(value, Matmul):
-                keys = self.graph.value_of[softmax].shape[-1]
-                return user if user.args[0] is node and value.source.shape[-1] == keys else None
-            keeps_order = user.target is aten.expand.default or not isinstance(value, Reindex)
-            is_linear = (
-                (is_view(value) and is_alias(user)) or is_copy(value) or user.target is aten.mul.Tensor
-            )
-            if not (keeps_order and is_linear and value.numel == self.graph.value_of[softmax].numel):
+                return user if user.args[0] is node and value.source.shape[-1] == weights.shape[-1] else None
+            is_scaling = is_copy(value) or user.target is aten.mul.Tensor
+            keeps_order = is_scaling and is_contiguous_or_false(user.meta["val"])
+            if not (keeps_order or (is_view(value) and is_alias(user))) or value.numel != weights.numel:
                 break
             node = user
         return None
@@ -214,7 +219,7 @@ class _Inserter:
     def replace_anchor(self, node: fx.Node) -> None:
         """The anchor is a softmax or its gradient, and those are always contiguous."""
         node = self.cast(node, self.anchor.meta["val"].dtype)
-        if not node.meta["val"].is_contiguous():
+        if not is_contiguous_or_false(node.meta["val"]):
             node = self(aten.clone.default, node, memory_format=torch.contiguous_format)
         self.anchor.replace_all_uses_with(node)
         self.anchor.graph.erase_node(self.anchor)
@@ -230,21 +235,41 @@ def _exponentials(forward: _Inserter) -> tuple[fx.Node, fx.Node, fx.Node, fx.Nod
 
 def _rewrite_attention(site: _Site) -> set[fx.Node]:
     """Spells the softmax and its gradient out, and returns the new nodes to recompute."""
-    assert site.product and site.product_gradient
-    forward, backward = _Inserter(site.softmax), _Inserter(site.backward)
+    forward = _Inserter(site.softmax)
     largest, _, exponentials, total = _exponentials(forward)
     weights = forward(aten.div.Tensor, exponentials, total)
     if site.softmax.target is aten._safe_softmax.default:
         weights = forward(aten.masked_fill.Scalar, weights, forward(aten.eq.Scalar, largest, -math.inf), 0)
     forward.replace_anchor(weights)
+    if not (site.backward and site.product and site.product_gradient):
+        return forward.added - {largest, total}
 
+    backward = _Inserter(site.backward)
     # The softmax's gradient needs sum(gradient * weights) over the keys, which equals the same over the output.
     out = backward.cast(_as_saved(site.product, backward))
     terms = backward(aten.mul.Tensor, backward.cast(site.product_gradient), out)
     delta = backward.view_as(backward(aten.sum.dim_IntList, terms, [-1], True), largest)
     centred = backward(aten.sub.Tensor, backward.cast(site.backward.all_input_nodes[0]), delta)
-    backward.replace_anchor(backward(aten.mul.Tensor, weights, centred))
+    gradient = backward(aten.mul.Tensor, weights, centred)
+    backward.replace_anchor(gradient)
+    _sum_rows_first(gradient)
     return forward.added - {largest, total}
+
+
+def _sum_rows_first(gradient: fx.Node) -> None:
+    """A learned temperature's gradient sums over all scores. Row by row, a kernel does so without storing them."""
+    shape = str(gradient.meta["val"].shape)
+    waiting, seen = [gradient], {gradient}
+    while waiting:
+        for user in list(waiting.pop().users):
+            if user.target in (aten.sum.default, aten.sum.dim_IntList):
+                source, last = user.all_input_nodes[0], gradient.meta["val"].dim() - 1
+                dims: Any = user.args[1] if len(user.args) > 1 else None
+                if not user.kwargs and (not dims or (len(dims) > 1 and {-1, last} & set(dims))):
+                    user.replace_input_with(source, _Inserter(user)(aten.sum.dim_IntList, source, [-1], True))
+            elif user not in seen and str(getattr(user.meta.get("val"), "shape", None)) == shape:
+                seen.add(user)
+                waiting.append(user)
 
 
 def _as_saved(product: fx.Node, backward: _Inserter) -> fx.Node:
@@ -264,7 +289,7 @@ def _as_saved(product: fx.Node, backward: _Inserter) -> fx.Node:
     while path[-1].target in moves:
         path.pop()
     out = path[-1]
-    for source, step in reversed(list(zip(path, path[1:], strict=False))):
+    for source, step in reversed(list(itertools.pairwise(path))):
         if step.target is aten.transpose.int:
             out = backward(step.target, out, *step.args[1:])
         elif step.target is aten.permute.default:
@@ -284,6 +309,7 @@ def _operand_type(product: fx.Node) -> torch.dtype:
 
 
 def _rewrite_loss(site: _Site) -> set[fx.Node]:
+    assert site.backward
     forward, backward = _Inserter(site.softmax), _Inserter(site.backward)
     largest, shifted, _, total = _exponentials(forward)
     log_total = forward(aten.log.default, total)
@@ -300,7 +326,7 @@ def _rewrite_loss(site: _Site) -> set[fx.Node]:
 
 def _is_one_per_row(node: fx.Node) -> bool:
     """Whether a node is the last step of our decomposition of `nll_loss_backward`."""
-    return node.target is aten.where.self and node.meta.get("original_aten") is aten.nll_loss_backward.default
+    return node.target is aten.where.self and "nll_loss_backward" in str(node.meta.get("original_aten"))
 
 
 def _has_row_total(gradient: fx.Node) -> bool:

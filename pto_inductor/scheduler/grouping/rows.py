@@ -26,6 +26,7 @@ from pto_inductor.scheduler.grouping.region import Cut, Region
 
 MAX_MATMULS = 2
 GOOD_ROWS = GOOD_COLUMNS = 64  # tiles run well from about this size up
+_CASTS = ("_to_copy", "convert_element_type")
 _TOO_PLAIN_TO_NAME = frozenset({"add", "sub", "mul", "div", "neg", "pow", "where", "addmm", "baddbmm"})
 
 
@@ -69,6 +70,8 @@ def _build(reader: Reader, graph: Graph) -> Kernel:
         if result.scatter and value is not root and not per_row:
             raise Cut(value, "it is laid out unlike the kernel's other outputs")
         assert not (per_row and reader.varies_along_row(raw))
+    if not binder.operands:
+        raise Cut(root, "it is arithmetic on single numbers")
     names = tuple(binder.scalars.values())
     return binder.finish(
         RowGroup(_name(region), len(grid.batch), tuple(binder.operands), names, tuple(binder.outputs))
@@ -116,7 +119,8 @@ def _choose_grid(
     for each, value in contractions.items():
         left, right = _oriented(each, columns)
         if varies(left.index, columns) or not set(columns) <= right.index.axes:
-            raise Cut(value, "what follows it runs along neither its rows nor its columns")
+            reason = "what follows it runs along neither its rows nor its columns"
+            raise Cut(_before_reduction(reader.region, value), reason)
         rights.append(right.index)
 
     runs = merge(axes, indices)
@@ -127,6 +131,20 @@ def _choose_grid(
     ]
     rows = min(candidates, key=lambda run: _row_cost(run, columns, nodes, graph), default=())
     return Grid(tuple(run for run in runs if run != rows), rows, columns)
+
+
+def _before_reduction(region: Region, matmul: Value) -> Value:
+    """Where to stop so that a matmul keeps its pointwise epilogue: just before the first reduction of it."""
+    follows = {matmul}
+    for value in region.ordered(Value):
+        if not follows.isdisjoint(value.sources):
+            if isinstance(value, Reduce):
+                source = value.source
+                while source.origin is value.origin and source is not matmul:
+                    source = next(each for each in source.sources if each in follows)
+                return source
+            follows.add(value)
+    return matmul
 
 
 def _row_cost(rows: Run, columns: Run, nodes: Sequence[Expr], graph: Graph) -> tuple[int, int, int]:
@@ -146,6 +164,7 @@ def _name(region: Region) -> str:
         each for each in region.ordered(Value) if isinstance(each, Pointwise | Reduce) and not is_copy(each)
     ]
     ops = list(dict.fromkeys(op_name(each.origin) for each in computed if each.dtype.is_floating_point))
+    ops = [op for op in ops if op not in _CASTS]
     telling = [op for op in ops if op not in _TOO_PLAIN_TO_NAME] or ops
     words = ["bias" if op.endswith("mm") else op.strip("_").removeprefix("native_") for op in telling[-2:]]
     return "_".join(["matmul"] * bool(region.ordered(Matmul)) + words) or "pointwise"

@@ -1,0 +1,214 @@
+"""Draws small programs of matmuls, pointwise ops, reductions and views, on awkward sizes and strides.
+
+For a long run: `python -m tests.graphs.random_graphs FIRST_SEED COUNT [evaluator | cpu | sim]`.
+"""
+
+import random
+import sys
+import traceback
+
+import torch
+import torch.nn.functional as F
+
+from tests.graphs.harness import check
+
+SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 33)
+UNARY = (
+    "-{0}",
+    "{0}.abs()",
+    "{0}.tanh()",
+    "{0}.sigmoid()",
+    "{0}.relu()",
+    "F.gelu({0})",
+    "F.gelu({0}, approximate='tanh')",
+    "F.silu({0})",
+    "F.softplus({0})",
+    "F.elu({0})",
+    "{0} * 0.5",
+    "{0} / 3",
+    "1 - {0}",
+    "{0} ** 2",
+    "({0}.abs() + 1).log()",
+    "({0} * {0} + 1).rsqrt()",
+    "{0}.clamp(-1, 2).exp()",
+    "{0}.clone()",
+    "{0}.contiguous()",
+)
+BINARY = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "{0} / ({1}.abs() + 1)", "torch.maximum({0}, {1})")
+ALONG_A_DIMENSION = (
+    "{0}.softmax({1})",
+    "{0}.log_softmax({1})",
+    "{0}.logsumexp({1}, {2})",
+    "{0}.sum({1}, {2})",
+    "{0}.mean({1}, {2})",
+    "{0}.amax({1}, {2})",
+    "{0} - {0}.mean({1}, True)",
+    "{0}.cumsum({1})",
+)
+
+
+class Program:
+    """Source text, so that a failure prints as something that can be pasted."""
+
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
+        self.dtype = self.random.choice([torch.float32] * 4 + [torch.float16, torch.bfloat16])
+        self.grad = self.random.random() < 0.3
+        self.dynamic = self.random.random() < 0.1
+        self.inputs, self.lines, self.values = {}, [], {"torch": torch, "F": F}
+        self.results = [self._input(self._sizes(self.random.randint(2, 4)))]
+        steps = [
+            self._unary,
+            self._binary,
+            self._reduction,
+            self._view,
+            self._matmul,
+            self._attention,
+            self._mask,
+        ]
+        for step in self.random.choices(steps, (4, 4, 3, 5, 3, 1, 1), k=self.random.randint(2, 9)):
+            recent = self.results[-1] if self.random.random() < 0.8 else self.random.choice(self.results)
+            self._add(step(recent, list(self.values[recent].shape)))
+        returned = {self.results[-1], *self.random.sample(self.results[1:], self.random.randint(0, 1))}
+        body = [*self.lines, f"return {', '.join(sorted(returned))}"]
+        self.source = f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {line}\n" for line in body)
+
+    def check(self, **options):
+        namespace = {"torch": torch, "F": F}
+        exec(self.source, namespace)
+        dynamic = self.dynamic or None
+        return check(namespace["program"], self._make_inputs, grad=self.grad, dynamic=dynamic, **options)
+
+    def _make_inputs(self):
+        return [self._tensor(*layout) for layout in self.inputs.values()]
+
+    def _tensor(self, shape, order, step, start):
+        stored = [shape[dim] for dim in order]
+        if not stored:
+            return torch.randn(()).to(self.dtype)
+        padded = torch.randn(*stored[:-1], stored[-1] * step + start).to(self.dtype)
+        return padded[..., start::step].permute(*(order.index(dim) for dim in range(len(shape))))
+
+    def _sizes(self, count):
+        return [self.random.choice(SIZES[:5] if count - dim > 2 else SIZES) for dim in range(count)]
+
+    def _input(self, shape):
+        name, order = f"x{len(self.inputs)}", list(range(len(shape)))
+        if self.random.random() < 0.3:
+            self.random.shuffle(order)
+        self.inputs[name] = (shape, order, *self.random.choice([(1, 0)] * 5 + [(1, 3), (2, 1)]))
+        self.values[name] = self._tensor(*self.inputs[name])
+        return name
+
+    def _add(self, expression):
+        name = f"t{len(self.lines)}"
+        self.values[name] = eval(expression, self.values)
+        self.lines.append(f"{name} = {expression}")
+        self.results.append(name)
+
+    def _broadcasting(self, shape):
+        """An earlier result of this shape, or a new input that broadcasts to it."""
+        alike = [name for name in self.results if list(self.values[name].shape) == shape]
+        if alike and self.random.random() < 0.4:
+            return self.random.choice(alike)
+        kept = shape[self.random.randint(0, len(shape)) :] if self.random.random() < 0.5 else shape
+        return self._input([size if self.random.random() < 0.8 else 1 for size in kept])
+
+    def _unary(self, x, shape):
+        return self.random.choice(UNARY).format(x)
+
+    def _binary(self, x, shape):
+        return self.random.choice(BINARY).format(*self.random.sample([x, self._broadcasting(shape)], 2))
+
+    def _reduction(self, x, shape):
+        if not shape:
+            return f"{x}.sum()"
+        if shape[-1] > 3 and self.random.random() < 0.25:
+            return f"F.{self.random.choice(['layer_norm', 'rms_norm'])}({x}, {shape[-1:]}, {self._input(shape[-1:])}, eps=0.1)"
+        dim = -1 if self.random.random() < 0.6 else self.random.randrange(len(shape))
+        return self.random.choice(ALONG_A_DIMENSION).format(x, dim, self.random.random() < 0.5)
+
+    def _view(self, x, shape):
+        if not shape:
+            return f"{x}[None]"
+        dim, other = self.random.randrange(len(shape)), self.random.randrange(len(shape))
+        size, start = shape[dim], self.random.randrange(shape[dim])
+        factor = self.random.choice([each for each in range(1, size + 1) if size % each == 0])
+        choices = [
+            f"{x}.transpose({dim}, {other})",
+            f"{x}.flatten({min(dim, other)}, {max(dim, other)})",
+            f"{x}.narrow({dim}, {start}, {self.random.randint(1, size - start)})",
+            f"{x}.select({dim}, {start})",
+            f"{x}[..., ::2]",
+            f"{x}.reshape({self.random.sample(shape, len(shape))})",
+            f"{x}.chunk(2, {dim})[-1]",
+            f"torch.cat([-{x}, {x}], {dim})",
+        ]
+        if len(shape) < 5:
+            choices += [
+                f"{x}.unflatten({dim}, ({factor}, -1))",
+                f"{x}.unsqueeze({dim}).expand({[*shape[:dim], 3, *shape[dim:]]})",
+            ]
+        return self.random.choice(choices)
+
+    def _matmul(self, x, shape):
+        if len(shape) < 2:
+            return f"{x}[None]"
+        size, scale = self.random.choice(SIZES), round(shape[-1] ** -0.5, 2)
+        batch = self.random.choice([[], shape[:-2], [self.random.choice([1, each]) for each in shape[:-2]]])
+        kind = self.random.randrange(4)
+        if kind == 0:
+            return f"F.linear({x}, {self._input([size, shape[-1]])}, {self._input([size])}) * {scale}"
+        if kind == 1:
+            return f"{self._input([*batch, size, shape[-2]])} @ {x} * {scale}"
+        return (
+            f"{x} @ {x}.mT * {scale}"
+            if kind == 2
+            else f"{x} * {scale} @ {self._input([*batch, shape[-1], size])}"
+        )
+
+    def _attention(self, x, shape):
+        if len(shape) < 2:
+            return f"{x}[None]"
+        keys, width = self._sizes(2)
+        key, value = (self._input([*shape[:-2], keys, each]) for each in (shape[-1], width))
+        if self.random.random() < 0.4:
+            return (
+                f"F.scaled_dot_product_attention({x}, {key}, {value}, is_causal={self.random.random() < 0.5})"
+            )
+        scores = self.random.choice(UNARY).format(f"({x} @ {key}.mT * 0.25)")
+        return f"({scores} + {self._broadcasting([*shape[:-1], keys])}).softmax(-1) @ {value}"
+
+    def _mask(self, x, shape):
+        if len(shape) < 2:
+            return f"{x}[None]"
+        gap = f"(torch.arange({x}.shape[-2])[:, None] - torch.arange({x}.shape[-1]))"
+        return self.random.choice(
+            [f"{x}.tril(1)", f"{x}.masked_fill({gap} % 3 == 1, -2.0)", f"{x} + {gap}.abs().to({x}.dtype) / 8"]
+        )
+
+
+def main(first, count, target="evaluator"):
+    options = {} if target == "evaluator" else {"kernels": True, "target": target, "preload": 1}
+    failures = 0
+    for seed in range(int(first), int(first) + int(count)):
+        program = Program(seed)
+        try:
+            program.check(**options)
+        except Exception as error:
+            failures += 1
+            print(
+                f"seed {seed}, {program.dtype}, grad={program.grad}, dynamic={program.dynamic}",
+                program.inputs,
+            )
+            print(
+                program.source,
+                *traceback.format_exception(getattr(error, "inner_exception", error))[-2:],
+                flush=True,
+            )
+    print(f"{failures} of {count} graphs failed")
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(*sys.argv[1:])))

@@ -1,0 +1,242 @@
+"""However attention is spelled, it becomes one attention group, forward and backward."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from pto_inductor.lowering.expr import ROW, postorder
+from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup
+from tests.graphs.harness import check, compiled, recording
+
+B, H, S, T, D = 2, 4, 9, 13, 8
+LOWEST = torch.finfo(torch.float32).min
+sdpa = F.scaled_dot_product_attention
+
+
+def inputs(*extras, dtype=torch.float32, batch=(B, H), queries=S, key_heads=None):
+    key_batch = (*batch[:-1], key_heads) if key_heads else batch
+    shapes = (*batch, queries, D), (*key_batch, T, D), (*key_batch, T, D), *extras
+    return lambda: [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def gap(q, k):
+    return torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+
+
+def repeated(x):
+    return x[:, :, None].expand(B, 2, 2, T, D).reshape(B, H, T, D)
+
+
+def by_hand(q, k, v):
+    scores = q @ k.mT
+    weights = (scores - scores.max(-1, keepdim=True).values.detach()).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def math_path(q, k, v):
+    return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, is_causal=True)[0]
+
+
+SPELLINGS = {
+    "plain": (lambda q, k, v: (q @ k.mT / math.sqrt(D)).softmax(-1) @ v, inputs()),
+    "scale on the query": (lambda q, k, v: ((q * 0.3) @ k.mT).softmax(-1) @ v, inputs()),
+    "learned temperature": (lambda q, k, v, t: (q @ k.mT * t.exp()).softmax(-1) @ v, inputs(())),
+    "soft cap": (lambda q, k, v: (5 * torch.tanh(q @ k.mT / 5)).softmax(-1) @ v, inputs()),
+    "learned bias": (lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, inputs((1, H, S, T))),
+    "alibi": (lambda q, k, v, slope: (q @ k.mT - slope * gap(q, k).abs()).softmax(-1) @ v, inputs((H, 1, 1))),
+    "window": (
+        lambda q, k, v: (q @ k.mT).masked_fill((gap(q, k) < 0) | (gap(q, k) > 3), -math.inf).softmax(-1) @ v,
+        inputs(),
+    ),
+    "triu": (lambda q, k, v: (q @ k.mT + torch.full((S, T), -math.inf).triu(1)).softmax(-1) @ v, inputs()),
+    "rows absorbed by finfo.min": (
+        lambda q, k, v: (q @ k.mT + torch.where(gap(q, k) >= 3, 0.0, LOWEST)).softmax(-1) @ v,
+        inputs(),
+    ),
+    "rows of -inf": (
+        lambda q, k, v: (q @ k.mT).masked_fill(gap(q, k) < 3, -math.inf).softmax(-1) @ v,
+        inputs(),
+    ),
+    "rows of -inf in sdpa": (lambda q, k, v: sdpa(q, k, v, gap(q, k) >= 3), inputs()),
+    "einsum": (
+        lambda q, k, v: torch.einsum("bhst,bhtd->bshd", torch.einsum("bhsd,bhtd->bhst", q, k).softmax(-1), v),
+        inputs(),
+    ),
+    "baddbmm": (
+        lambda q, k, v, mask: torch.baddbmm(mask.detach(), q, k.mT, alpha=0.3).softmax(-1).bmm(v),
+        inputs((1, S, T), batch=(H,)),
+    ),
+    "matrices": (lambda q, k, v: (q @ k.T).softmax(-1) @ v, inputs(batch=())),
+    "five dimensions": (lambda q, k, v: sdpa(q, k, v, is_causal=True), inputs(batch=(2, 3, 2))),
+    "fp32 softmax in bf16": (
+        lambda q, k, v: (q @ k.mT * 0.3).softmax(-1, dtype=torch.float32).to(q.dtype) @ v,
+        inputs(dtype=torch.bfloat16),
+    ),
+    "sdpa in bf16": (lambda q, k, v: sdpa(q, k, v, is_causal=True), inputs(dtype=torch.bfloat16)),
+    "sdpa's math path": (math_path, inputs()),
+    "sdpa's CPU op": (
+        lambda q, k, v: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)[0],
+        inputs(key_heads=2),
+    ),
+    "repeated keys": (lambda q, k, v: (q @ repeated(k).mT).softmax(-1) @ repeated(v), inputs(key_heads=2)),
+    "enable_gqa": (lambda q, k, v: sdpa(q, k, v, enable_gqa=True), inputs(key_heads=2)),
+    "one key head": (lambda q, k, v: (q @ k.mT).softmax(-1) @ v, inputs(key_heads=1)),
+    "one query": (sdpa, inputs(queries=1)),
+    "dropout": (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.25) @ v, inputs()),
+    "dropout in sdpa": (lambda q, k, v: sdpa(q, k, v, dropout_p=0.25), inputs()),
+}
+FORWARD_SPELLINGS = {
+    "softmax by hand": (by_hand, inputs()),
+    "steadied twice": (lambda q, k, v: ((s := q @ k.mT) - s.amax(-1, True)).softmax(-1) @ v, inputs()),
+    "through log_softmax": (lambda q, k, v: (q @ k.mT).log_softmax(-1).exp() @ v, inputs()),
+    "transposed": (lambda q, k, v: v.mT @ (k @ q.mT).softmax(-2), inputs()),
+    "head mask": (lambda q, k, v, on: ((q @ k.mT).softmax(-1) * on) @ v, inputs((H, 1, 1))),
+    "logsumexp beside it": (lambda q, k, v: ((s := q @ k.mT).logsumexp(-1), s.softmax(-1) @ v), inputs()),
+    "sigmoid for softmax": (lambda q, k, v: (q @ k.mT).sigmoid() @ v, inputs()),
+    "repeat": (lambda q, k, v: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), inputs(key_heads=2)),
+    "one key": (lambda q, k, v: sdpa(q, k[:, :, :1], v[:, :, :1]), inputs()),
+}
+
+
+def count(run, kind):
+    return sum(isinstance(group, kind) for group in run.groups)
+
+
+@pytest.mark.parametrize("name", [*SPELLINGS, *FORWARD_SPELLINGS])
+def test_a_spelling_becomes_one_attention_group(name):
+    run = check(*{**SPELLINGS, **FORWARD_SPELLINGS}[name])
+    assert count(run, AttentionGroup) == 1
+    assert not run.left("mm", "softmax", "attention", "repeat")
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_trains_through_one_gradient_group(name):
+    run = check(*SPELLINGS[name], grad=True)
+    assert count(run, AttentionGroup) == count(run, AttentionGradientGroup) == 1
+    assert not run.left("mm", "softmax", "attention")
+
+
+@pytest.mark.parametrize("trained", ["q", "k", "v", "qv"])
+def test_frozen_inputs_get_no_gradient(trained):
+    def attend(*tensors):
+        return sdpa(
+            *(each if name in trained else each.detach() for name, each in zip("qkv", tensors, strict=True))
+        )
+
+    run = check(attend, inputs(), grad=True)
+    assert len(run.groups[-1].outputs) == len(trained)
+    assert not run.left("mm", "softmax")
+
+
+def test_a_second_matmul_in_the_scores_is_stored_as_a_bias():
+    run = check(lambda q, k, v, a, b: (q @ k.mT + a @ b).softmax(-1) @ v, inputs((B, H, S, 4), (B, H, 4, T)))
+    assert run.names == ["attention"]
+
+
+def test_an_extra_score_column_leaves_no_softmax_in_aten():
+    def with_sink(q, k, v, sink):
+        return torch.cat([q @ k.mT * 0.3, sink.expand(B, H, S, 1)], -1).softmax(-1)[..., :-1] @ v
+
+    assert not check(with_sink, inputs((H, 1, 1))).left("softmax")
+
+
+def test_sdpa_and_written_out_attention_share_a_kernel():
+    def both(q, k, v):
+        return sdpa(q, k, v, scale=0.5), torch.ops.aten._safe_softmax(q @ k.mT * 0.5, -1) @ v
+
+    first, second = check(both, inputs()).groups
+    assert first == second
+
+
+def test_a_causal_mask_stays_index_arithmetic():
+    (group,) = check(*SPELLINGS["triu"]).groups
+    assert group.scores.op == "where" and len(group.operands) == 3
+    assert any(node.op == "index" and node.detail == ROW for node in postorder([group.scores]))
+
+
+def test_grouped_heads_are_the_rows_when_decoding_and_keys_are_not_copied():
+    q, k, v = inputs(queries=1, key_heads=2)()
+    with recording() as run:
+        compiled(lambda q, k, v: (q @ repeated(k).mT).softmax(-1) @ repeated(v))(q, k, v)
+    query, key, _ = run.arguments[0]
+    assert query.shape[-2:] == (2, D)
+    assert key.data_ptr() == k.data_ptr() and key.numel() == k.numel()
+
+
+def test_the_result_is_written_in_its_readers_layout():
+    run = check(lambda q, k, v: sdpa(q, k, v).transpose(1, 2).reshape(B, S, H * D), inputs())
+    assert run.groups[0].outputs[0].nesting == (0, 2, 1) and not run.unfused
+
+
+def test_what_is_saved_for_backward_is_linear_in_the_length():
+    def saved_elements(length):
+        q, k, v = (torch.randn(1, 2, length, D, requires_grad=True) for _ in range(3))
+        sizes = []
+        with (
+            recording(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x),
+        ):
+            compiled(SPELLINGS["window"][0])(q, k, v)
+        return sum(sizes)
+
+    assert saved_elements(128) == 2 * saved_elements(64)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_with_score_and_mask_functions():
+    block_mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 5), None, None, S, T, device="cpu")
+
+    def attend(q, k, v, slopes):
+        def score(score, b, h, i, j):
+            return torch.tanh(score) + slopes[h] * (j - i)
+
+        return flex_attention(q, k, v, score, block_mask, enable_gqa=True, return_lse=True)
+
+    run = check(attend, inputs((H,), key_heads=2))
+    assert count(run, AttentionGroup) == 1
+    assert not run.left("mm", "softmax", "attention")
+
+
+class SelfAttention(torch.nn.Module):
+    def __init__(self, need_weights):
+        super().__init__()
+        self.attention = torch.nn.MultiheadAttention(16, 2, batch_first=True)
+        self.need_weights = need_weights
+
+    def forward(self, x, padding):
+        return self.attention(x, x, x, key_padding_mask=padding, need_weights=self.need_weights)
+
+
+def padded_tokens():
+    return torch.randn(B, S, 16), torch.arange(S) >= torch.tensor([[S], [5]])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention(need_weights, grad):
+    run = check(SelfAttention(need_weights).train(grad), padded_tokens, grad=grad)
+    assert not run.left("softmax", "attention")
+    assert count(run, AttentionGroup) == (not need_weights)
+    assert count(run, AttentionGradientGroup) == (grad and not need_weights)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_transformer_encoder_layer(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, norm_first=norm_first).eval()
+
+    def make_inputs():
+        x, padding = padded_tokens()
+        return x, None, padding if norm_first else None
+
+    run = check(layer, make_inputs)
+    assert count(run, AttentionGroup) == 1 and not run.left("softmax", "transformer", "norm", "mm")
+
+
+def test_float64_attention_stays_in_aten():
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        run = check(sdpa, inputs(dtype=torch.float64))
+    assert not run.groups and run.left("attention")

@@ -1,0 +1,231 @@
+"""Matmuls fuse with what follows them, and what lies between matmuls fuses too."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pto_inductor.lowering.expr import postorder
+from pto_inductor.lowering.groups import Order
+from pto_inductor.scheduler.grouping import region
+from tests.graphs.harness import check, compiled, recording
+
+ROWS, K, N = 10, 8, 12
+
+
+def tensors(*shapes, dtype=torch.float32):
+    return lambda: [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def linear(*extras, **options):
+    return tensors((2, ROWS, K), (N, K), *extras, **options)
+
+
+def rotary(x, cos, sin):
+    x = x.transpose(1, 2)
+    return x * cos + torch.cat([-x[..., K // 2 :], x[..., : K // 2]], -1) * sin
+
+
+def rms_norm(x, w, residual, scale):
+    h = F.linear(x, w) + residual
+    return h, scale * (h.float() * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+
+
+def split_gate(x, w):
+    gate, up = F.linear(x, w).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+ONE_KERNEL = {
+    "bias and gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b)), linear((N,))),
+    "gated pair": (lambda x, w, up: F.silu(F.linear(x, w)) * F.linear(x, up), linear((N, K))),
+    "halves of one matmul": (split_gate, linear()),
+    "glu": (lambda x, w: F.glu(F.linear(x, w)), linear()),
+    "layer norm": (
+        lambda x, w, r, g: F.layer_norm(F.linear(x, w) + r, (N,), g, g),
+        linear((2, ROWS, N), (N,)),
+    ),
+    "pre-norm residual": (rms_norm, linear((2, ROWS, N), (N,), dtype=torch.bfloat16)),
+    "norm spelled out": (
+        lambda x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1).sqrt(),
+        tensors((ROWS, N)),
+    ),
+    "norm of two dimensions": (lambda x: F.layer_norm(x, (ROWS, N)), tensors((3, ROWS, N))),
+    "normalize": (lambda x, w: F.normalize(F.linear(x, w), dim=-1), linear()),
+    "log_softmax": (lambda x, w: F.linear(x, w).log_softmax(-1), linear()),
+    "logsumexp": (lambda x, w: F.linear(x, w).logsumexp(-1), linear()),
+    "softmax down the columns": (lambda a, b: (a @ b).softmax(0), tensors((ROWS, K), (K, N))),
+    "matrix times vector": (lambda a, b: (a @ b).relu(), tensors((ROWS, K), (K,))),
+    "einsum": (lambda x, w: torch.einsum("bik,nk->bni", x, w).tanh().contiguous(), linear()),
+    "rotary embedding": (rotary, tensors((2, ROWS, 3, K), (ROWS, K), (ROWS, K))),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_it_is_one_kernel(name):
+    run = check(*ONE_KERNEL[name])
+    assert len(run.groups) == 1 and not run.unfused
+
+
+SPECIAL = [
+    0.0,
+    -0.0,
+    1e-6,
+    -1e-6,
+    0.1,
+    -0.5,
+    1.0,
+    -1.0,
+    2.5,
+    -3.0,
+    30.0,
+    -30.0,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
+FORMULAS = [
+    *(torch.log1p, torch.expm1, torch.log2, torch.log10, torch.ceil, torch.reciprocal, torch.sign),
+    *(F.softplus, F.elu, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, F.mish, F.silu, F.relu6),
+    *(lambda x, power=power: x**power for power in (3, -2, 0.5, -0.5, 0.3)),
+    lambda x: 1.5**x,
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: x.clamp(-1, 0.5),
+    lambda x: torch.where(x.isnan() ^ x.isinf(), 1.0, x),
+    lambda x: torch.addcmul(x, x, x, value=0.5),
+]
+
+
+def test_formulas_match_eager_on_special_values():
+    x = torch.tensor(SPECIAL)
+    with recording() as run:
+        results = compiled(lambda x: [formula(x) for formula in FORMULAS])(x)
+    assert not run.unfused
+    for result, formula in zip(results, FORMULAS, strict=True):
+        torch.testing.assert_close(result, formula(x), rtol=2e-5, atol=1e-9, equal_nan=True)
+
+
+def labelled(classes=N):
+    def make():
+        labels = torch.randint(0, classes, (ROWS,))
+        labels[2] = -100
+        return torch.randn(ROWS, K), torch.randn(classes, K), torch.randn(classes), labels
+
+    return make
+
+
+LOSSES = {
+    "mean": {},
+    "none": {"reduction": "none"},
+    "weighted": {"weight": torch.arange(1.0, N + 1)},
+    "smoothed": {"label_smoothing": 0.1, "reduction": "sum"},
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_cross_entropy_stores_no_logits_in_either_direction(name):
+    def loss(x, w, b, labels):
+        return F.cross_entropy(F.linear(x, w, b), labels, **LOSSES[name])
+
+    run = check(loss, labelled(), grad=True)
+    assert not run.left("mm", "softmax", "nll")
+    assert run.names.count("chained_matmul") == 2
+    assert all(each.shape[-2:] not in ((ROWS, N), (N, ROWS)) for given in run.arguments for each in given)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_logits_beside_the_loss_come_from_the_same_kernel(grad):
+    def loss(x, w, b, labels):
+        logits = F.linear(x, w, b)
+        return F.cross_entropy(logits, labels), logits
+
+    run = check(loss, labelled(), grad=grad)
+    assert not run.left("softmax", "nll", "addmm")
+    assert any(not output.per_row for output in run.groups[0].outputs)
+
+
+@pytest.mark.parametrize("label", [N, -1, 2**40])
+def test_a_bad_label_raises_as_in_eager(label):
+    x, w, _, labels = labelled()()
+    labels[0] = label
+    with recording(), pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        compiled(lambda x, w, labels: F.cross_entropy(x @ w.T, labels))(x, w, labels)
+
+
+def test_equal_layers_share_one_group():
+    def layers(x, *weights):
+        for weight in weights:
+            x = F.layer_norm(F.linear(x, weight).relu() + x, (K,))
+        return x
+
+    run = check(layers, tensors((ROWS, K), *[(K, K)] * 3))
+    assert len(run.groups) == 3 and len(set(run.groups)) == 1
+
+
+def test_a_transposed_operand_is_passed_as_a_view_and_a_gappy_one_is_copied():
+    transposed, gappy = torch.randn(N, ROWS).T, torch.randn(2 * ROWS, 2 * N)[::2, ::2]
+    with recording() as run:
+        compiled(lambda x, a, b: x * a + b)(torch.randn(ROWS, N), transposed, gappy)
+    assert [each.order for each in run.groups[0].operands] == [
+        Order.ROW_MAJOR,
+        Order.COLUMN_MAJOR,
+        Order.ROW_MAJOR,
+    ]
+    assert run.arguments[0][1].data_ptr() == transposed.data_ptr()
+    assert run.arguments[0][2].is_contiguous()
+
+
+def test_a_big_expression_is_split():
+    def long(x, *others):
+        for other in others * 4:
+            x = torch.tanh(x * other + 0.5)
+        return x
+
+    run = check(long, tensors(*[(ROWS, N)] * 21))
+    assert len(run.groups) > 1 and not run.unfused
+    for group in run.groups:
+        assert len(group.operands) <= region.MAX_INPUTS + 4
+        assert len(postorder(output.value for output in group.outputs)) <= 2 * region.MAX_OPS
+
+
+def test_integers_are_fused_only_where_fp32_is_exact():
+    def compare(x, ids, others):
+        positions = torch.arange(N)
+        return x * (ids == others), x * (ids > positions), x * ((positions * 2**23 + 1) % 2)
+
+    def make():
+        ids = torch.arange(N) + 2**30
+        return torch.randn(ROWS, N), ids, ids + torch.arange(N) % 2
+
+    assert check(compare, make).unfused == {"eq", "mul", "add", "remainder", "arange"}
+
+
+def test_symbolic_index_arithmetic_is_checked_when_it_runs():
+    def parity(x):
+        return x * ((torch.arange(x.shape[0]) * 4099 + 1) % 2)
+
+    with recording() as run:
+        function = compiled(parity, dynamic=True)
+        for x in torch.randn(5), torch.randn(9000):
+            assert torch.equal(function(x), parity(x))
+    assert len(run.groups) == 1
+    assert any("2**24" in each.reason for each in run.report.fallbacks)
+
+
+def test_a_rounding_that_the_user_asks_for_is_kept():
+    x = torch.randn(ROWS, N)
+    with recording():
+        assert torch.equal(compiled(lambda x: x - x.half().float())(x), x - x.half().float())
+
+
+def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why():
+    def mixed(small, large, w, wide):
+        return small.tanh() * 2, large.tanh() * 2 + 1, F.linear(large, w, w[0]), (small @ wide).relu()
+
+    run = check(mixed, tensors((4, 64), (4096, 64), (64, 64), (64, 2048)), target="cpu")
+    reasons = {each.op: each.reason for each in run.report.fallbacks}
+    assert run.names == ["tanh"]
+    assert "too small" in reasons["aten.tanh"]
+    assert "its bias" in reasons["aten.addmm"]
+    assert "under 16 rows" in reasons["aten.mm"]
