@@ -40,7 +40,7 @@ def append_result(path, result):
 
 
 def smaller(constant):
-    """A constant of an attention test, shrunk: lengths keep their tails, and blocks still get several tiles."""
+    """A constant of an attention test, shrunk: lengths keep their tails, and blocks get several tiles."""
     if isinstance(constant, tuple):
         return tuple(map(smaller, constant))
     if type(constant) is not int:

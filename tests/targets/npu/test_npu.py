@@ -86,10 +86,6 @@ def test_the_vendors_compiler_error_arrives_with_its_text_and_the_path(stand_ins
 
 @pytest.mark.npu
 def test_a_hand_written_kernel_on_a_device():
-    try:
-        npu.require()
-    except DeviceError as missing:
-        pytest.skip(missing.message)
     out = torch.zeros(8, dtype=torch.int64, device="npu")
     kernel("out[0] = n + 1", target="auto")(out, 4)
     assert out[0].item() == 5
