@@ -25,7 +25,7 @@ from pto_inductor.ir.nodes import (
 )
 from pto_inductor.ir.ops import OPS
 from pto_inductor.ir.ops.record import Kind
-from pto_inductor.ir.rewrite import variables_read
+from pto_inductor.ir.rewrite import assigned_by, variables_read
 from pto_inductor.ir.scalars import ONE, ZERO, binary, integer
 from pto_inductor.ir.stages import Event, Pipeline, Step, find_pipelines
 from pto_inductor.ir.types import DType, Pipe, Side
@@ -35,7 +35,7 @@ def expand_pipeline(kernel: Kernel) -> Kernel:
     """The same kernel with no `Stage` left."""
     if not kernel.preloads:
         return kernel
-    used = {read.name for statement in walk(kernel.body) for read in variables_read(statement)}
+    used = {each.name for node in walk(kernel.body) for each in (*variables_read(node), *assigned_by(node))}
     names = Names(used | {param.name for param in kernel.params} | {group.name for group in kernel.groups})
     pipelines = {id(pipeline.outermost): pipeline for pipeline in find_pipelines(kernel)}
     body: list[Statement] = []

@@ -109,3 +109,14 @@ def prune(body: Body) -> Body:
 
 def written(assign: Assign) -> Var | Array:
     return assign.target.array if isinstance(assign.target, nodes.Element) else assign.target
+
+
+def assigned_by(statement: Statement) -> list[Var]:
+    targets: tuple[object, ...] = ()
+    if isinstance(statement, Assign):
+        targets = (statement.target,)
+    elif isinstance(statement, nodes.For):
+        targets = (statement.var,)
+    elif isinstance(statement, Op):
+        targets = statement.results
+    return [target for target in targets if isinstance(target, Var)]

@@ -8,6 +8,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
+import torch
 
 from pto_inductor.errors import KernelError, LimitError
 from pto_inductor.ir import scalars
@@ -25,8 +26,11 @@ def adopt(value: Any) -> Value:
     """A Python object as the parser holds it: sequences as tuples, and NumPy's numbers as Python's."""
     if type(value) in (int, float, bool):
         return value
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, torch.Tensor):
+        raise KernelError("a kernel cannot take a tensor from outside", hint="make it a parameter")
+    if isinstance(value, np.generic | np.ndarray):
+        _check_length(value.size)
+        return adopt(value.tolist())
     if type(value) in (list, tuple, range, enumerate, zip, reversed):
         _check_length(len(value) if hasattr(value, "__len__") else 0)
         return tuple(adopt(item) for item in value)

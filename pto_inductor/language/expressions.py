@@ -127,7 +127,7 @@ class Evaluator:
 
     def _Name(self, node: ast.Name) -> Value:
         value = self.scope.lookup(node.id)
-        return value if node.id in self.scope.bindings else constants.evaluate(lambda: value)
+        return value if node.id in self.scope.bindings else constants.adopt(value)
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> Value:
         return tuple(self.in_order(node.elts))

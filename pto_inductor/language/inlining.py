@@ -118,6 +118,14 @@ def _stage(
         inputs.append((variable, scalars.cast(value, variable.dtype)))
         return variable
 
+    def copied(name: str, field: Scalar | Row) -> Var:
+        if isinstance(field, Row):
+            raise KernelError(f"the auto pipeline cannot save the array `{name}` for a stage")
+        variable = saved(name, field)
+        assert isinstance(variable, Var)
+        builder.mutable.add(variable)
+        return variable
+
     def unchanging(name: str, value: Scalar) -> Scalar:
         if builder.changes_in_loop(value):
             hint = "pass what changes as plain integer arguments"
@@ -133,14 +141,8 @@ def _stage(
             raise KernelError(
                 f"a struct array (`{name}`) cannot be passed to a stage", hint="pass one struct"
             )
-        if isinstance(value, Struct | StructItem):
-            fields: dict[str, Value] = {
-                key: tuple(saved(f"{name}_{key}", item) for item in part.elements)
-                if isinstance(part, Row)
-                else saved(f"{name}_{key}", part)
-                for key, part in value.fields.items()
-            }
-            return Struct(fields)
+        if isinstance(value, Struct | StructItem) and not getattr(value, "is_tiling", False):
+            return Struct({key: copied(f"{name}_{key}", field) for key, field in value.fields.items()})
         if isinstance(value, Scalar | TileRef):
             label = f"{name}_index" if isinstance(value, TileRef) else name
             return values.map_scalars(value, lambda part: saved(label, part))

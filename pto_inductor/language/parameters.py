@@ -159,7 +159,7 @@ class TilingParameter:
                 array = params[field] = builder.array(label, dtype, length)
                 fields[field] = Row(array, scalars.ZERO, length)
         return Tiling(builder.names.fresh(self.name), self.cls.__name__, tuple(params.items())), Struct(
-            fields
+            fields, is_tiling=True
         )
 
 

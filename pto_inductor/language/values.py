@@ -73,6 +73,7 @@ class Struct:
     """A `pl.struct` or tiling data. Every name for it shares its storage."""
 
     fields: dict[str, Var | Element | Row]
+    is_tiling: bool = False
 
 
 @dataclass(frozen=True, eq=False)

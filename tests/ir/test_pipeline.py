@@ -1,5 +1,7 @@
 """A four-stage kernel, relu(a @ b) @ b, under the simulator's race checker."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -178,6 +180,18 @@ def test_loops_in_sequence_take_a_preload_each():
 def test_a_restriction(old, new, message):
     with pytest.raises(KernelError, match=message):
         edited((old, new)).parse()
+
+
+def test_tiling_data_reaches_a_stage_untouched():
+    kernel = edited(
+        ("SPLIT =", "@dataclass\nclass Tiling:\n    floor: float\n\nSPLIT ="),
+        ("inner: pl.DT_INT64,", "inner: pl.DT_INT64, tiling: Tiling,"),
+        ("rectify(scores,", "rectify(tiling, scores,"),
+        ("pl.relu(work, score)", "pl.maximum(work, score, tiling.floor)"),
+    )
+    a, b, out = torch.randn(3, 32, 32)
+    kernel(a, b, out, 1, 1, SimpleNamespace(floor=0.5))
+    torch.testing.assert_close(out, (a @ b).clamp(min=0.5) @ b, atol=1e-4, rtol=1e-4)
 
 
 def test_a_stages_helper_cannot_touch_a_shared_tile():

@@ -11,6 +11,9 @@ from pto_inductor.errors import LimitError
 from tests.language.support import FLOATS, kernel, module
 
 HELPERS = """
+import torch
+weights = torch.ones(3)
+
 def again(n):
     return again(n)
 
@@ -63,6 +66,7 @@ TILE = "t = pl.make_tile(kind(), addr=0)\n"
         ("y = (t, 1)[n]", "items of one type"),
         ("y = nowhere", "`nowhere` is not defined"),
         ("n == 1", "has no effect"),
+        ("pl.load(t, weights, [0])", "make it a parameter"),
         ("assert n", "pl.pto_assert"),
         ("print(n)", "pl.printf"),
         ("open('file', 'w')", "cannot call `open`"),

@@ -14,8 +14,7 @@ from pto_inductor.ir.ops.common import scalar_list
 from pto_inductor.ir.ops.record import Kind
 from pto_inductor.ir.printer.expressions import Speller, is_lone_tile
 from pto_inductor.ir.printer.lines import INDENT, call_lines
-from pto_inductor.ir.printer.variables import assigned_by
-from pto_inductor.ir.rewrite import scalars_in, tiles_of, variables_read, written
+from pto_inductor.ir.rewrite import assigned_by, scalars_in, tiles_of, variables_read, written
 from pto_inductor.ir.types import Layout, Pad, spell
 
 

@@ -10,7 +10,6 @@ from pto_inductor.ir.nodes import (
     Array,
     Assign,
     Body,
-    For,
     If,
     Kernel,
     Op,
@@ -23,7 +22,7 @@ from pto_inductor.ir.nodes import (
     children,
     walk,
 )
-from pto_inductor.ir.rewrite import tiles_of, variables_read, written
+from pto_inductor.ir.rewrite import assigned_by, tiles_of, variables_read, written
 from pto_inductor.ir.types import DType, Side
 
 
@@ -94,17 +93,6 @@ class Variables:
                     assigned |= after[0] & after[1]
             else:
                 assigned |= inner
-
-
-def assigned_by(statement: object) -> list[Var]:
-    targets: tuple[object, ...] = ()
-    if isinstance(statement, Assign):
-        targets = (statement.target,)
-    elif isinstance(statement, For):
-        targets = (statement.var,)
-    elif isinstance(statement, Op):
-        targets = statement.results
-    return [target for target in targets if isinstance(target, Var)]
 
 
 def _tiles(statement: object) -> list[TileRef]:
