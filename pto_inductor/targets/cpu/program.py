@@ -170,6 +170,9 @@ class _Core:
             statement = pending[-1]
             if isinstance(statement, Op) and statement.record.form in tile_ops.ROW_FORMS:
                 self._emit_row_loop(pending)
+            elif isinstance(statement, nodes.VectorFunction):
+                emit_function(self.context, statement, reversed(pending[:-1]))
+                pending.pop()
             else:
                 self._emit_statement(pending.pop())
 
@@ -198,8 +201,6 @@ class _Core:
             emit_control(code, statement, self._emit_body)
         elif isinstance(statement, nodes.Jump):
             code.line("return true;" if statement.kind == "return" else f"{statement.kind};")
-        elif isinstance(statement, nodes.VectorFunction):
-            emit_function(self.context, statement)
         elif isinstance(statement, nodes.Stage):
             self._emit_body(statement.body)
             code.line("pass_stage();")

@@ -50,8 +50,8 @@ struct Rect {
   int bottom() const { return row + rows; }
   int right() const { return col + cols; }
   bool empty() const { return rows <= 0 || cols <= 0; }
-  Rect transposed() const { return {col, row, cols, rows}; }
-  Rect operator&(const Rect& other) const {
+  INLINE Rect transposed() const { return {col, row, cols, rows}; }
+  INLINE Rect operator&(const Rect& other) const {
     int top = max(row, other.row), left = max(col, other.col);
     return {top, left, min(bottom(), other.bottom()) - top, min(right(), other.right()) - left};
   }

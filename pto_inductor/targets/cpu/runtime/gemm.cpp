@@ -126,19 +126,23 @@ NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, floa
   }
 }
 
+// Takes `strips` strips off the front of `a` and `c`.
+template <int ROWS, int VECTORS> INLINE void take_strips(Pass& pass, const float*& a, int strips, float*& c, i64 pitch) {
+  auto multiply = multiply_strips<ROWS, VECTORS, Strides::ANY>;
+  if constexpr (VECTORS == PANEL_VECTORS && ROWS > 1) {
+    if (pass.b_step == PANEL && pass.a_step == 1) multiply = multiply_strips<ROWS, VECTORS, Strides::ALONG_ROWS>;
+    else if (pass.b_step == PANEL) multiply = multiply_strips<ROWS, VECTORS, Strides::DOWN_COLUMNS>;
+  }
+  if (strips) multiply(pass, a, strips, c, pitch);
+  a += strips * ROWS * pass.a_row, c += strips * ROWS * pitch;
+}
+
 template <int VECTORS> void multiply_rows(Pass& pass, const float* a, int rows, float* c, i64 pitch) {
   // Eight rows go faster as four and four than as six and two.
   int whole = rows / STRIP - (rows > STRIP && rows % STRIP / 2 == 1), rest = rows - whole * STRIP;
-  auto multiply_whole = multiply_strips<STRIP, VECTORS, Strides::ANY>;
-  if constexpr (VECTORS == PANEL_VECTORS) {
-    if (pass.b_step == PANEL && pass.a_step == 1) multiply_whole = multiply_strips<STRIP, VECTORS, Strides::ALONG_ROWS>;
-    else if (pass.b_step == PANEL) multiply_whole = multiply_strips<STRIP, VECTORS, Strides::DOWN_COLUMNS>;
-  }
-  if (whole) multiply_whole(pass, a, whole, c, pitch);
-  a += whole * STRIP * pass.a_row, c += whole * STRIP * pitch;
-  if (rest >= 4) multiply_strips<4, VECTORS, Strides::ANY>(pass, a, rest / 4, c, pitch);
-  a += rest / 4 * 4 * pass.a_row, c += rest / 4 * 4 * pitch;
-  if (rest % 4) multiply_strips<1, VECTORS, Strides::ANY>(pass, a, rest % 4, c, pitch);
+  take_strips<STRIP, VECTORS>(pass, a, whole, c, pitch);
+  take_strips<4, VECTORS>(pass, a, rest / 4, c, pitch);
+  take_strips<1, VECTORS>(pass, a, rest % 4, c, pitch);
 }
 
 void multiply_vectors(Pass pass, const float* a, int rows, int vectors, float* c, i64 pitch) {

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int FRACTAL_ROWS = 16;
 
-template <class T> T oriented(Place place, const T& value) { return place.turned ? value.transposed() : value; }
+template <class T> INLINE T oriented(Place place, const T& value) { return place.turned ? value.transposed() : value; }
 
 class Worker final : public Block {
  public:
@@ -109,7 +109,8 @@ class Worker final : public Block {
       if (moved.empty()) continue;
       piece = piece.within(moved);
       piece.row += row - part.row, piece.col += col - part.col;
-      destination.put(pool, storage_of(to), oriented(to, piece));
+      if (destination.count > Matrix::MAX_PIECES) destination.put(pool, storage_of(to), oriented(to, piece));
+      else destination.append(oriented(to, piece));
     }
   }
 
@@ -127,7 +128,7 @@ class Worker final : public Block {
     const Matrix& a = factor(left, {0, 0, m, k}, round_up(m, FRACTAL_ROWS));
     const Matrix& b = factor(right, {0, 0, k, n}, round_up(n, FRACTAL_ROWS));
     // The terms that start at K = 0 cover the product once, and come first.
-    for (int later = 0; later < 2; later++)
+    for (int later = 0; later < (a.count + b.count > 2 ? 2 : 1); later++)
       for (const Piece& a_stored : a)
         for (const Piece& b_stored : b) {
           Piece x = oriented(left, a_stored), y = oriented(right, b_stored);
@@ -256,15 +257,20 @@ struct Launch {
   const Program& program;
   const Tensor* tensors;
   const i64* scalars;
-  i64 blocks, next_block = 0;
+  i64 blocks, threads, next_block = 0;
   bool failed = false;
   Failure failure;
 
   void report(const Failure& found) {
     if (!__atomic_exchange_n(&failed, true, __ATOMIC_RELAXED)) failure = found;
   }
-  i64 take_block() {
-    return __atomic_load_n(&failed, __ATOMIC_RELAXED) ? blocks : __atomic_fetch_add(&next_block, 1, __ATOMIC_RELAXED);
+  bool has_failed() const { return __atomic_load_n(&failed, __ATOMIC_RELAXED); }
+
+  // Neighbouring blocks tend to share operands, so a thread takes a stretch of them: ever shorter, to end together.
+  bool take(i64& first, i64& end) {
+    i64 length = max<i64>((blocks - __atomic_load_n(&next_block, __ATOMIC_RELAXED)) / (4 * threads), 1);
+    first = __atomic_fetch_add(&next_block, length, __ATOMIC_RELAXED), end = min(first + length, blocks);
+    return first < end;
   }
 };
 
@@ -275,7 +281,8 @@ void work(void* shared) {
     worker = &this_worker();
     worker->tensors = launch.tensors, worker->scalars = launch.scalars, worker->count = launch.blocks;
     worker->begin(launch.program);
-    for (i64 block; (block = launch.take_block()) < launch.blocks;) worker->run(block);
+    for (i64 block, end; !launch.has_failed() && launch.take(block, end);)
+      for (; block < end; block++) worker->run(block);
   } catch (const Failure& failure) {
     launch.report(failure);
   } catch (const OutOfMemory&) {
@@ -304,7 +311,7 @@ EXPORT const Failure* pto_launch(const Request* request) {
       if (tensors[t].data < tensors[w].data + tensors[w].bytes && tensors[w].data < tensors[t].data + tensors[t].bytes)
         tensors[t].constant = false;
 
-  Launch launch{program, tensors, words, request->blocks};
+  Launch launch{program, tensors, words, request->blocks, request->threads};
   // A team of another size than torch's would make libgomp end and start threads at every call.
   if (request->parallel && min(request->blocks, request->threads) > 1) request->parallel(work, &launch, request->threads, 0);
   else work(&launch);

@@ -10,9 +10,9 @@ struct Piece {
   int row, col;
   Buffer* owner;  // null for global memory
 
-  Rect rect() const { return {row, col, view.rows, view.cols}; }
-  Piece transposed() const { return {view.transposed(), col, row, owner}; }
-  Piece within(Rect part) const {
+  INLINE Rect rect() const { return {row, col, view.rows, view.cols}; }
+  INLINE Piece transposed() const { return {view.transposed(), col, row, owner}; }
+  INLINE Piece within(Rect part) const {
     return {view.part(part.row - row, part.col - col, part.rows, part.cols), part.row, part.col, owner};
   }
 };
@@ -97,7 +97,7 @@ struct Matrix {
     pieces[count++] = whole;
   }
 
- private:
+  // Where no other piece lies.
   void append(const Piece& piece) {
     Pool::retain(piece.owner);
     pieces[count++] = piece;

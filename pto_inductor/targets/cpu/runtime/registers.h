@@ -76,6 +76,17 @@ struct Window {
   }
 };
 
+// Where in global memory a tile with rows of `ROW_BYTES` is going.
+template <int ROW_BYTES> struct Outbound {
+  const char* tensor;
+  i64 start, pitch;
+
+  INLINE void prefetch(u64 offset, int bytes) const {
+    i64 at = start + offset / ROW_BYTES * pitch + offset % ROW_BYTES;
+    UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) prefetch_l2(tensor, at + line);
+  }
+};
+
 template <class T, class Combine> INLINE Lanes<T> reduce_register(const Register& from, Combine combine) {
   Lanes<T> parts[STRIPS];
   EACH_STRIP parts[s] = decode<T>(from[s]);

@@ -15,11 +15,11 @@ struct View {
   Format format;
   bool constant;  // nothing changes these bytes until the launch ends
 
-  const char* at(i64 row, i64 col) const { return data + (row * row_stride + col * col_stride) * size_of(format); }
-  View part(int row, int col, int part_rows, int part_cols) const {
+  INLINE const char* at(i64 row, i64 col) const { return data + (row * row_stride + col * col_stride) * size_of(format); }
+  INLINE View part(int row, int col, int part_rows, int part_cols) const {
     return {at(row, col), row_stride, col_stride, part_rows, part_cols, format, constant};
   }
-  View transposed() const { return {data, col_stride, row_stride, cols, rows, format, constant}; }
+  INLINE View transposed() const { return {data, col_stride, row_stride, cols, rows, format, constant}; }
   bool steps_like(const View& other) const {
     return row_stride == other.row_stride && col_stride == other.col_stride && format == other.format;
   }

@@ -1,12 +1,9 @@
-"""C++ for one vector function.
-
-Most masks count the valid lanes of a tail, and are nearly always full. So each run is written once for full
-masks, with no masking at all, and once more for any other count, where it skips the strips that are all out.
-"""
+"""C++ for one vector function."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pto_inductor.chip import DATA_BLOCK_BYTES, REGISTER_BYTES
@@ -19,6 +16,7 @@ from pto_inductor.ir.nodes import (
     Register,
     RegisterKind,
     Scalar,
+    Statement,
     TileRef,
     Var,
     VectorFunction,
@@ -39,22 +37,22 @@ from pto_inductor.targets.cpu.code import (
 )
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.vector import across, passes
+from pto_inductor.targets.cpu.vector.outbound import plan_prefetches
 from pto_inductor.targets.cpu.vector.passes import (
+    MASK_MAKERS,
     Uses,
     keeps_destination,
     mask_size,
     registers_read,
     registers_written,
 )
-from pto_inductor.targets.cpu.vector.runs import Run, broadcast_source, is_transfer, runs_of, width
-from pto_inductor.targets.cpu.vector.strip import Prepared, Strip, array_of, stored_lanes
+from pto_inductor.targets.cpu.vector.runs import Run, broadcast_source, inputs_of, is_transfer, runs_of, width
+from pto_inductor.targets.cpu.vector.strip import WORD, Prepared
+from pto_inductor.targets.cpu.vector.versions import SHORT_RUN, Versions
 from pto_inductor.targets.settings import Unsupported
 
-_MASK_MAKERS = ("vf.create_mask", "vf.update_mask")
-_UNROLLED_OPS = 6  # a run of more ops is unrolled over one group of strips only, to keep the build short
 
-
-def emit_function(context: Context, function: VectorFunction) -> None:
+def emit_function(context: Context, function: VectorFunction, following: Iterable[Statement]) -> None:
     if function.threads:
         raise Unsupported(f"cpu does not compile SIMT functions ({function.span})")
     body = resolve_addresses(function).body
@@ -67,7 +65,8 @@ def emit_function(context: Context, function: VectorFunction) -> None:
             _require_supported(statement)
     context.code.blame(function)
     with context.code.block("[&]() NOINLINE", "();"):
-        _Function(context, passes.pack_while_storing(passes.split_registers(body))).emit(function)
+        body = passes.pack_while_storing(passes.split_registers(body))
+        _Function(context, body, plan_prefetches(context, body, following)).emit(function)
 
 
 def _require_supported(op: Op) -> None:
@@ -77,15 +76,15 @@ def _require_supported(op: Op) -> None:
         for register in registers
     ):
         unsupported(op, "on 4-bit or 64-bit lanes")
-    if op.record.form in _MASK_MAKERS and mask_size(op) > 4:
+    if op.record.form in MASK_MAKERS and mask_size(op) > 4:
         unsupported(op, "on 64-bit lanes")
     if is_transfer(op) and is_mask(op.operands.get("src") or op.results[0]):
         unsupported(op, "of a mask")
 
 
 class _Function:
-    def __init__(self, context: Context, body: Body) -> None:
-        self.context, self.code, self.body = context, context.code, body
+    def __init__(self, context: Context, body: Body, outbound: Mapping[Op, str]) -> None:
+        self.context, self.code, self.body, self.outbound = context, context.code, body, outbound
         self.ops = [statement for statement in nodes.walk(body) if isinstance(statement, Op)]
         self.uses, self.prepared = Uses(body), Prepared()
         self.windows: dict[tuple[Any, Scalar], str] = {}
@@ -93,12 +92,13 @@ class _Function:
         for op in self.ops:
             if self._is_recipe(op):
                 self.prepared.recipes[op.results[0].name] = op
-        self.arrays = dict.fromkeys(register.name for register in self._carried(body))
+        self.arrays = {register.name: register for register in self._carried(body)}
+        self.versions = Versions(self.code, self.prepared, self.arrays)
 
     def _is_recipe(self, op: Op) -> bool:
         """Whether the op's result is cheaper to make from its scalar than to keep."""
         form, mask = op.record.form, op.operands.get("mask")
-        is_uniform = form in (*_MASK_MAKERS, "vf.full", "vf.arange") or (form == "vf.load" and width(op) == 0)
+        is_uniform = form in (*MASK_MAKERS, "vf.full", "vf.arange") or (form == "vf.load" and width(op) == 0)
         if not is_uniform or keeps_destination(op) or not self.uses.only_writer(op.results[0]):
             return False
         return not isinstance(mask, Register) or self.prepared.recipes.get(mask.name) in self.outermost
@@ -107,19 +107,13 @@ class _Function:
         """The registers that outlive a run."""
         for item in runs_of(body):
             if isinstance(item, Run):
-                yield from self._inputs(item)
+                yield from inputs_of(item.ops)
                 yield from filter(None, map(broadcast_source, item.ops))
             elif isinstance(item, Op):
                 yield from (*registers_read(item), *registers_written(item))
             else:
                 for child in nodes.children(item):
                     yield from self._carried(child)
-
-    def _inputs(self, run: Run) -> Iterator[Register]:
-        written: set[str] = set()
-        for op in run.ops:
-            yield from (register for register in registers_read(op) if register.name not in written)
-            written.update(register.name for register in registers_written(op))
 
     def emit(self, function: VectorFunction) -> None:
         code = self.code
@@ -143,7 +137,7 @@ class _Function:
         for op in self.prepared.recipes.values():
             self.prepared.scalars[op] = code.name("uniform")
             code.line(
-                f"{'int' if op.record.form in _MASK_MAKERS else 'Words'} {self.prepared.scalars[op]} = {{}};"
+                f"{'int' if op.record.form in MASK_MAKERS else 'Words'} {self.prepared.scalars[op]} = {{}};"
             )
         self._emit_body(self.body)
         for variable in sorted(changed & shared, key=name_of):
@@ -159,14 +153,29 @@ class _Function:
             window = f"Window{{block, {access}(SLOTS[{slot}], half_index()), {tile.type.bytes}}}"
             self.windows[tile.slots, tile.index] = self.code.let("tile", window)
 
-    def _emit_body(self, body: Body) -> None:
+    def _emit_loop(self, loop: nodes.For) -> None:
+        """Masks that were made before it are tested once, outside."""
+        masks = self.versions.tails(self._computed(nodes.walk(loop.body)))
+        tails = [mask for mask in masks if mask in self.outermost]
+        if not tails:
+            emit_control(self.code, loop, self._emit_body)
+            return
+        for head, full in ((self.versions.if_full(tails), True), ("else", False)):
+            with self.code.block(head):
+                emit_control(self.code, loop, functools.partial(self._emit_body, full=full))
+
+    def _emit_body(self, body: Body, full: bool | None = None) -> None:
+        """`full` says whether all masks from outside the loops are full, if that is known."""
         for item in runs_of(body):
+            if isinstance(item, nodes.For) and full is None:
+                self._emit_loop(item)
+                continue
             if isinstance(item, nodes.If | nodes.For | nodes.While):
-                emit_control(self.code, item, self._emit_body)
+                emit_control(self.code, item, functools.partial(self._emit_body, full=full))
                 continue
             with self.code.block():
                 if isinstance(item, Run):
-                    self._emit_run(item)
+                    self._emit_run(item, full)
                     continue
                 assert isinstance(item, Op)
                 if item.record.form not in across.FORMS:
@@ -183,7 +192,7 @@ class _Function:
     def _uniform(self, op: Op) -> str | None:
         """C++ for what all strips of the op share."""
         form = op.record.form
-        if form in _MASK_MAKERS:
+        if form in MASK_MAKERS:
             return self._count(op)
         if form == "vf.load":
             (window, offset, site), dist = self.prepared.places[op], op.options["dist"]
@@ -222,7 +231,7 @@ class _Function:
             return f"int(min<u32>({expression(given)}, {most}))"
         return str(self.prepared.lanes[op])
 
-    def _emit_run(self, run: Run) -> None:
+    def _emit_prelude(self, run: Run) -> None:
         code, prepared = self.code, self.prepared
         for statement in run.statements:
             if isinstance(statement, Assign):
@@ -234,112 +243,27 @@ class _Function:
                 code.line(f"{prepared.scalars[statement]} = {uniform};")
             elif uniform:
                 prepared.scalars[statement] = code.let("uniform", uniform)
-        ops = [op for op in run.ops if op not in prepared.recipes.values()]
-        tails = list(dict.fromkeys(mask for op in ops for mask in self._tails(op)))
-        if not tails:
-            self._emit_whole(ops, {})
-            return
-        counts = {mask: f"{prepared.scalars[mask]} * {mask_size(mask)}" for mask in tails}
-        if self.outermost.issuperset(ops):  # it runs once, so it is not worth building twice
-            self._emit_tail(run, ops, counts)
-            return
-        with code.block(
-            f"if (__builtin_expect({' && '.join(f'{n} == REGISTER_BYTES' for n in counts.values())}, true))"
-        ):
-            self._emit_whole(ops, dict.fromkeys(tails, True))
-        if self.outermost.issuperset(tails) and len(ops) <= _UNROLLED_OPS:
-            # A whole loop may have a narrow mask, as in decoding. Constant indices keep its sums in registers.
-            with code.block(f"else if ({' && '.join(f'{n} <= VECTOR_BYTES' for n in counts.values())})"):
-                self._emit_strips("for (int s = 0; s < 1; s++)", ops, {})
-                self._emit_strips("UNROLL for (int s = 1; s < STRIPS; s++)", ops, dict.fromkeys(tails, False))
-        with code.block("else"):
-            self._emit_tail(run, ops, counts)
+            if statement in self.outbound:
+                offset, size = prepared.places[statement][1], REGISTER_BYTES // WORD * (width(statement) or 0)
+                code.line(f"{self.outbound[statement]}.prefetch({offset}, {size});")
 
-    def _tails(self, op: Op) -> Iterator[Op]:
-        """The masks with a run-time count on which the op depends."""
-        for register in registers_read(op):
-            recipe = self.prepared.recipes.get(register.name)
-            if recipe and recipe.record.form not in _MASK_MAKERS:
-                yield from self._tails(recipe)
-            elif recipe and recipe not in self.prepared.lanes:
-                yield recipe
-
-    def _emit_whole(self, ops: list[Op], assumed: Mapping[Op, bool]) -> None:
-        """All strips. Unmasked stores wait for the end of their group, or no load could move ahead of them."""
-        code = self.code
+    def _emit_run(self, run: Run, full: bool | None) -> None:
+        code, versions, ops = self.code, self.versions, self._computed(run.ops)
+        self._emit_prelude(run)
+        tails = versions.tails(ops)
+        changing = [mask for mask in tails if not (full and mask in self.outermost)]
         if not ops:
             return
-        stores = {op: code.name("stored") for op in ops if op.record.form == "vf.store"}
-        with code.block(
-            f"{'UNROLL' if len(ops) <= _UNROLLED_OPS else 'NO_UNROLL'} for (int g = 0; g < STRIPS; g += GROUP)"
-        ):
-            for op, name in stores.items():
-                code.line(f"Vector<u{8 * (width(op) or 0)}> {name}[GROUP];")
-            waiting = self._emit_strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, stores)
-            for op in waiting:
-                to, name = code.let("to", self._destination(op)), stores[op]
-                code.line(
-                    f"UNROLL for (int s = 0; s < GROUP; s++) write({to} + (g + s) * sizeof *{name}, {name}[s]);"
-                )
+        if not changing:
+            versions.whole(ops)
+        elif self.outermost.issuperset(ops) or (full is False and len(ops) > SHORT_RUN):
+            versions.general(ops)  # not worth building twice
+        else:
+            first = " && ".join(f"{reach} <= VECTOR_BYTES" for reach in versions.reach(tails))
+            with code.block(f"if ({first})" if full is False else versions.if_full(changing)):
+                (versions.narrow if full is False else versions.whole)(ops)
+            with code.block("else"):
+                versions.general(ops)
 
-    def _destination(self, op: Op) -> str:
-        window, offset, site = self.prepared.places[op]
-        return f"{window}.at({offset}, {REGISTER_BYTES // 4 * (width(op) or 0)}, {DATA_BLOCK_BYTES}, {site})"
-
-    def _emit_tail(self, run: Run, ops: list[Op], counts: Mapping[Op, str]) -> None:
-        """The strips that any mask reaches, then the others. The loops index copies of the registers."""
-        code = self.code
-        inputs = {r.name: r for r in self._inputs(run) if r.name not in self.prepared.recipes}
-        outputs = {r.name: r for op in ops for r in registers_written(op) if r.name in self.arrays}
-        for name, register in (inputs | outputs).items():
-            code.line(f"Register {_copy_of(register)};")
-            if name in inputs:
-                code.line(f"EACH_STRIP {_copy_of(register)}[s] = {array_of(register)}[s];")
-        reach = "0"
-        for count in counts.values():
-            reach = f"max({reach}, {count})"
-        live = code.let("live", f"({reach} + VECTOR_BYTES - 1) / VECTOR_BYTES")
-        self._emit_strips(f"NO_UNROLL for (int s = 0; s < {live}; s++)", ops, {}, array=_copy_of)
-        self._emit_strips(
-            f"NO_UNROLL for (int s = {live}; s < STRIPS; s++)",
-            ops,
-            dict.fromkeys(counts, False),
-            array=_copy_of,
-        )
-        for register in outputs.values():
-            code.line(f"EACH_STRIP {array_of(register)}[s] = {_copy_of(register)}[s];")
-
-    def _emit_strips(
-        self,
-        loop: str,
-        ops: list[Op],
-        assumed: Mapping[Op, bool],
-        held: Mapping[Op, str] | None = None,
-        array: Any = array_of,
-    ) -> list[Op]:
-        """Returns the stores whose vectors were left in the arrays `held`."""
-        code, waiting = self.code, []
-        with code.block(loop):
-            strip = Strip(code, self.prepared, assumed, array)
-            for op in ops:
-                if op.record.form != "vf.store":
-                    strip.values[op.results[0].name] = strip.compute(op)
-                    continue
-                vector, keep = stored_lanes(strip, op)
-                window, offset, site = self.prepared.places[op]
-                if keep is True and held:
-                    code.line(f"{held[op]}[s - g] = {vector};")
-                    waiting.append(op)
-                elif keep is True:
-                    code.line(f"write({self._destination(op)} + s * sizeof({vector}), {vector});")
-                elif keep:
-                    code.line(f"{window}.blend({offset}, s, {vector}, {keep}, {site});")
-            for register in {
-                r.name: r for op in ops for r in registers_written(op) if r.name in self.arrays
-            }.values():
-                code.line(f"{array(register)}[s] = {strip.read(register).bits};")
-        return waiting
-
-
-def _copy_of(register: Any) -> str:
-    return f"copy_{register.name}"
+    def _computed(self, statements: Iterable[Statement]) -> list[Op]:
+        return [op for op in statements if isinstance(op, Op) and op not in self.prepared.recipes.values()]

@@ -16,6 +16,7 @@ from pto_inductor.ir.ops.vf.enums import MergeMode
 from pto_inductor.ir.rewrite import rewrite
 from pto_inductor.ir.types import DType
 
+MASK_MAKERS = ("vf.create_mask", "vf.update_mask")
 _Definition = tuple[Op | None, str]  # without an op: the zeros that a register starts with
 
 

@@ -11,7 +11,7 @@ from pto_inductor.ir.ops.vf.addressing import variables
 from pto_inductor.ir.rewrite import possible_slots
 from pto_inductor.targets.cpu.storage import overlap
 from pto_inductor.targets.cpu.vector import strip
-from pto_inductor.targets.cpu.vector.passes import registers_written
+from pto_inductor.targets.cpu.vector.passes import registers_read, registers_written
 
 # How many bytes of memory each word of a register stands for.
 LOAD_WIDTHS = {("NORM", None): 4, ("UNALIGNED", None): 4, ("BRC", None): 0, ("UNPK", 2): 2, ("UNPK4", 1): 1}
@@ -35,6 +35,14 @@ def is_lanewise(op: Op) -> bool:
 def broadcast_source(op: Op) -> Register | None:
     source = op.operands.get("scalar_or_src")
     return source if isinstance(source, Register) else None
+
+
+def inputs_of(ops: list[Op]) -> Iterator[Register]:
+    """The registers that the ops read before they write them."""
+    written: set[str] = set()
+    for op in ops:
+        yield from (register for register in registers_read(op) if register.name not in written)
+        written.update(register.name for register in registers_written(op))
 
 
 @dataclass(eq=False)
