@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pto_inductor import chip
+from pto_inductor.errors import RaceError
 from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.pipes import Clock, Lane, Site
 from pto_inductor.targets.sim.regions import Footprint
@@ -17,7 +18,41 @@ from pto_inductor.targets.sim.regions import Footprint
 
 class Signal(NamedTuple):
     site: Site
+    lane: Lane
     clock: Clock
+
+
+class Counter:
+    """A cross-core event at its receiver. It only counts, so it cannot tell one signal from another."""
+
+    def __init__(self) -> None:
+        self.signals: deque[Signal] = deque()
+        self._last_set: Signal | None = None
+        self._last_wait: Signal | None = None  # the waiter, with the clock that it received
+
+    def add(self, signal: Signal) -> None:
+        _require_order(self._last_set, signal, "set")
+        self._last_set = signal
+        self.signals.append(signal)
+
+    def take(self, site: Site, lane: Lane) -> Clock:
+        _require_order(self._last_wait, Signal(site, lane, lane.signal()), "wait for")
+        self._last_wait = Signal(site, lane, self.signals.popleft().clock)
+        return self._last_wait.clock
+
+
+def _require_order(earlier: Signal | None, later: Signal, verb: str) -> None:
+    """Two pipes may share an event only if the second already knows all that the first one's signal says."""
+    if earlier is None or earlier.lane is later.lane or earlier.clock is None or later.clock is None:
+        return
+    if (later.clock < earlier.clock).any():
+        lines = [f"two pipes {verb} one event in no fixed order, so a wait can take the wrong signal"]
+        lines += [
+            f"  {each.lane}\n    at {each.site.span}: {each.site.span.text}" for each in (earlier, later)
+        ]
+        raise RaceError(
+            "\n".join(lines), later.site.span, "use one pipe for both, or give each its own event_id"
+        )
 
 
 Flag = tuple[Pipe, Pipe, int]
@@ -28,7 +63,7 @@ class Events:
 
     def __init__(self) -> None:
         self.flags: dict[Flag, deque[Signal]] = defaultdict(deque)
-        self.counters: dict[Hashable, deque[Signal]] = defaultdict(deque)
+        self.counters: dict[Hashable, Counter] = defaultdict(Counter)
         # In program order: a flag's sets less its waits, and where it was last set.
         self.balance: dict[Flag, int] = defaultdict(int)
         self.last_set: dict[Flag, Site] = {}
@@ -46,9 +81,9 @@ class Barrier:
         if all(self._arrivals.values()):
             clocks = [arrivals.popleft().clock for arrivals in self._arrivals.values()]
             known = [clock for clock in clocks if clock is not None]
-            joined = Signal(signal.site, reduce(np.maximum, known) if known else None)
+            joined = signal._replace(clock=reduce(np.maximum, known) if known else None)
             for each in self._arrivals:
-                each.counters[self._counter].append(joined)
+                each.counters[self._counter].signals.append(joined)
 
 
 class UnitFlags:

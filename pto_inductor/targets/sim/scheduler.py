@@ -151,7 +151,10 @@ class ShuffledScheduler(Scheduler):
 
 def _warn_of_leftovers(block: Block) -> None:
     for core in block.cores:
-        for signals in (*core.events.flags.values(), *core.events.counters.values()):
+        for signals in (
+            *core.events.flags.values(),
+            *(each.signals for each in core.events.counters.values()),
+        ):
             if signals and block.checker:
                 block.checker.warn(
                     signals[0].site.span,

@@ -74,7 +74,10 @@ class _Window:
         rows, columns = self._axes
         for axis, (offset, size) in enumerate(zip(offsets, tensor.shape, strict=True)):
             extent = shape[0] if axis == rows else shape[1] if axis == columns else 1
-            if offset < 0 or offset + extent > size:
+            merged = (
+                axis == rows > 0 and not offset and size and extent % size == 0
+            )  # whole rows of the next axis out
+            if not merged and (offset < 0 or offset + extent > size):
                 raise BoundsError(
                     f"elements {offset} to {offset + extent} are outside axis {axis} of `{tensor.argument.name}`, "
                     f"whose shape is {list(tensor.shape)}",

@@ -11,7 +11,7 @@ from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.enums import CrossCoreSyncMode, SyncCoreType
 from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.cores import CUBE, Core, Run
-from pto_inductor.targets.sim.events import Signal
+from pto_inductor.targets.sim.events import Counter, Signal
 from pto_inductor.targets.sim.pipes import CORE_NAMES, Lane, Step
 
 _VECTORS = (1, 2)
@@ -32,7 +32,7 @@ def _lane(core: Core) -> Lane:
 
 def _send(core: Core, lane: Lane, deliver: Callable[[Signal], None]) -> None:
     site = core.site
-    core.submit(lane, Step(site, lambda: deliver(Signal(site, lane.signal()))))
+    core.submit(lane, Step(site, lambda: deliver(Signal(site, lane, lane.signal()))))
 
 
 def _receive(core: Core, lane: Lane, signals: deque[Signal], what: str) -> None:
@@ -40,6 +40,18 @@ def _receive(core: Core, lane: Lane, signals: deque[Signal], what: str) -> None:
         core.site, lambda: core.learn(lane, signals.popleft().clock), lambda: None if signals else what
     )
     core.submit(lane, step)
+
+
+def _receive_event(core: Core, lane: Lane, counter: Counter, what: str) -> None:
+    site = core.site
+    core.submit(
+        lane,
+        Step(
+            site,
+            lambda: core.learn(lane, counter.take(site, lane)),
+            lambda: None if counter.signals else what,
+        ),
+    )
 
 
 def set_flag(op: Op) -> Run:
@@ -153,14 +165,14 @@ def _links(core: Core, mode: CrossCoreSyncMode, event_id: int) -> list[tuple[int
     return [(vector, event_id) for vector in (_VECTORS if core.number == CUBE else (core.number,))]
 
 
-def _count(core: Core, receiver: int, counter: Hashable, event_id: int) -> Callable[[Signal], None]:
-    signals = core.launch.events(core.block.index, receiver).counters[counter]
+def _count(core: Core, receiver: int, key: Hashable, event_id: int) -> Callable[[Signal], None]:
+    counter = core.launch.events(core.block.index, receiver).counters[key]
 
     def deliver(signal: Signal) -> None:
-        signals.append(signal)
-        if core.checker and len(signals) > chip.CROSS_CORE_COUNTER_LIMIT:
+        counter.add(signal)
+        if core.checker and len(counter.signals) > chip.CROSS_CORE_COUNTER_LIMIT:
             raise DeadlockError(
-                f"event {event_id} can be set {len(signals)} times before {CORE_NAMES[receiver]} of block "
+                f"event {event_id} can be set {len(counter.signals)} times before {CORE_NAMES[receiver]} of block "
                 f"{core.block.index} waits for it, but its counter holds {chip.CROSS_CORE_COUNTER_LIMIT}",
                 signal.site.span,
                 "wait once for each set, and hold the sender back with an event in the other direction",
@@ -195,11 +207,11 @@ def wait_cross_core(op: Op) -> Run:
         lane, links, counters = _lane(core), _links(core, mode, event_id), core.events.counters
         if _is_barrier(mode):
             senders = "all blocks" if mode is CrossCoreSyncMode.INTER_BLOCK else "both vector cores"
-            _receive(core, lane, counters[mode, event_id], f"event {event_id} from {senders}")
+            _receive(core, lane, counters[mode, event_id].signals, f"event {event_id} from {senders}")
             return
         for vector, number in links:
             sender = CORE_NAMES[vector if core.number == CUBE else CUBE]
-            _receive(core, lane, counters[vector, number], f"event {number} from {sender}")
+            _receive_event(core, lane, counters[vector, number], f"event {number} from {sender}")
 
     return run
 
@@ -216,7 +228,7 @@ def sync_all(op: Op) -> Run:
             cores = [number for number in launch.core_numbers if number in taking_part]
             barrier = launch.barrier(range(launch.blocks), cores, kind)
             _send(core, lane, lambda signal: barrier.arrive(core.events, signal))
-            _receive(core, lane, core.events.counters[kind], "all blocks to reach sync_all")
+            _receive(core, lane, core.events.counters[kind].signals, "all blocks to reach sync_all")
 
     return run
 
