@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import codecs
 import contextlib
 import importlib.util
@@ -21,7 +22,11 @@ from pto_inductor.tuning import records
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    return options.command(options)
+    with contextlib.ExitStack() as cleanup:
+        # As a command, undo nothing until the script's own threads and exit handlers have finished.
+        options.cleanup = cleanup if arguments is not None else contextlib.ExitStack()
+        atexit.register(options.cleanup.close)
+        return options.command(options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -75,8 +80,8 @@ def _run(options: argparse.Namespace) -> int:
         options.fail("--trace and --plot show modelled time, so they need --target sim")
     settings = target_settings.Settings(target, check=not options.no_check)
     wants_report = options.report or options.trace or options.plot
+    options.cleanup.enter_context(compat.stand_ins(settings))
     with (
-        compat.stand_ins(settings),
         target_settings.use(settings),
         report.explain() if wants_report else contextlib.nullcontext(report.Report()) as launches,
     ):

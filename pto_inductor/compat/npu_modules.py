@@ -95,6 +95,8 @@ def contents(settings: Settings) -> dict[str, dict[str, Any]]:
             ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"), nothing
         ),
         "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_device_name": lambda device=None: f"Ascend{settings.chip}",
