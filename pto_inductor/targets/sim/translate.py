@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
-from pto_inductor.errors import KernelError, Span
+from pto_inductor.errors import KernelError, LimitError, Span
 from pto_inductor.ir.nodes import (
     Apply,
     Array,
@@ -29,6 +30,7 @@ from pto_inductor.ir.nodes import (
     Var,
     VectorFunction,
     While,
+    walk,
 )
 from pto_inductor.ir.ops import pipe_of, primitives
 from pto_inductor.ir.types import Pipe, Side
@@ -53,15 +55,15 @@ _POLL_INTERVAL = 1024
 def _too_long(span: Span) -> KernelError:
     message = f"a core would run more than {STEP_LIMIT:,} loop iterations, which is the simulator's limit"
     hint = "check the loop's bounds and step: its counter is unsigned, so a negative bound is a huge one"
-    return KernelError(message, span, hint)
+    return LimitError(message, span, hint)
 
 
-def _counter(start: int, stop: int, step: int, span: Span) -> range:
+def _counter(start: int, stop: int, step: int, span: Span, may_jump: bool) -> Iterable[int]:
     if start >= stop:
-        return range(0)
-    if not step or (stop - start) // step > STEP_LIMIT:
+        return ()
+    if not may_jump and (not step or (stop - start) // step > STEP_LIMIT):
         raise _too_long(span)
-    return range(start, stop, step)
+    return range(start, stop, step) if step else itertools.repeat(start)
 
 
 class Program:
@@ -75,7 +77,7 @@ class Program:
                 "\n".join(text for text, _ in writer.lines), f"<simulated {side.value} core>", "exec"
             )
         except (SyntaxError, RecursionError, MemoryError):
-            raise KernelError(
+            raise LimitError(
                 "the kernel nests too deeply to simulate: Python allows 20 loops", kernel.span
             ) from None
         exec(code, writer.names)
@@ -190,7 +192,8 @@ class Writer:
             bounds = ", ".join(
                 wrapped(self._value(each), loop.var.dtype) for each in (loop.start, loop.stop, loop.step)
             )
-            header = f"for {self._value(loop.var)} in counter({bounds}, {span}):"
+            may_jump = any(isinstance(each, Jump) for each in walk(loop.body))
+            header = f"for {self._value(loop.var)} in counter({bounds}, {span}, {may_jump}):"
         else:
             header = f"while {self._value(loop.condition)}:"
             first.append(f"if not steps % {_POLL_INTERVAL}: core.polling = True; yield")
