@@ -13,7 +13,7 @@ from pto_inductor import chip
 from pto_inductor.ir.types import DType
 from pto_inductor.lowering.expr import COLUMN, Expr, apply, const, where
 from pto_inductor.lowering.groups import PRODUCT, ROW_MAX, ROW_SUM, AttentionGroup
-from pto_inductor.scheduler.bounds import live_range
+from pto_inductor.scheduler.bounds import live_range, without_masks
 from pto_inductor.scheduler.design import DTYPES, Design, Factor, Style, elements_per_block, loaded_operands
 from pto_inductor.scheduler.primitives import LOWEST, to_primitives
 from pto_inductor.scheduler.routines import Frame, Tile, Varies
@@ -53,26 +53,31 @@ def design_attention(group: AttentionGroup, sizes: Sizes, style: Style) -> Desig
     partial = design.hand_to_vector("partial", 2, output_frame, (width, queries))
     total = design.tile("total", output_frame, Varies.BY_BOTH)
 
-    roots = [group.scores, group.weight_scale or const(1.0)]
-    modified, scale = design.bind(roots, score_frame, {Expr("matmul", detail=(query, key)): scores})
+    versions = {"weigh": group.scores}
+    if group.softmax and style.for_chip:  # there the vector cores have no time to spare
+        unmasked, design.unmasked_when = without_masks(group.scores)
+        versions |= {"weigh_unmasked": unmasked} if design.unmasked_when else {}
+    leaves = {Expr("matmul", detail=(query, key)): scores}
+    scale, *bound = design.bind([group.weight_scale or const(1.0), *versions.values()], score_frame, leaves)
+    spare = [scores] if design.may_overwrite_handoffs else []
     if group.softmax:
         design.live = live_range(group.scores, COLUMN, symbol("row_start"), symbol("rows"))
-        spare = [scores] if design.may_overwrite_handoffs else []
-        state = _softmax(design, score_frame, modified, scale, weights, spare)
+        for name, modified in zip(versions, bound, strict=True):
+            state = _softmax(design, name, score_frame, modified, scale, weights, spare)
         results = _normalise(design, group, output_frame, total, partial, state)
     else:
         summary = "Turns a tile of scores into weights."
-        design.routine("weigh", summary, score_frame, {weights: to_primitives([modified * scale])[0]})
+        design.routine("weigh", summary, score_frame, {weights: to_primitives([bound[0] * scale])[0]}, spare)
         design.routine("clear_output", "", output_frame, {total: const(0.0)})
         summary = "Adds one tile's product to the running output."
-        design.routine("accumulate", summary, output_frame, {total: total.value + partial.value})
+        design.routine("accumulate", summary, output_frame, {total: total.value + partial.value}, [total])
         results = {PRODUCT: total.value}
     _finish(design, group, output_frame, total, results)
     return design
 
 
 def _softmax(
-    design: Design, frame: Frame, scores: Expr, scale: Expr, weights: Tile, spare: list[Tile]
+    design: Design, name: str, frame: Frame, scores: Expr, scale: Expr, weights: Tile, spare: list[Tile]
 ) -> dict[str, Tile]:
     """Returns what the last stage needs of this one. It lags, so those tiles rotate."""
     running_max = design.tile("running_max", frame, Varies.BY_ROW)
@@ -84,13 +89,13 @@ def _softmax(
     if any(output.value is ROW_MAX for output in design.group.outputs):
         passed["max_so_far"] = new_max
     slots = design.style.preload + 1
-    state = {name: design.tile(name, frame, Varies.BY_ROW, slots=slots) for name in passed}
+    state = {each: design.tile(each, frame, Varies.BY_ROW, slots=slots) for each in passed}
     stores = {weights: unscaled * scale, running_max: new_max} | {
         state[name]: passed[name] for name in passed
     }
     lowered = dict(zip(stores, to_primitives(stores.values()), strict=True))
     summary = "Online softmax: one tile's weights, and the correction that its maximum causes."
-    design.routine("weigh", summary, frame, lowered, spare, bounded=scale is const(1.0))
+    design.routine(name, summary, frame, lowered, spare, bounded=scale is const(1.0))
     return state
 
 
@@ -104,7 +109,9 @@ def _normalise(
         total: total.value * correction + partial.value,
         running_sum: running_sum.value * correction + state["tile_sum"].value,
     }
-    design.routine("accumulate", "Rescales the running output and adds one tile's product.", frame, stores)
+    design.routine(
+        "accumulate", "Rescales the running output and adds one tile's product.", frame, stores, [total]
+    )
     # The sum is at least 1, unless the whole row is masked.
     divisor = apply("maximum", running_sum.value, 0.5) if group.zero_masked_rows else running_sum.value
     results = {PRODUCT: total.value * (1.0 / divisor), ROW_SUM: running_sum.value}
@@ -119,6 +126,7 @@ def _finish(
     stores = {}
     for output in group.outputs:
         name, dtype = f"{output.name}_ub", DTYPES[output.dtype]
+        design.output_tiles[output.name] = name
         if output.per_row:
             tile = design.moving_tile(name, frame.shape(Varies.BY_ROW), Varies.BY_ROW, dtype)
         else:
@@ -131,4 +139,4 @@ def _finish(
         if results[output.value] is not tile.value:
             stores[tile] = results[output.value]
     if stores:
-        design.routine("finish", "Turns the running output into the result.", frame, stores)
+        design.routine("finish", "Turns the running output into the result.", frame, stores, [total])

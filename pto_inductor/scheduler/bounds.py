@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 
 import sympy
 
-from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder
+from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder, rewrite
 from pto_inductor.lowering.groups import Operand
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, symbol
 
 _FALSE = const(False)
+_MASKING = -1e4  # a constant this low is taken for a mask, which few tiles will meet
 _POSITION = {ROW: symbol("row"), COLUMN: symbol("column")}
 _LENGTH = {ROW: symbol("row_count"), COLUMN: symbol("column_count")}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
@@ -44,6 +45,49 @@ def live_range(scores: Expr, streamed: int, start: Size, count: Size) -> LiveRan
     prover = _Prover(streamed, start, count, result.offsets)
     result.first, result.last = prover.interval(dead_where(scores), False) or _EVERYTHING
     return result
+
+
+def without_masks(scores: Expr) -> tuple[Expr, list[tuple[Size, Size]]]:
+    """`scores` on a tile that its index masks leave whole, and pairs `(a, b)` with `a >= b` on such a tile."""
+    guards: list[tuple[Size, Size]] = []
+
+    def unmask(node: Expr) -> Expr:
+        if node.op == "add" and const(0.0) in node.args:
+            return node.args[node.args[0] is const(0.0)]
+        if node.op != "where":
+            return node
+        condition, *branches = node.args
+        for kept, other, holds in ((*branches, True), (*branches[::-1], False)):
+            slacks = _slacks(condition, holds) if other.op == "const" and other.detail <= _MASKING else None
+            if slacks is not None:
+                guards.extend(_split_signs(slack) for slack in slacks)
+                return kept
+        return node
+
+    return rewrite([scores], unmask)[0], guards
+
+
+def _slacks(condition: Expr, holds: bool) -> list[Size] | None:
+    """Numbers that are all non-negative only if `condition` equals `holds` throughout the tile."""
+    op, args = condition.op, condition.args
+    if op == "not":
+        return _slacks(args[0], not holds)
+    if op == ("and" if holds else "or"):
+        a, b = (_slacks(arg, holds) for arg in args)
+        return None if a is None or b is None else a + b
+    op = op if holds else _NEGATED.get(op, op)
+    if op not in ("gt", "ge", "lt", "le"):
+        return None
+    larger, smaller = map(_integer_form, args if op in ("gt", "ge") else args[::-1])
+    if larger is None or smaller is None:
+        return None
+    slack = sympy.expand(larger - smaller - int(op in ("gt", "lt")))
+    for position in _POSITION.values():  # at the corner of the tile where it is least
+        if not slack.coeff(position).is_Integer:
+            return None
+        start, count = symbol(f"{position}_start"), symbol(f"{position}s")
+        slack = sympy.expand(slack.subs(position, start if slack.coeff(position) > 0 else start + count - 1))
+    return [slack] if slack.is_integer and not slack.has(*_POSITION.values()) else None
 
 
 def dead_where(scores: Expr, floor: float = -math.inf, masks: Container[Operand] = ()) -> Expr:
@@ -164,11 +208,16 @@ def _integer_form(value: Expr) -> sympy.Expr | None:
     return forms[value]
 
 
-def _at_least_zero(size: Size) -> Size:
-    """`max(size, 0)` with no negative number on the way, since loop counters are unsigned."""
+def _split_signs(size: Size) -> tuple[Size, Size]:
+    """`size` as the difference of two sums that are never negative, since loop counters are unsigned."""
     terms = sympy.Add.make_args(sympy.expand(size))
-    minus = -sum(term for term in terms if term.could_extract_minus_sign())
-    return Larger(size + minus, minus) - minus if minus != 0 else size
+    minus = -sympy.Add(*(term for term in terms if term.could_extract_minus_sign()))
+    return size + minus, minus
+
+
+def _at_least_zero(size: Size) -> Size:
+    plus, minus = _split_signs(size)
+    return Larger(plus, minus) - minus if minus != 0 else size
 
 
 def _both(a: Interval | None, b: Interval | None) -> Interval | None:

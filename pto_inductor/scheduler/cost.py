@@ -91,11 +91,9 @@ def _vector_cycles(routine: VectorWork, fill: float) -> float:
     chunks = math.ceil(routine.lanes / _LANES)
     registers = routine.lines * chunks * fill
     if routine.tile_instructions:
-        slow = sum(loop.slow_ops for loop in routine.loops)
-        return (routine.tile_instructions + slow) * (
-            2 * registers + _VECTOR_START
-        ) + routine.row_ops * _VECTOR_START
-    issue = sum(max((loop.ops + 3 * loop.slow_ops) / 2, loop.accesses / 2, 1) for loop in routine.loops)
+        each = routine.lines * fill * (2 * chunks + 3) + _VECTOR_START
+        return (routine.tile_instructions + 1) * each + routine.row_ops * _VECTOR_START
+    issue = sum(max((loop.ops + loop.slow_ops) / 2, loop.accesses / 2, 1) for loop in routine.loops)
     waits = routine.row_ops + 4 * sum(loop.reductions for loop in routine.loops)
     return (
         _VECTOR_START
@@ -110,7 +108,10 @@ def _on_cpu(plan: Plan) -> float:
     cycles = 600.0 * design.stages
     for matmul in work.matmuls:
         arithmetic = matmul.m * matmul.n * work.fill * (matmul.k + 8) / 32
-        cycles += (arithmetic + matmul.loaded_bytes * work.fill / 48) * matmul.share
+        # The right factor is packed unless a vector stage wrote it. The left is read where it lies.
+        right = matmul.product.right
+        packing = matmul.n * matmul.k * 0.4 if right.operand and not right.resident else 0
+        cycles += (arithmetic + (packing + matmul.loaded_bytes / 64) * work.fill) * matmul.share
     for routine in work.vector:
         vectors = routine.lines * routine.lanes * work.fill / 16
         each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)

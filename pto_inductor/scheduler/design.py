@@ -55,7 +55,7 @@ class Buffer:
     slots: int = 1
     layout: Layout | None = None  # None: the space's default
     compact: int = 0
-    locked: bool = True  # two pipes use it, so it needs mutexes
+    locked: bool = True  # two pipes of one core use it; events order what two cores share
     may_double: bool = False  # it takes a second slot if there is room
     alias_of: str | None = None  # it shares that buffer's addresses and mutexes
 
@@ -124,11 +124,13 @@ class Design:
     stages: int
     passes: int = 1  # over the column tiles of a row
     live: LiveRange = field(default_factory=LiveRange)
+    unmasked_when: list[tuple[Size, Size]] = field(default_factory=list)  # each pair has a >= b
     definitions: dict[str, tuple[Size, str]] = field(default_factory=dict)  # name: (value, comment)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     products: dict[str, Product] = field(default_factory=dict)
     handoffs: dict[str, Handoff] = field(default_factory=dict)
     inputs: dict[Operand, Input] = field(default_factory=dict)
+    output_tiles: dict[str, str] = field(default_factory=dict)  # the buffer that each is stored from
     routines: dict[str, Routine] = field(default_factory=dict)
     tile_programs: dict[str, TileProgram] = field(default_factory=dict)  # the routines that use the Tile API
 
@@ -197,7 +199,7 @@ class Design:
         shape = frame.shape(Varies.BY_BOTH)
         if not self.on_chip:
             return self.moving_tile(name, shape, Varies.BY_BOTH, DType.FP32)
-        self.add(Buffer(name, Space.Vec, shape, DType.FP32, slots))
+        self.add(Buffer(name, Space.Vec, shape, DType.FP32, slots, locked=False))
         return Tile(name, DType.FP32, Varies.BY_BOTH)
 
     def hand_to_cube(
@@ -218,7 +220,7 @@ class Design:
         for landing, turned in zip(landings, turns, strict=True):
             shape, layout = ((whole[1], whole[0]), Layout.ZN) if turned else (whole, None)
             if self.on_chip:
-                self.add(Buffer(landing, Space.Mat, shape, dtype, slots, layout))
+                self.add(Buffer(landing, Space.Mat, shape, dtype, slots, layout, locked=False))
             else:
                 self.add(Buffer(landing, Space.Mat, shape, dtype, 1, layout, may_double=self.style.depth > 1))
         if not self.on_chip:
@@ -272,7 +274,7 @@ class Design:
             return
         self.routines[name] = routine
         frames = list(dict.fromkeys(each.frame for each in self.routines.values()))
-        program = to_tile_program(routine, "temp" + "_out" * frames.index(frame), bounded)
+        program = to_tile_program(routine, "temp" + "_out" * frames.index(frame), spare, bounded)
         self.tile_programs[name] = program
         for tile in program.scratch:
             lines, lanes = frame.shape(tile.varies)

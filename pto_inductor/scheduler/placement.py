@@ -79,7 +79,7 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
     shared = (
         [name for handoff in design.handoffs.values() for name in handoff.landings] if design.on_chip else []
     )
-    mutex_ids = _mutex_ids(owners, slots, shared)
+    mutex_ids = _mutex_ids(owners, slots)
     event_ids = itertools.count()
 
     def events(name: str) -> tuple[int, ...]:
@@ -122,15 +122,11 @@ def _across_banks(
     return addresses if max(used) <= chip.L1_BANK_BYTES else None
 
 
-def _mutex_ids(
-    buffers: list[Buffer], slots: Mapping[str, int], shared: list[str]
-) -> dict[str, tuple[int, ...]]:
+def _mutex_ids(buffers: list[Buffer], slots: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
     """Each core has its own ids. Where they run out buffers share, which only costs some overlap."""
-    first_private = min(sum(slots[name] for name in shared), _USABLE_MUTEX_IDS // 2)
-    both = itertools.cycle(range(first_private))
-    cube, vector = (itertools.cycle(range(first_private, _USABLE_MUTEX_IDS)) for _ in range(2))
+    cube, vector = (itertools.cycle(range(_USABLE_MUTEX_IDS)) for _ in range(2))
     ids = {}
     for buffer in buffers:
-        source = both if buffer.name in shared else vector if buffer.space is Space.Vec else cube
+        source = vector if buffer.space is Space.Vec else cube
         ids[buffer.name] = tuple(itertools.islice(source, slots[buffer.name] if buffer.locked else 0))
     return ids

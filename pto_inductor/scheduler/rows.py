@@ -7,11 +7,13 @@ or with on-chip handoff, computes it again.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from pto_inductor import chip
+from pto_inductor.ir.types import DType
 from pto_inductor.lowering.expr import Expr, apply, const, postorder, substitute
-from pto_inductor.lowering.groups import RowGroup
+from pto_inductor.lowering.groups import Output, RowGroup
 from pto_inductor.scheduler.design import (
     DTYPES,
     Design,
@@ -38,19 +40,38 @@ def design_rows(group: RowGroup, sizes: Sizes, style: Style) -> Design:
         design.product(name, left, right, rows, frame.column_span, TILE_K, DTYPES[node.detail[0].dtype])
         leaves[node] = design.hand_to_vector(name, 0, frame, (rows, frame.column_span))
 
-    stores = {}
     values = design.bind((output.value for output in group.outputs), frame, leaves)
+    one_routine = style.single_tile or not has_reductions(group)
+    # On a CPU, writing over the product halves what a tile needs of the cache.
+    in_place = (
+        one_routine and design.on_chip and not (style.for_chip or style.preload or style.vector == "tile")
+    )
+    last = _last_whole_fp32(group, values) if in_place and leaves else None
+    stores = {}
     for output, value in zip(group.outputs, values, strict=True):
         varies = Varies.BY_ROW if output.per_row else Varies.BY_BOTH
-        stores[design.moving_tile(f"{output.name}_ub", frame.shape(varies), varies, DTYPES[output.dtype])] = (
-            value
-        )
-    if style.single_tile or not has_reductions(group):
+        if output is last:
+            tile = next(iter(leaves.values()))
+            design.buffers[tile.name] = dataclasses.replace(design.buffers[tile.name], locked=True)
+        else:
+            tile = design.moving_tile(f"{output.name}_ub", frame.shape(varies), varies, DTYPES[output.dtype])
+        design.output_tiles[output.name], stores[tile] = tile.name, value
+    if one_routine:
         spare = list(leaves.values()) if design.may_overwrite_handoffs else []
         design.routine("compute", "Computes one tile of the results.", frame, stores, spare)
     else:
         _stream(design, frame, stores)
     return design
+
+
+def _last_whole_fp32(group: RowGroup, values: list[Expr]) -> Output | None:
+    """An fp32 output that is written in the last sweep, after which nothing reads the product."""
+    tiles = {
+        Tile(output.name, DTYPES[output.dtype], Varies.BY_ROW if output.per_row else Varies.BY_BOTH): output
+        for output in group.outputs
+    }
+    last = sweeps(dict(zip(tiles, values, strict=True)))[-1]
+    return next((tiles[tile] for tile in last.stores if tile.dtype is DType.FP32), None)
 
 
 def _frame(design: Design, group: RowGroup, mixed: bool) -> tuple[Frame, Size]:

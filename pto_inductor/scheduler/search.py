@@ -113,7 +113,7 @@ def _tiles(
             if sizes.columns <= (_LONGEST_MATMUL_SIDE if mixed else LONGEST_RESIDENT_ROW)
             else []
         )
-        ms = sorted({*sides, 48, 16} if mixed else {*sides, 16, 8, 4, 2, 1}, reverse=True)
+        ms = sorted({*sides, 512, 384, 192, 96, 48, 16} if mixed else {*sides, 16, 8, 4, 2, 1}, reverse=True)
         ns = [
             *whole_row,
             *(side for side in ([512, *sides] if mixed else [1024, 512, *sides]) if side < sizes.columns),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pto_inductor.ir.types import DType
@@ -153,60 +154,67 @@ class _Selector:
         return Expr("mul", (saturated, Expr("mul", (root, root), narrow)), narrow)
 
 
-def to_tile_program(routine: Routine, pool: str, bounded: bool = False) -> TileProgram:
-    """`pool` prefixes the scratch tiles' names. `bounded` promises that 16-bit results cannot overflow."""
+def to_tile_program(routine: Routine, pool: str, spare: Sequence[Tile], bounded: bool) -> TileProgram:
+    """`pool` prefixes the names of new scratch tiles. A `spare` tile is scratch once it has been read."""
     selector = _Selector(routine.frame, bounded)
     values = selector.select(list(routine.stores.values()))
     results = {tile: selector.stored(tile, value) for tile, value in zip(routine.stores, values, strict=True)}
     program = TileProgram(routine.summary, routine.frame)
-    _allocate(program, results, pool)
+    _Allocator(program, results, pool, spare).run()
     return program
 
 
-def _allocate(program: TileProgram, results: dict[Tile, Expr], pool: str) -> None:
-    """A linear scan. A result goes straight to its tile unless the old contents are still to be read."""
-    nodes = postorder(results.values())
-    uses = Counter([*(arg for node in nodes for arg in node.args), *results.values()])
-    destination = {value: tile for tile, value in results.items()}
-    column_operands = {node.args[1] for node in nodes if node.op in _EXPANDED.values()}
-    place: dict[Expr, Tile | Expr] = {}
-    free: list[Tile] = []
+class _Allocator:
+    """A linear scan. A result goes straight to its tile unless what is there is still to be read."""
 
-    def scratch(kind: _Kind) -> Tile:
-        for tile in reversed(free):
-            if _kind(tile.value) == kind:
-                free.remove(tile)
+    def __init__(
+        self, program: TileProgram, results: dict[Tile, Expr], pool: str, spare: Sequence[Tile]
+    ) -> None:
+        self.program, self.results, self.pool, self.spare = program, results, pool, spare
+        self.nodes = postorder(results.values())
+        self.uses = Counter([*(arg for node in self.nodes for arg in node.args), *results.values()])
+        self.place: dict[Expr, Tile | Expr] = {}
+        self.holds = {node.detail: node for node in self.nodes if node.op == "tile"}
+        self.columns = {node.args[1] for node in self.nodes if node.op in _EXPANDED.values()}
+
+    def run(self) -> None:
+        program = self.program
+        for node in self.nodes:
+            if not isinstance(node.detail, _Kind):
+                self.place[node] = node.detail if node.op == "tile" else node
+                continue
+            self.uses.subtract(node.args)
+            if node.op == "getval":
+                out = Tile(f"{self.pool}_scalar_{len(program.instructions)}", DType.FP32, Varies.NEVER)
+                self.place[node] = Expr("variable", detail=out.name)
+            else:
+                out = self.place[node] = self.tile_for(node)
+                self.holds[out] = node
+            program.instructions.append(
+                Instruction(node.op, out, tuple(self.place[arg] for arg in node.args))
+            )
+        sources = {tile: self.place[value] for tile, value in self.results.items()}
+        moves = [Instruction("move", tile, (source,)) for tile, source in sources.items() if source != tile]
+        # A plain copy of another tile goes first, before that tile's own new value lands.
+        program.instructions += sorted(moves, key=lambda move: move.args[0] in program.scratch)
+
+    def is_free(self, tile: Tile) -> bool:
+        return tile not in self.holds or not self.uses[self.holds[tile]]
+
+    def tile_for(self, node: Expr) -> Tile:
+        kind = node.detail
+        own = [tile for tile, value in self.results.items() if value is node]
+        # Only scratch tiles have a column view.
+        as_column = kind.varies is self.program.frame.by_line and (
+            node.op in REDUCTIONS or node in self.columns
+        )
+        for tile in (*(() if as_column else own or self.spare), *self.program.scratch):
+            if _kind(tile.value) == kind and self.is_free(tile):
                 return tile
         role = {Varies.BY_BOTH: "tile", Varies.BY_ROW: "rows", Varies.BY_COLUMN: "columns"}.get(
             kind.varies, "one"
         )
         suffix = {DType.FP32: "", MASK: "_mask"}.get(kind.dtype, f"_{kind.dtype.name.lower()}")
-        number = sum(_kind(tile.value) == kind for tile in program.scratch)
-        program.scratch.append(Tile(f"{pool}_{role}{suffix}_{number}", kind.dtype, kind.varies))
-        return program.scratch[-1]
-
-    for node in nodes:
-        if not isinstance(node.detail, _Kind):
-            place[node] = node.detail if node.op == "tile" else node
-            continue
-        args = tuple(place[arg] for arg in node.args)
-        uses.subtract(node.args)
-        for arg in dict.fromkeys(node.args):
-            held = place[arg]
-            if not uses[arg] and isinstance(held, Tile) and held in program.scratch:
-                free.append(held)
-        target = destination.get(node)
-        as_column = node.op in REDUCTIONS or node in column_operands
-        if node.op == "getval":
-            out = Tile(f"{pool}_scalar_{len(program.instructions)}", DType.FP32, Varies.NEVER)
-        elif target and not uses[target.value] and not (as_column and target.varies is program.frame.by_line):
-            out = target
-        else:
-            out = scratch(node.detail)
-        place[node] = Expr("variable", detail=out.name) if node.op == "getval" else out
-        program.instructions.append(Instruction(node.op, out, args))
-    moves = [
-        Instruction("move", tile, (place[value],)) for tile, value in results.items() if place[value] != tile
-    ]
-    # A plain copy of another tile goes first, before that tile's own new value lands.
-    program.instructions += sorted(moves, key=lambda move: move.args[0] in program.scratch)
+        number = sum(_kind(tile.value) == kind for tile in self.program.scratch)
+        self.program.scratch.append(Tile(f"{self.pool}_{role}{suffix}_{number}", kind.dtype, kind.varies))
+        return self.program.scratch[-1]

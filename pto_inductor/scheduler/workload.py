@@ -73,6 +73,9 @@ def workload(plan: Plan) -> Workload:
     once = 1 / (steps * design.passes)
     shares = {name: 1 / design.passes if name.startswith("pass") else 1.0 for name in design.routines}
     shares |= {name: once for name in shares if name.startswith(("clear", "finish"))}
+    if design.unmasked_when:  # only the tiles at the ends of a live range meet the mask
+        masked = min(2 / steps, 1.0)
+        shares |= {"weigh": masked, "weigh_unmasked": 1 - masked}
     return Workload(
         tasks,
         fill,

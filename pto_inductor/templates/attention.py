@@ -5,6 +5,7 @@ from __future__ import annotations
 from pto_inductor.ir.types import DType
 from pto_inductor.lowering.groups import AttentionGroup
 from pto_inductor.scheduler.routines import Varies
+from pto_inductor.scheduler.symbols import to_source
 from pto_inductor.templates import handoffs, work
 from pto_inductor.templates.code import Code, listed
 from pto_inductor.templates.module import COLUMNS, CORE_ROWS, ROWS, Module, Stage, whole
@@ -49,7 +50,12 @@ def _weigh(module: Module) -> Code:
             with code.block("if step == 0"):
                 module.run(code, "clear_max")
         handoffs.open_to_cube(module, code, "weights")
-        module.run(code, "weigh")
+        whole_tile = " and ".join(f"{to_source(a)} >= {to_source(b)}" for a, b in design.unmasked_when)
+        if whole_tile:
+            with code.block(f"if {whole_tile}"):
+                module.run(code, "weigh_unmasked")
+        with code.block("else" if whole_tile else None):
+            module.run(code, "weigh")
         weights = next(tile for tile in routine.stores if tile.varies is Varies.BY_BOTH)
         handoffs.send_to_cube(module, code, "weights", weights, routine.frame)
     return code

@@ -55,9 +55,8 @@ def declare_tiles(module: Module, code: Code) -> None:
                 code.let(name, call("pl.make_tile", _tile_type(buffer), f"addr={addresses[0]}", size))
                 continue
             ids = {"mutex_ids": place.mutex_ids, "fwd_ids": place.fwd_ids, "bwd_ids": place.bwd_ids}
-            options = [f"{kind}={listed(*each)}" for kind, each in ids.items() if each] or [
-                f"depth={len(addresses)}"
-            ]
+            options = [] if buffer.locked else [f"depth={len(addresses)}"]
+            options += [f"{kind}={listed(*each)}" for kind, each in ids.items() if each]
             group = call(
                 "pl.make_tile_group", f"type={_tile_type(buffer)}", f"addrs={listed(*addresses)}", *options
             )

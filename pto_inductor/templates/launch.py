@@ -11,6 +11,7 @@ from pto_inductor.lowering.groups import (
     QUERY_GRADIENT,
     AttentionGradientGroup,
     AttentionGroup,
+    Order,
     Output,
     RowGroup,
 )
@@ -27,6 +28,10 @@ HELPERS = {
     tiles = ceil_div(length, limit)
     tiles = max(tiles, ceil_div(tiles * repeats, cores) * cores // repeats)
     return min(ceil_div(length, tiles * grain) * grain, limit)''',
+    "require_layout": '''def require_layout(tensor, rows, columns, dense_dim):
+    """The device does not check bounds."""
+    if tensor.shape[-2:] != (rows, columns) or (tensor.stride(dense_dim) != 1 and tensor.shape[dense_dim] > 1):
+        raise ValueError(f"expected [..., {rows}, {columns}] with stride 1 along dimension {dense_dim}")''',
     "batch_strides": '''def batch_strides(tensor):
     """A stride of 0 broadcasts an axis of length 1."""
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-2], tensor.stride())]''',
@@ -66,6 +71,11 @@ def write_sizes(module: Module, code: Code) -> None:
             code.line(
                 f'raise ValueError(f"this kernel takes a {size.replace("_", " ")} of at most {{{limit}}}")'
             )
+    for operand in group.operands:
+        if tensor := module.tensors.get(operand.name):
+            by_row = operand.order in (Order.COLUMN_MAJOR, Order.PER_ROW)
+            shape = (tensor.elements, tensor.lines, -2) if by_row else (tensor.lines, tensor.elements, -1)
+            code.call("require_layout", operand.name, *shape)
     for_chip = design.style.for_chip
     all_cores = "BLOCKS" if design.products else f"BLOCKS * {chip.VECTOR_CORES_PER_BLOCK}"
     code.let("cores", all_cores if for_chip else "torch.get_num_threads()")

@@ -130,8 +130,9 @@ class Module:
     def store(self, code: Code, output: Output, rows: Axis, columns: Axis) -> None:
         order = Order.PER_ROW if output.per_row else Order.ROW_MAJOR
         tensor, valid, offsets = self.access(output.name, DTYPES[output.dtype], order, rows, columns)
-        code.valid_shape(f"{output.name}_ub", valid)
-        code.call("pl.store", tensor, f"{output.name}_ub", offsets)
+        tile = self.plan.design.output_tiles[output.name]
+        code.valid_shape(tile, valid)
+        code.call("pl.store", tensor, tile, offsets)
 
     def run(self, code: Code, routine: str) -> None:
         design = self.plan.design

@@ -30,10 +30,11 @@ class _Link:
     slots: int
     writing_pipe: str
     reading_pipe: str
+    freeing_pipe: str  # the consumer's last to touch the slot
 
     def event(self, code: Code, action: str, producing: bool) -> None:
         ready = (action == "set") == producing
-        pipe = self.writing_pipe if producing else self.reading_pipe
+        pipe = self.writing_pipe if producing else self.reading_pipe if ready else self.freeing_pipe
         event = f"event_id={event_name(self.producer, ready)}"
         code.call(f"pl.system.{action}_cross_core", f"pipe=pl.PipeType.{pipe}", event)
 
@@ -49,11 +50,12 @@ def event_ids(design: Design) -> dict[str, int]:
 
 def _links(design: Design) -> list[_Link]:
     links = {}
+    stored_in_place = design.handoffs.keys() & design.output_tiles.values()
     for handoff in design.handoffs.values() if design.explicit_events else ():
         writing, reading = ("FIX", "V") if handoff.to_vector else ("MTE3", "MTE1")
-        links[handoff.producer] = _Link(
-            handoff.producer, handoff.slots, writing, reading if design.on_chip else "MTE2"
-        )
+        reading = reading if design.on_chip else "MTE2"
+        freeing = "MTE3" if stored_in_place else reading
+        links[handoff.producer] = _Link(handoff.producer, handoff.slots, writing, reading, freeing)
     return list(links.values())
 
 

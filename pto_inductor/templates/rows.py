@@ -68,9 +68,10 @@ def _load_run_store(module: Module, code: Code, name: str, rows: Axis) -> None:
         if handoff in touched:
             handoffs.receive_on_vector(module, code, handoff, routine.frame, along_n=False)
     module.load_inputs(code, name, rows, COLUMNS)
-    outputs = [output for output in design.group.outputs if f"{output.name}_ub" in touched]
-    for output in outputs:
-        module.pick(code, f"{output.name}_ub")
+    outputs = [output for output in design.group.outputs if design.output_tiles[output.name] in touched]
+    for tile in (design.output_tiles[output.name] for output in outputs):
+        if tile not in design.handoffs:
+            module.pick(code, tile)
     module.run(code, name)
     for output in outputs:
         module.store(code, output, rows, COLUMNS)

@@ -109,25 +109,13 @@ class _Writer:
                 self.emit(self.row, node.op, "full", start, self.row.mask, _FP32) for _ in range(ways)
             ]
 
-        columns, transposed = self.frame.columns, self.frame.transposed
-        index = "column" if transposed else "chunk"
-        whole_steps = f"{columns} // {ways if transposed else ways * LANES}"
         loops = []
-        if ways > 1:
+        for header, positions, masked in self.loops(ways):
             body = Code()
-            for way in range(ways):
-                scope = self.inner_scope(body, f"{index} * {ways} + {way}".removesuffix(" + 0"), masked=False)
+            for way, position in enumerate(positions):
+                scope = self.inner_scope(body, position, masked)
                 self.iteration(scope, sweep, saving, {node: each[way] for node, each in totals.items()})
-            loops.append((f"for {index} in pl.range(0, {whole_steps})", body))
-        # Hardware loops count from 0, so the rest is counted from where the whole steps end.
-        done = f"{whole_steps} * {ways}"
-        count = columns if transposed else _chunks(columns)
-        scope = self.inner_scope(Code(), f"{done} + {index}" if ways > 1 else index, masked=True)
-        self.iteration(scope, sweep, saving, {node: each[0] for node, each in totals.items()})
-        loops.append(
-            (f"for {index} in pl.range(0, {f'{count} - {done}' if ways > 1 else count})", scope.code)
-        )
-
+            loops.append((header, body))
         if any(node in self.saved for node in nodes):
             self.row.code.line(_BARRIER)
         for header, body in loops:
@@ -136,6 +124,24 @@ class _Writer:
         self.saved |= saving
         for node, partial in totals.items():
             self.row.registers[node] = self.combine(node, partial)
+
+    def loops(self, ways: int) -> list[tuple[str | None, list[str], bool]]:
+        """A sweep's loops: the header, the positions of one iteration, and whether a row may end in it."""
+        columns, transposed = self.frame.columns, self.frame.transposed
+        if not transposed and self.plan.value(self.frame.lane_span) <= LANES:
+            return [(None, ["0"], True)]
+        index, count = ("column", columns) if transposed else ("chunk", _chunks(columns))
+        if ways == 1:
+            return [(f"for {index} in pl.range(0, {count})", [index], True)]
+        whole = f"{columns} // {ways if transposed else ways * LANES}"
+        positions = [_sum(f"{index} * {ways}", str(way)) for way in range(ways)]
+        # Hardware loops count from 0, so the rest is counted from where the whole steps end.
+        rest = (
+            f"for {index} in pl.range(0, {count} - {whole} * {ways})",
+            [f"{whole} * {ways} + {index}"],
+            True,
+        )
+        return [(f"for {index} in pl.range(0, {whole})", positions, False), rest]
 
     def ways(self, sweep: Sweep, size: int) -> int:
         """A short loop would wait for its one accumulator, so it gets several. A CPU needs no help."""
@@ -150,7 +156,7 @@ class _Writer:
             return _Scope(code, position, self.row.chunk, self.row.lanes)
         scope = _Scope(code, self.row.line, position)
         if masked:
-            self.mask_lanes(scope, f"{self.frame.columns} - {_times(position, 'LANES')}")
+            self.mask_lanes(scope, f"{self.frame.columns} - {_times(position, 'LANES')}".removesuffix(" - 0"))
         return scope
 
     def iteration(

@@ -1,0 +1,205 @@
+"""Measured speed on this CPU, beside eager, Inductor, SDPA and FlexAttention.
+
+python bench/speed.py [GROUP ...] [--awkward] [--chart FILE]
+"""
+
+import argparse
+import functools
+
+import torch
+import torch.nn.functional as F
+import workloads
+from measuring import (
+    geometric_mean,
+    inductor,
+    keep_freed_memory,
+    median_seconds,
+    ours,
+    print_table,
+    require_kernels,
+)
+
+from pto_inductor.targets import cpu
+from pto_inductor.targets.cpu.peak import peak_flops
+
+MODELS = {
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (8, 256)),
+    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", (1, 512)),
+    "ViT-base": ("google/vit-base-patch16-224", "AutoModelForImageClassification", None),
+}
+
+
+def compare(calls, seconds=3.0):
+    """Checks our answer against the first peer's, then times them all."""
+    expected = next(call for name, call in calls.items() if name != "pto")()
+    actual = require_kernels(calls["pto"])
+    for got, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=2e-4 * wanted.abs().max().item())
+    return median_seconds(calls, seconds)
+
+
+@torch.no_grad()
+def kernel_group(make, awkward):
+    for workload in make(awkward):
+        torch._dynamo.reset()
+        function = workload.function
+        functions = {
+            "pto": ours(function),
+            "eager": function,
+            "Inductor": inductor(function),
+            **workload.rewritten,
+        }
+        calls = {name: functools.partial(each, *workload.inputs) for name, each in functions.items()}
+        yield workload.name, workload.flops, compare(calls)
+
+
+def training_group(awkward):
+    for workload in workloads.attention_group(awkward):
+        if workload.name == "ALiBi":
+            continue
+        torch._dynamo.reset()
+        inputs = [each.clone().requires_grad_() for each in workload.inputs]
+        tangent = torch.randn_like(inputs[0])
+
+        def step(function, inputs=inputs, tangent=tangent):
+            return torch.autograd.grad(function(*inputs), inputs, tangent)
+
+        functions = {
+            "pto": ours(workload.function),
+            "eager": workload.function,
+            "Inductor": inductor(workload.function),
+        }
+        if "SDPA" in workload.rewritten:
+            functions["SDPA"] = workload.rewritten["SDPA"]
+        calls = {name: functools.partial(step, each) for name, each in functions.items()}
+        yield workload.name, 3.5 * workload.flops, compare(calls)
+
+
+@torch.no_grad()
+def model_group(awkward):
+    """Each backend is timed with both attention settings, and keeps its faster one."""
+    import transformers
+
+    for name, (path, kind, shape) in MODELS.items():
+        torch._dynamo.reset()
+        if shape:
+            batch, length = (shape[0] - shape[0] // 8, shape[1] - 7) if awkward else shape
+            inputs = {"input_ids": torch.randint(1000, 20000, (batch, length))}
+        else:
+            inputs = {"pixel_values": torch.randn(1 + 2 * awkward, 3, 224, 224)}
+        calls = {}
+        for setting in ("sdpa", "eager"):
+            model = getattr(transformers, kind).from_pretrained(path, attn_implementation=setting).eval()
+            model.config.use_cache = False
+
+            def forward(model=model, inputs=inputs):
+                return model(**inputs)[0]
+
+            suffix = "" if setting == "sdpa" else "*"
+            calls |= {
+                f"eager{suffix}": forward,
+                f"Inductor{suffix}": inductor(forward),
+                f"pto{suffix}": ours(forward),
+            }
+        times = compare(calls, seconds=15)
+        yield name, None, {peer: min(times[peer], times[f"{peer}*"]) for peer in ("pto", "eager", "Inductor")}
+
+
+@torch.no_grad()
+def half_group(awkward):
+    """The peer here is our own fp32 kernel."""
+    (workload, *_) = workloads.attention_group(awkward)
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = [each.to(dtype) for each in workload.inputs]
+        calls = {
+            "pto": functools.partial(ours(workload.function), *narrow),
+            "pto in fp32": functools.partial(ours(workload.function), *workload.inputs),
+        }
+        expected = F.scaled_dot_product_attention(*(each.float() for each in narrow))
+        torch.testing.assert_close(require_kernels(calls["pto"]).float(), expected, rtol=0, atol=4e-3)
+        yield str(dtype).removeprefix("torch."), workload.flops, median_seconds(calls)
+
+
+GROUPS = {
+    "attention": functools.partial(kernel_group, workloads.attention_group),
+    "decoding": functools.partial(kernel_group, workloads.decoding_group),
+    "matmul": functools.partial(kernel_group, workloads.matmul_group),
+    "training": training_group,
+    "half": half_group,
+    "models": model_group,
+}
+
+
+def best_peer(times):
+    return min(seconds for name, seconds in times.items() if name != "pto")
+
+
+def report(group, results, peak):
+    peers = [peer for peer in dict.fromkeys(peer for *_, times in results for peer in times) if peer != "pto"]
+    rows = [
+        [
+            name,
+            f"{times['pto'] * 1e3:.1f}",
+            f"{flops / times['pto'] / peak:.0%}" if flops else "",
+            *(f"{times[peer] / times['pto']:.2f}×" if peer in times else "" for peer in peers),
+            f"{best_peer(times) / times['pto']:.2f}×",
+        ]
+        for name, flops, times in results
+    ]
+    if len(results) > 1:
+        ratios = [[times.get(peer, 0) / times["pto"] for *_, times in results] for peer in peers]
+        ratios.append([best_peer(times) / times["pto"] for *_, times in results])
+        rows.append(
+            [
+                "geometric mean",
+                "",
+                "",
+                *(f"{geometric_mean(each):.2f}×" if all(each) else "" for each in ratios),
+            ]
+        )
+    print_table([group, "pto, ms", "Of FMA peak", *(f"vs {peer}" for peer in peers), "vs the best"], rows)
+
+
+def save_chart(results, path):
+    import matplotlib.pyplot as plt
+
+    rows = [
+        (f"{group}: {name}", times)
+        for group, each in results.items()
+        if group != "half"
+        for name, _, times in each
+    ]
+    figure, axes = plt.subplots(figsize=(7, 0.3 * len(rows) + 1), layout="constrained")
+    bars = axes.barh(
+        [name for name, _ in rows], [best_peer(times) / times["pto"] for _, times in rows], color="#3b75af"
+    )
+    axes.bar_label(bars, fmt="%.2f", padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("Measured speed, as a multiple of the fastest peer's")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--awkward", action="store_true", help="use nearby sizes that no tile divides")
+    parser.add_argument("--chart", metavar="FILE")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"no group {', '.join(unknown)}: choose from {', '.join(GROUPS)}")
+    keep_freed_memory()
+    torch.manual_seed(0)
+    peak = peak_flops()
+    print(f"{cpu.describe()}, {torch.get_num_threads()} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
+    results = {}
+    for group in options.groups or GROUPS:
+        results[group] = list(GROUPS[group](options.awkward))
+        report(group, results[group], peak)
+    if options.chart:
+        save_chart(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
