@@ -48,7 +48,7 @@ ROUND_MODE = option("mode", RoundMode, default=RoundMode.CAST_ROUND)
 # What `cast` can turn each dtype into.
 CASTS = {
     DType.FP32: (*FLOATS, DType.BF16, DType.INT16, DType.INT32, DType.INT64, *FP8S, DType.HF8),
-    DType.FP16: (DType.FP32, DType.INT32, DType.INT16, *INT8S, DType.HF8, DType.INT4),
+    DType.FP16: (DType.FP32, DType.INT32, DType.INT16, *INT8S, DType.HF8),
     DType.BF16: (*FLOATS, DType.INT32, *FP4S),
     DType.UINT8: (DType.FP16, DType.UINT16),
     DType.INT8: (DType.FP16, DType.INT16, DType.INT32),
@@ -56,9 +56,17 @@ CASTS = {
     DType.INT32: (DType.FP32, *INT16S, DType.INT64, DType.UINT8),
     DType.UINT32: (DType.UINT8, *INT16S),
     DType.INT64: (DType.FP32, DType.INT32),
-    DType.INT4: (DType.FP16,),
     **dict.fromkeys((*FP8S, DType.HF8), (DType.FP32,)),
     **dict.fromkeys(FP4S, (DType.BF16,)),
+}
+# `cast` saturates, except between these, where it wraps as PyTorch does.
+WRAPPING_CASTS = {
+    (DType.FP16, DType.UINT8),
+    (DType.FP16, DType.INT8),
+    (DType.FP16, DType.INT16),
+    (DType.FP32, DType.INT16),
+    (DType.INT32, DType.INT16),
+    (DType.INT64, DType.INT32),
 }
 
 
@@ -158,7 +166,7 @@ def _check_cast(op: Op) -> None:
     )
 
 
-_SIGNED = (DType.INT8, DType.INT16, DType.INT32, DType.INT64)
+_SIGNED = (DType.INT8, DType.INT16, DType.INT32)
 PRIMITIVES = {
     record.name: record
     for record in (
@@ -168,7 +176,7 @@ PRIMITIVES = {
         _binary("div", "lhs / rhs", arithmetic.divide, _WIDE, cost="exp"),
         _extremum("maximum", "max", np.maximum),
         _extremum("minimum", "min", np.minimum),
-        _binary("and_", "lhs & rhs", np.bitwise_and, (*INTEGERS, *INT64S)),
+        _binary("and_", "lhs & rhs", np.bitwise_and, INTEGERS),
         _binary(
             "xor", "lhs ^ rhs", np.bitwise_xor, INTEGERS, (output(), tile("lhs"), tile("rhs"), scratch())
         ),

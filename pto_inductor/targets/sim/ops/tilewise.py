@@ -10,6 +10,7 @@ import numpy as np
 from pto_inductor.chip import REGISTER_BYTES
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import tile_type
+from pto_inductor.ir.ops.elementwise import WRAPPING_CASTS
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.memory import Tile
@@ -17,16 +18,6 @@ from pto_inductor.targets.sim.numerics import convert, encode, pad_bits, round_t
 from pto_inductor.targets.sim.ops.copies import padded
 from pto_inductor.targets.sim.ops.moves import transposed_poison
 from pto_inductor.targets.sim.regions import Region, Shape, round_up
-
-# `cast` saturates, except between these, where it wraps as PyTorch does.
-_WRAPPING = {
-    (DType.FP16, DType.UINT8),
-    (DType.FP16, DType.INT8),
-    (DType.FP16, DType.INT16),
-    (DType.FP32, DType.INT16),
-    (DType.INT32, DType.INT16),
-    (DType.INT64, DType.INT32),
-}
 
 
 def _meaning(op: Op) -> Callable[..., np.ndarray]:
@@ -97,7 +88,7 @@ def select(op: Op) -> Run:
 
 def cast(op: Op) -> Run:
     source, target, mode = tile_type(op, "src").dtype, tile_type(op, "out").dtype, op.options["mode"].name
-    saturate = (source, target) not in _WRAPPING
+    saturate = (source, target) not in WRAPPING_CASTS
 
     def converted(values: np.ndarray) -> np.ndarray:
         if source is target:  # FP32 to FP32 rounds to a whole number
