@@ -35,6 +35,10 @@ _DISK_FAULTS = (
     errno.ENOTDIR,
     errno.EEXIST,
 )
+_DIGEST_LENGTH = 24
+_DIGEST = "[0-9a-f]" * _DIGEST_LENGTH
+# The folder may be one that holds other files too, so only these are entries.
+_NAMES = {SOURCES: f"{_DIGEST}.*", LIBRARIES: f"{_DIGEST}.so", RECORDS: "*.json"}
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
@@ -53,7 +57,7 @@ def root() -> Path:
 
 def digest(*parts: str) -> str:
     """A file name that stands for `parts`."""
-    return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).hexdigest()[:24]
+    return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
 
 
 def write(kind: str, name: str, data: bytes) -> Path:
@@ -98,8 +102,12 @@ def library(key: str, build: Callable[[Path], bytes]) -> Path:
         # The system drops the lock of a process that is killed.
         with filelock.FileLock(folder / f".{key}.lock", mode=0o600):
             if not is_sound(folder / name):
-                with tempfile.TemporaryDirectory(prefix=".build-", dir=folder) as scratch:
-                    contents = build(Path(scratch))
+                scratch = folder / f".build-{key}"
+                shutil.rmtree(scratch, ignore_errors=True)  # what a killed process left
+                try:
+                    contents = build(_private_folder(folder, scratch.name))
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
                 _replace(folder / name, contents + seal(contents))
         return folder / name
 
@@ -110,19 +118,19 @@ def library(key: str, build: Callable[[Path], bytes]) -> Path:
 def entries() -> list[Entry]:
     return [
         Entry(kind, path, path.stat().st_size)
-        for kind in (SOURCES, LIBRARIES, RECORDS)
-        for path in sorted((root() / kind).glob("[!.]*"))
+        for kind, pattern in _NAMES.items()
+        for path in sorted((root() / kind).glob(pattern))
         if path.is_file()
     ]
 
 
 def clear(records: bool = False) -> list[Entry]:
     """Delete sources and libraries, and tuning records if asked. Returns what was deleted."""
-    kinds = (SOURCES, LIBRARIES, RECORDS) if records else (SOURCES, LIBRARIES)
-    deleted = [entry for entry in entries() if entry.kind in kinds]
-    for kind in kinds:
-        if (root() / kind).is_dir():
-            shutil.rmtree(root() / kind)
+    deleted = [entry for entry in entries() if records or entry.kind != RECORDS]
+    for entry in deleted:
+        entry.path.unlink(missing_ok=True)
+    for lock in (root() / LIBRARIES).glob(f".{_DIGEST}.lock"):
+        lock.unlink(missing_ok=True)
     return deleted
 
 

@@ -33,7 +33,6 @@ class Storage:
     end: int
     shape: tuple[int, int] = (0, 0)  # as an NZ tile: a ZN one is the same bytes, transposed
     dtype: DType = DType.UINT8
-    in_fractals: bool = True
 
     @property
     def fractal_columns(self) -> int:
@@ -110,7 +109,6 @@ def _value_storage(slot: Slot) -> Storage:
         _end(slot),
         (columns, rows) if type_.layout is Layout.ZN else (rows, columns),
         type_.dtype,
-        type_.layout in (Layout.NZ, Layout.ZN),
     )
 
 

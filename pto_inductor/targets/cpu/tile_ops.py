@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 from pto_inductor.ir.nodes import Op, TileRef
 from pto_inductor.ir.ops.common import tile_ref
+from pto_inductor.ir.ops.elementwise import WRAPPING_CASTS
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.rewrite import possible_slots
 from pto_inductor.ir.types import Layout, Pad
 from pto_inductor.targets.cpu.code import element_type, expression, unsupported
-from pto_inductor.targets.cpu.formulas import conversion, formula, reduction
+from pto_inductor.targets.cpu.formulas import conversion, formula, reduction, round_mode
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import overlap
 
@@ -136,7 +137,10 @@ def _compare(o: _Operands) -> tuple[str, str]:
 
 def _cast(o: _Operands) -> tuple[str, str]:
     source, target = (tile_ref(o.op, name).type.dtype for name in ("src", "out"))
-    return o.gives(conversion(o.op, source, target, o.op.options["mode"], True, o.lanes("src")), "put_bits")
+    mode, saturates = o.op.options["mode"], (source, target) not in WRAPPING_CASTS
+    if source is target:  # FP32 to FP32 rounds to a whole number
+        return o.gives(f"whole<{round_mode(mode)}>({o.lanes('src')})")
+    return o.gives(conversion(o.op, source, target, mode, saturates, o.lanes("src")), "put_bits")
 
 
 def _fill_index(o: _Operands) -> tuple[str, str]:
@@ -156,10 +160,12 @@ def _fillpad(o: _Operands) -> tuple[str, str]:
 
 def _row_reduce(o: _Operands) -> tuple[str, str]:
     identity, combine = reduction(o.op, o.type("src"))
-    return (
-        o.rows,
-        f"put({o.row('out', cols='1')}, reduce_row({o.row('src')}, {o.cols}, {identity}, {combine}), 1);",
-    )
+    total = f"reduce_row({o.row('src')}, {o.cols}, {identity}, {combine})"
+    if o.type("src") == "half" and o.op.record.name == "row_prod":
+        unsupported(o.op, "on FP16")
+    if o.type("src") == "half" and o.op.record.name == "row_sum":
+        total = f"sum_of_halves({o.row('src')}, {o.cols})"
+    return o.rows, f"put({o.row('out', cols='1')}, {total}, 1);"
 
 
 def _col_reduce(o: _Operands) -> tuple[str, str]:

@@ -75,7 +75,8 @@ class Toolchain:
         def build(folder: Path) -> bytes:
             for name, text in files.items():
                 (folder / name).write_text(text)
-            _run([(*self.command, *self.flags, "-I", str(RUNTIME), "-c", name) for name in files], folder)
+            program, *chosen = self.command  # the user's flags come last, and so win
+            _run([(program, *self.flags, *chosen, "-I", str(RUNTIME), "-c", name) for name in files], folder)
             objects = [str(Path(name).with_suffix(".o")) for name in files]
             _run([(*self.command, "-shared", *objects, "-o", "library.so")], folder)
             return (folder / "library.so").read_bytes()
@@ -105,7 +106,10 @@ def find() -> Toolchain:
 def _find(chosen: str, path: str, capability: str) -> Toolchain:
     if sys.platform == "win32":
         raise CompilerMissing("The cpu target does not build on Windows. Use WSL.")
-    words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+    try:
+        words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+    except ValueError as error:
+        raise CompilerMissing(f"CXX={chosen} is not a command: {error}. {_INSTALL}") from None
     for program, *arguments in [words] if words else [["g++"], ["clang++"], ["c++"]]:
         if found := shutil.which(program, path=path):
             command = (os.path.abspath(found), *arguments)

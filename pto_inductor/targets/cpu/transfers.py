@@ -43,7 +43,8 @@ def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region
     terms = []
     for axis, (offset, size) in enumerate(zip(scalar_list(op, "offsets"), tensor.shape, strict=True)):
         start = code.let("start", expression(offset), "i64")
-        code.line(f"check_axis({axis}, {start}, {extents.get(axis, 1)}, {expression(size)});")
+        limits = f"{extents.get(axis, 1)}, {expression(size)}, {literal(axis == row_axis > 0)}"
+        code.line(f"check_axis({axis}, {start}, {limits});")
         terms.append(f"{start} * {strides[axis]}")
     outer, inner = (column_axis, row_axis) if down_columns else (row_axis, column_axis)
     code.refuse_unless(f"{strides[inner]} == 1 || {extents[inner]} == 1", "the innermost stride is not 1")
@@ -101,7 +102,7 @@ def load(context: Context, op: Op) -> None:
             f"{region.runs}, {region.length} * {tile.size});"
         )
         return
-    _require_layout(op, tile, Layout.NZ, Layout.ZN if transposes else Layout.ND)
+    _require_layout(op, tile, *_FRACTALS)
     region = _region(context, op, tile, transposes)
     constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
     view = f"View{{{region.address}, {region.pitch}, 1, {region.runs}, {region.length}, {_format(op, tile)}, {constant}}}"
@@ -229,7 +230,7 @@ def _vec_to_vec(context: Context, op: Op, to: Tile, source: Tile) -> None:
 def _mat_to_operand(context: Context, op: Op, to: Tile, source: Tile) -> None:
     _format(op, to)
     if to.type.space is Space.Bias:
-        _require_layout(op, source, Layout.ND)
+        _require_layout(op, source, Layout.NZ)
         rows, cols, pitch = "1", str(to.type.shape[1]), "0"
     else:
         _require_layout(op, source, *_FRACTALS)

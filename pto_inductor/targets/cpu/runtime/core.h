@@ -66,7 +66,9 @@ struct Core {
     return reading(slot, core);
   }
 
-  NOINLINE void check_axis(int axis, i64 offset, i64 extent, i64 size) const {
+  // With `may_merge`, a copy may run over whole rows of the next axis out.
+  NOINLINE void check_axis(int axis, i64 offset, i64 extent, i64 size, bool may_merge) const {
+    if (may_merge && !offset && size > 0 && extent % size == 0) return;
     require(offset >= 0 && offset <= size - extent, Fault::BOUNDS,
             "it reaches element {1} along axis {0} of a tensor, whose size there is {2}", axis,
             offset < 0 ? offset : offset + extent - 1, size);

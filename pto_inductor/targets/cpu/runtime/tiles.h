@@ -37,6 +37,20 @@ template <class T, class Combine> INLINE Lanes<T> reduce_row(const T* row, int c
   return fold_lanes(total, combine);
 }
 
+// The chip sums each register pairwise, and the registers one after another, rounding at every step.
+inline Floats sum_of_halves(const half* row, int cols) {
+  constexpr int PER_REGISTER = 128, PARTS = PER_REGISTER / LANES;
+  auto add = [](Floats a, Floats b) LAMBDA { return from_packed_half(to_packed_half(a + b)); };
+  Floats total = {}, parts[PARTS];
+  for (int start = 0; start < cols; start += PER_REGISTER) {
+    for (int i = 0, c = start; i < PARTS; i++, c += LANES) parts[i] = fold_lanes(load_floats(row + c, cols - c), add);
+    for (int step = 1; step < PARTS; step *= 2)
+      for (int i = 0; i < PARTS; i += 2 * step) parts[i] = add(parts[i], parts[i + step]);
+    total = add(total, parts[0]);
+  }
+  return total;
+}
+
 // Rows become columns of 32-byte blocks, `pitch` blocks apart.
 INLINE void to_fractals(char* to, int pitch, const char* from, int from_pitch, int rows, int row_bytes) {
   for (int r = 0; r < rows; r++)

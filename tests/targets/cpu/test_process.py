@@ -1,0 +1,87 @@
+"""Threads, child processes and long runs."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from pto_inductor.errors import BoundsError
+from pto_inductor.targets import cpu
+from tests.targets.cpu import programs
+from tests.targets.cpu.programs import F32
+from tests.targets.cpu.support import load
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return load(programs.matmul_source(F32))
+
+
+@pytest.fixture(autouse=True)
+def _two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def multiplies(kernel=None):
+    args, product = programs.matmul_arguments(700, 70, 90, F32, b_turned=1)
+    (kernel or load(programs.matmul_source(F32)))[None, 6](*args)
+    assert torch.equal(args[2], product)
+
+
+def test_the_number_of_threads_follows_torch(kernel):
+    for count in (1, 3, 2):
+        torch.set_num_threads(count)
+        multiplies(kernel)
+        assert cpu.describe()["threads"] == str(count)
+
+
+def test_calls_from_several_threads(kernel):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(multiplies, [kernel] * 24))
+
+
+def test_a_fault_on_one_thread_ends_the_launch_and_spoils_no_later_one(kernel):
+    (a, *others), _ = programs.matmul_arguments(700, 70, 90, F32)
+    with pytest.raises(BoundsError):
+        kernel[None, 6](a[:-1], *others)
+    multiplies(kernel)
+
+
+def _launch_and_compare(kernel, args, product):
+    kernel[None, 6](*args)
+    assert (args[2].numpy() == product.numpy()).all()  # torch's own threads would hang here
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_can_launch(kernel, method):
+    multiplies(kernel)
+    work = (
+        (_launch_and_compare, (kernel, *programs.matmul_arguments(700, 70, 90, F32)))
+        if method == "fork"
+        else (multiplies, ())
+    )
+    child = multiprocessing.get_context(method).Process(target=work[0], args=work[1], daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+def test_memory_stays_flat(kernel):
+    def resident_pages(calls):
+        for _ in range(calls):
+            kernel(*args)
+        for _ in range(calls // 10):
+            with pytest.raises(BoundsError):
+                kernel(*args[:4], 999, *args[5:])
+        return int(Path("/proc/self/statm").read_text().split()[1])
+
+    args, _ = programs.matmul_arguments(20, 70, 20, F32)
+    warm = resident_pages(500)
+    assert resident_pages(10_000) - warm < 64
