@@ -32,6 +32,8 @@ VECTOR_CORES_PER_BLOCK = 2
 CLOCK_MHZ = 1650
 DATA_BLOCK_BYTES = 32  # the unit of every on-chip address and row
 FRACTAL_ROWS = 16
+MATMUL_SIZE_LIMIT = 4095  # of M, K and N (`TMatmul.hpp`)
+TABLE_ROW_BYTES = {"Bias": 64, "Scaling": 128}  # a row there is a multiple of this (`TMov.hpp`)
 MX_GROUP = 32  # elements along K that share one scale
 REGISTER_BYTES = 256
 VECTOR_REGISTERS = 32
@@ -144,15 +146,15 @@ TILE_LOOPS = {
 class Fitted:
     """The constants that `bench/calibration.py --fit` finds. docs/timing.md says on which timings."""
 
-    launch_cycles: float = 2100
-    dispatch_cycles: float = 24  # between the starts of two blocks
-    copy_cycles: float = 39  # the least that a copy to or from global memory holds its pipe
-    l2_latency_cycles: float = 300
-    memory_latency_cycles: float = 550
-    memory_row_bytes: float = 13  # what each separate row costs in memory bandwidth
-    matmul_cycles: float = 6  # on top of one for each fractal product
-    pipe_signal_cycles: float = 30
-    core_signal_cycles: float = 150
+    launch_cycles: float = 2150
+    dispatch_cycles: float = 22.9  # between the starts of two blocks
+    copy_cycles: float = 36.5  # the least that a copy to or from global memory holds its pipe
+    l2_latency_cycles: float = 74.3
+    memory_latency_cycles: float = 572
+    memory_row_bytes: float = 26.2  # what each separate row costs in memory bandwidth
+    matmul_cycles: float = 5.47  # on top of one for each fractal product
+    pipe_signal_cycles: float = 7.65
+    core_signal_cycles: float = 242
 
 
 FITTED = Fitted()

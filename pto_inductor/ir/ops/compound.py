@@ -10,7 +10,6 @@ import numpy as np
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import (
     FLOATS,
-    INT8S,
     INT64S,
     NUMBERS,
     call,
@@ -106,7 +105,7 @@ RECORDS = (
         "axpy",
         (tile("out", access=Access.UPDATE), tile("src"), scalar("alpha")),
         Pipe.V,
-        (*FLOATS, DType.BF16),
+        FLOATS,
         check=_check_axpy,
     ),
     OpRecord(
@@ -130,7 +129,7 @@ RECORDS = (
         "dequant",
         (output(), tile("src"), tile("scale"), tile("offset")),
         Pipe.V,
-        (*INT8S, DType.INT16),
+        (DType.INT8, DType.INT16),
         check=_check_dequant,
     ),
 )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from pto_inductor import chip
 from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Apply, Const, Op, Scalar, TensorRef, TileRef
 from pto_inductor.ir.ops.common import (
     FLOATS,
+    FP4S,
     FP8S,
     INT8S,
     INT64S,
@@ -20,6 +22,7 @@ from pto_inductor.ir.ops.common import (
     option,
     output,
     require,
+    require_dtype,
     require_one_dtype,
     scalar_list,
     scalars,
@@ -45,6 +48,16 @@ MOVE_PIPES = {
 }
 _TRANSPOSES = ({Layout.NZ, Layout.ZN}, {Layout.ND, Layout.DN}, {Layout.ZZ, Layout.NN})
 _ATOMIC = (*FLOATS, DType.BF16, DType.INT8, DType.INT16, DType.INT32)
+_OPERANDS = (*FLOATS, DType.BF16, *INT8S, *FP8S, *FP4S, DType.HF8)
+_FRACTAL = (*_OPERANDS, DType.INT32, DType.FP8E8M0)
+_HOLDS = {
+    Space.Left: _OPERANDS,
+    Space.Right: _OPERANDS,
+    Space.Bias: (DType.FP32, DType.INT32),
+    Space.Scaling: INT64S,
+    Space.ScaleLeft: (DType.FP8E8M0,),
+    Space.ScaleRight: (DType.FP8E8M0,),
+}
 # What the FIX pipe can turn an accumulator into, without and with `scale`.
 _PLAIN = {DType.FP32: (*FLOATS, DType.BF16), DType.INT32: (DType.INT32,)}
 _SCALED = {
@@ -110,9 +123,29 @@ def _check_same_size(op: Op) -> None:
     require(op, type_.dtype.bits == tensor.dtype.bits, message, "copy in the tensor's dtype, and use pl.cast")
 
 
+def _check_layouts(op: Op) -> None:
+    """Only a load into L1 lays its data out anew."""
+    type_, tensor = copy_operands(op)
+    rows, columns = copy_axes(op)
+    if tensor.layout is Layout.NZ:
+        allowed = [Layout.NZ]
+    elif rows > columns or tensor.layout is Layout.DN or constant(tensor.shape[-1]) == 1:
+        allowed = [Layout.DN] if type_.space is Space.Vec else [Layout.DN, Layout.NZ, Layout.ZN]
+    else:
+        allowed = [Layout.ND] if type_.space is Space.Vec else [Layout.ND, Layout.NZ]
+    is_vector = 1 in type_.shape and type_.layout in (Layout.ND, Layout.DN)
+    require(
+        op,
+        type_.layout in allowed or is_vector or is_mx_scale(type_),
+        f"this copy needs a tile laid out as {' or '.join(each.name for each in allowed)}, not {type_.layout.name}",
+        "DN and ZN tiles take a transposed load, with order=[1, 0]; pl.move turns ND into NZ within UB",
+    )
+
+
 def _check_load(op: Op) -> None:
     _check_copy(op)
     _check_same_size(op)
+    _check_layouts(op)
     type_, tensor = copy_operands(op)
     if is_mx_scale(type_):
         legal = len(tensor.shape) >= 3 and constant(tensor.shape[-1]) == 2
@@ -173,11 +206,15 @@ def _check_store(op: Op) -> None:
     _check_fixpipe(op, tensor.dtype)
     if type_.space is Space.Vec:
         _check_same_size(op)
+        _check_layouts(op)
     if isinstance(op.operands.get("scale"), TileRef):
         require(
             op, not op.options["relu_pre_mode"], "a scale tile cannot be used together with relu_pre_mode"
         )
         require(op, not op.options["phase"], "a scale tile cannot be combined with phase")
+        # The vendor's compiler accepts these two, and silently drops them.
+        plain = op.options["atomic"] is AtomicType.AtomicNone and rows == len(tensor.shape) - 2
+        require(op, plain, "with a scale tile, the chip ignores `atomic` and `order`", "use a scalar scale")
     if op.options["atomic"] is AtomicType.AtomicAdd:
         require(op, tensor.dtype in _ATOMIC, f"an atomic add takes {names(_ATOMIC)}, not {tensor.dtype.name}")
 
@@ -248,24 +285,46 @@ def _check_move(op: Op) -> None:
         fits = mode or (dst.shape[0] <= src.shape[0] and dst.shape[1] <= src.shape[1])
         require(op, fits, f"with `offset` the destination is a part of the source, but this is {shapes}")
     else:
-        fits = mode or dst.shape in (src.shape, src.shape[::-1])
+        fits = mode or dst.shape == src.shape or (src.space is not Space.Mat and dst.shape == src.shape[::-1])
         require(op, fits, f"cannot move {shapes}", "give both tiles one shape, or pass an `offset`")
     if mode in SPLITS:
         require(op, "scale" not in op.operands, "`scale` only supports single-mode moves, not a split")
         require(op, dst.dtype is src.dtype, "a split move cannot convert", "move as FP32, then pl.cast")
         require(op, dst.layout is not Layout.DN, "a split move cannot write a DN tile")
-    if src.space is not Space.Acc and not (dst.space is Space.Bias and dst.dtype is DType.FP32):
-        require_one_dtype(op)
-    if dst.space in (Space.Left, Space.Right):
-        allowed = (*FLOATS, DType.BF16, *INT8S, *FP8S, DType.HF8, DType.FP4E2M1, DType.FP4E1M2)
+    if src.space is Space.Acc:
+        allowed = (Layout.ND,) if "offset" in op.operands else (Layout.ND, Layout.DN, Layout.NZ)
         require(
-            op, dst.dtype in allowed, f"{dst.space.name} tiles hold {names(allowed)}, not {dst.dtype.name}"
+            op, dst.layout in allowed, f"this move cannot write a {dst.layout.name} tile", "declare it ND"
+        )
+    else:
+        _check_destination(op, dst, src)
+
+
+def _check_destination(op: Op, dst: TileType, src: TileType) -> None:
+    if not (dst.space is Space.Bias and dst.dtype is DType.FP32 and src.dtype in (DType.FP16, DType.BF16)):
+        require_one_dtype(op)
+    relaid = src.space is Space.Vec and (dst.space is Space.Mat or dst.layout is not src.layout)
+    require_dtype(op, "dst_tile", _FRACTAL if relaid else _HOLDS.get(dst.space, STORABLE))
+    if unit := chip.TABLE_ROW_BYTES.get(dst.space.name):
+        legal = src.shape[0] == 1 and dst.bytes % unit == 0
+        require(
+            op,
+            legal,
+            f"a {dst.space.name} tile is one row of a multiple of {unit} bytes, not {list(dst.shape)}",
+        )
+    if dst.space in (Space.Left, Space.Right) and dst.layout is not src.layout and dst.dtype.bits > 8:
+        legal = not any(size % chip.FRACTAL_ROWS for size in (*dst.shape, *src.shape))
+        require(
+            op,
+            legal,
+            f"a move from {src.layout.name} to {dst.layout.name} needs sizes that are multiples of 16",
         )
 
 
 def _check_insert(op: Op) -> None:
     dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
     require_one_dtype(op)
+    require_dtype(op, "src_tile", _FRACTAL)
     _check_offsets(
         op, scalar_list(op, "offset"), dst.shape[:: -1 if lands_transposed(dst, src) else 1], "tile"
     )

@@ -14,6 +14,7 @@ from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops import arithmetic
 from pto_inductor.ir.ops.common import (
     FLOATS,
+    INT8S,
     INT16S,
     INT32S,
     INT64S,
@@ -114,7 +115,7 @@ _FORMULAS = {
     "max": ("max(src, scalar)", np.maximum),
     "min": ("min(src, scalar)", np.minimum),
 }
-_SUMMABLE = (*FLOATS, DType.INT16, DType.INT32, *INT64S)
+_SUMMABLE = (*FLOATS, DType.INT16, DType.INT32)
 _ORDERED = (*INTEGERS, *FLOATS)
 _ANY = (*NUMBERS, *INT64S)
 _PRIMITIVES = {
@@ -124,8 +125,8 @@ _PRIMITIVES = {
         *_reductions(
             "prod", "product", np.multiply.reduce, _SUMMABLE, (*FLOATS, DType.BF16, *INT16S, *INT32S)
         ),
-        *_reductions("max", "largest value", np.maximum.reduce, (*_ORDERED, *INT64S), _ANY),
-        *_reductions("min", "smallest value", np.minimum.reduce, (*_ORDERED, *INT64S), _ANY),
+        *_reductions("max", "largest value", np.maximum.reduce, (*_SUMMABLE, *INT8S), _ANY),
+        *_reductions("min", "smallest value", np.minimum.reduce, (*_SUMMABLE, *INT8S), _ANY),
         *_reductions("argmax", "position of the first largest value", np.argmax, _ORDERED, _ORDERED),
         *_reductions("argmin", "position of the first smallest value", np.argmin, _ORDERED, _ORDERED),
         *(record for name, how in _FORMULAS.items() for record in _broadcasts(name, *how, NUMBERS)),

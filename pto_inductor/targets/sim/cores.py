@@ -171,7 +171,8 @@ class Core:
                 for mutex in mutexes:
                     mutex.release(lane, clock)
 
-        self.submit(lane, Step(site, run, obstacle if mutexes or gate else None, lane.pipe in _COPY_PIPES))
+        overlaps = lane.pipe in _COPY_PIPES and not mutexes  # a release waits for all earlier copies too
+        self.submit(lane, Step(site, run, obstacle if mutexes or gate else None, overlaps))
 
     def execute(
         self,

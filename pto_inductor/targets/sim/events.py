@@ -28,7 +28,7 @@ class Counter:
     def __init__(self) -> None:
         self.signals: deque[Signal] = deque()
         self._last_set: Signal | None = None
-        self._last_wait: Signal | None = None  # the waiter, with the clock that it received
+        self._last_wait: Signal | None = None
 
     def add(self, signal: Signal) -> None:
         _require_order(self._last_set, signal, "set")
@@ -36,13 +36,15 @@ class Counter:
         self.signals.append(signal)
 
     def take(self, site: Site, lane: Lane) -> Clock:
-        _require_order(self._last_wait, Signal(site, lane, lane.signal()), "wait for")
-        self._last_wait = Signal(site, lane, self.signals.popleft().clock)
-        return self._last_wait.clock
+        lane.started += 1  # so that another pipe can know that this wait is over
+        wait = Signal(site, lane, lane.signal())
+        _require_order(self._last_wait, wait, "wait for")
+        self._last_wait = wait
+        return self.signals.popleft().clock
 
 
 def _require_order(earlier: Signal | None, later: Signal, verb: str) -> None:
-    """Two pipes may share an event only if the second already knows all that the first one's signal says."""
+    """Two pipes may share an event only if the second comes after all that the first had done."""
     if earlier is None or earlier.lane is later.lane or earlier.clock is None or later.clock is None:
         return
     if (later.clock < earlier.clock).any():

@@ -46,7 +46,7 @@ class Launch:
             self.compiled[ops] = compile_function(function)
         return self.compiled[ops]
 
-    def results(self, kernel, **settings):
+    def results(self, simulation, **settings):
         """The bytes of each tensor that the kernel writes and does not read back, as it would a workspace."""
         args = [_copy(arg) if torch.is_tensor(arg) else arg for arg in self.args]
         outputs = _pointers(self.kernel, Access.WRITE) - _pointers(self.kernel, Access.READ)
@@ -54,8 +54,8 @@ class Launch:
             warnings.catch_warnings(action="ignore", category=KernelWarning),
             mock.patch.object(functions, "compile_function", self._compile_once),
         ):
-            Simulation(kernel).run(self.blocks, args, Settings("sim", **settings))
-        pairs = zip(kernel.params, args, strict=True)
+            simulation.run(self.blocks, args, Settings("sim", **settings))
+        pairs = zip(self.kernel.params, args, strict=True)
         return [_bytes(arg).numpy().tobytes() for param, arg in pairs if param in outputs and arg is not None]
 
 
@@ -161,18 +161,20 @@ def mutants(kernel):
 
 def verdicts(launch, every=1):
     """Yields each mutant's kind, its place, whether the checker raises, and whether it is wrong."""
-    expected = launch.results(launch.kernel)
+    original = Simulation(launch.kernel)
+    expected = launch.results(original)
 
-    def fails(kernel, **settings):
+    def fails(simulation, **settings):
         try:
-            return launch.results(kernel, **settings) != expected, False
+            return launch.results(simulation, **settings) != expected, False
         except KernelError:
             return True, True
 
     for seed in range(2):
-        assert not fails(launch.kernel, shuffle=seed)[0], f"{launch.kernel.name} depends on its schedule"
+        assert not fails(original, shuffle=seed)[0], f"{launch.kernel.name} depends on its schedule"
     for number, (kind, span, mutant) in enumerate(mutants(launch.kernel)):
         if number % every == 0:
-            differs, caught = fails(mutant)
-            shuffled = (fails(mutant, check=False, shuffle=seed)[0] for seed in range(SCHEDULES))
+            simulation = Simulation(mutant)
+            differs, caught = fails(simulation)
+            shuffled = (fails(simulation, check=False, shuffle=seed)[0] for seed in range(SCHEDULES))
             yield kind, span, caught, (differs and not caught) or any(shuffled)

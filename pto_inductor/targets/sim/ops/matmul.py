@@ -6,7 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from pto_inductor.chip import FRACTAL_ROWS, MX_GROUP, SELF_ORDERED_FRACTALS
+from pto_inductor.chip import FRACTAL_ROWS, MATMUL_SIZE_LIMIT, MX_GROUP, SELF_ORDERED_FRACTALS
+from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.enums import AccPhase
 from pto_inductor.ir.types import DType
@@ -58,6 +59,8 @@ def matmul(op: Op) -> Run:
         scale_b: Tile | None = None,
     ) -> None:
         (m, k), n = lhs_tile.valid, rhs_tile.valid[1]
+        if max(m, k, n) > MATMUL_SIZE_LIMIT:
+            raise BoundsError(f"M, K and N are {[m, k, n]}, but the cube takes at most {MATMUL_SIZE_LIMIT}")
         rows, columns = round_up(m, FRACTAL_ROWS), round_up(n, FRACTAL_ROWS)
         out = dst_tile.region((m, n), pitch=rows)
         sources = [lhs_tile.region(pitch=rows), rhs_tile.region((k, n), pitch=columns)]
