@@ -87,8 +87,10 @@ class Sweep:
         if result["cause"]:
             pytest.skip("an earlier case failed")
         append_result(self.results, result | {"cause": "the interpreter died", "running": True})
-        signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"over the time limit of {self.job['limit']} s"))
-        signal.alarm(self.job["limit"])
+        signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"over the time limit of {self.job['limit']} s"))
+        signal.setitimer(
+            signal.ITIMER_PROF, self.job["limit"]
+        )  # processor time, so a busy machine is no cause
         started = time.process_time()
         try:
             with (
@@ -99,7 +101,7 @@ class Sweep:
                 warnings.simplefilter("always")
                 return (yield)
         finally:
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
             result["expects_error"] = result.get("expects_error") or raises.called
             result["seconds"] += time.process_time() - started
             result["launches"] += sum(kernel.launches for kernel in report.kernels)
@@ -197,7 +199,7 @@ def main():
     parser.add_argument(
         "--shrink", action="store_true", help="for fa/: smaller sizes, so no longer unchanged"
     )
-    parser.add_argument("--limit", type=int, default=300, help="seconds for each case (default: 300)")
+    parser.add_argument("--limit", type=int, default=300, help="CPU seconds for each case (default: 300)")
     parser.add_argument(
         "--results", type=Path, help="where results gather (default: one file for each target)"
     )
