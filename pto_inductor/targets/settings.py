@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -44,7 +45,12 @@ def chosen() -> Settings | None:
 
 def current() -> Settings:
     """The settings of the innermost `target` block, else those that `PTO_TARGET` asks for."""
-    return _chosen.get() or Settings(os.environ.get("PTO_TARGET") or "auto")
+    return _chosen.get() or _default(os.environ.get("PTO_TARGET") or "auto")
+
+
+@functools.cache
+def _default(target: str) -> Settings:
+    return Settings(target)
 
 
 @contextmanager
