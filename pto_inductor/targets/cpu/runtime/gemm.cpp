@@ -46,7 +46,7 @@ struct Lookahead {
     if (run >= runs) return {(u64)idle, 0};
     bool along = run_bytes > PANEL * 4;
     Stream stream{start + run * stride + done, along ? CACHE_LINE : stride};
-    done += along ? turns * CACHE_LINE : CACHE_LINE;
+    done += along ? turns * CACHE_LINE : 2 * CACHE_LINE;  // the processor completes a pair of lines
     if (done >= run_bytes) done = 0, run += along ? 1 : turns;
     return stream;
   }
@@ -185,18 +185,18 @@ bool is_ready(const View& panel, int rows) {
   return rows <= 2 * STRIP || (panel.row_stride == panel.cols && (u64)panel.data % VECTOR_BYTES == 0);
 }
 
-void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate) {
+NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate) {
   View a = broadcastable(packs.left, left, b.cols);
   int upper_rows = min(target.split, a.rows);
   for (int col = 0; col < b.cols; col += PANEL) {
     View panel = b.part(0, col, b.rows, min(PANEL, b.cols - col));
     Pass pass{a.row_stride, a.col_stride, (const float*)panel.data, panel.row_stride, a.cols, accumulate};
     if (!is_ready(panel, a.rows)) {
-      bool is_new = !packs.right.find(panel);
+      bool is_new = !packs.right.find(panel), is_last = col + PANEL >= b.cols;
       pass.b_step = round_up(panel.cols, LANES);
-      pass.b = packs.right.packed(panel, pass.b_step);
+      pass.b = packs.right.packed(panel, pass.b_step, b.rows * b.cols * 4 > PackCache::SMALL_BYTES);
       // After the last panel, guess that the next product goes on where this one ends.
-      if (b.constant && a.cols >= DEEP_FROM && (is_new || col + PANEL < b.cols)) {
+      if (b.constant && a.cols >= DEEP_FROM && (is_new || !is_last)) {
         View next = panel;
         next.data = (const char*)((u64)panel.data + PANEL * b.col_stride * size_of(b.format));
         if (const float* kept = packs.right.find(next)) next = {(const char*)kept, PANEL, 1, b.rows, PANEL};
@@ -207,6 +207,17 @@ void multiply_panels(Packs& packs, const View& left, const View& b, const Target
     if (upper_rows < a.rows)
       multiply_panel(pass, (const float*)a.at(upper_rows, 0), a.rows - upper_rows, panel.cols,
                      target.at(upper_rows, col), target.pitch);
+  }
+}
+
+// Where all panels fit L2, a band of rows passes over each of them while it too is there.
+void multiply_bands(Packs& packs, const View& a, const View& b, const Target& target, bool accumulate) {
+  constexpr int BAND = 16 * STRIP;
+  bool panels_stay = b.constant && b.cols > PANEL && b.rows * b.cols * 4 <= PackCache::SMALL_BYTES;
+  if (!panels_stay || a.cols < DEEP_FROM) return multiply_panels(packs, a, b, target, accumulate);
+  for (int row = 0, rows; row < a.rows; row += rows) {
+    rows = min(BAND, (row < target.split ? min(target.split, a.rows) : a.rows) - row);
+    multiply_panels(packs, a.part(row, 0, rows, a.cols), b, target.from(row, 0), accumulate);
   }
 }
 
@@ -288,7 +299,7 @@ void multiply(Packs& packs, const View& a, const View& b, const Target& target, 
     if (b.cols <= NARROW && a.col_stride == 1) multiply_narrow(packs, left, right.transposed(), target, false, accumulate);
     else if (b.cols <= NARROW) multiply_turned(packs, left, right, target, accumulate);
     else if (a.rows <= NARROW && b.row_stride == 1) multiply_narrow(packs, right.transposed(), left, target, true, accumulate);
-    else multiply_panels(packs, left, right, target, accumulate);
+    else multiply_bands(packs, left, right, target, accumulate);
   }
 }
 

@@ -4,6 +4,11 @@ namespace pto {
 namespace {
 
 template <class T> void pack_rows(float* to, i64 pitch, const T* from, i64 stride, int rows, int cols) {
+  if (stride == cols && pitch == cols) {
+    const T* end = from + rows * pitch;
+    _Pragma("GCC unroll 4") for (; from != end; from += LANES, to += LANES) write(to, load_floats(from));
+    return;
+  }
   constexpr int ROWS_AHEAD = 8;  // short rows far apart defeat the processor's own prefetcher
   for (int r = 0; r < rows; r++, to += pitch, from += stride) {
     int c = 0;

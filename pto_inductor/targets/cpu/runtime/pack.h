@@ -17,18 +17,21 @@ void transpose_tile(char* to, int to_pitch, const char* from, int from_pitch, in
 // overwritten moves to the large ring, so operands that are used once never flush the processor's caches.
 class PackCache {
  public:
-  void forget() { launch++; }
+  static constexpr int SMALL_BYTES = 512 << 10;
+  static constexpr int STREAM_BYTES = 4 << 20;  // after this much without reuse, each copy overwrites the last
+
+  void forget() { launch++, unused = 0; }
 
   const float* find(const View& view) const {
     const Entry& entry = entries[slot_of(view)];
     return is_for(entry, view) && entry.ring->holds(entry.position) ? entry.data : nullptr;
   }
 
-  // The result lasts until the next call.
-  NOINLINE const float* packed(const View& view, i64 pitch) {
-    if (const float* found = find(view)) return found;
+  // The result lasts until the next call. `of_many`: it is part of an operand that the small ring cannot hold.
+  NOINLINE const float* packed(const View& view, i64 pitch, bool of_many = false) {
+    if (const float* found = find(view)) return unused = 0, found;
     i64 bytes = round_up(view.rows * pitch * 4, CACHE_LINE);
-    float* data = (float*)(view.constant ? admit(view, bytes) : passing.reserve(bytes));
+    float* data = (float*)(view.constant ? admit(view, bytes, of_many) : passing.reserve(bytes));
     pack(data, pitch, view);
     return data;
   }
@@ -39,8 +42,9 @@ class PackCache {
     Scratch memory;
 
     bool holds(i64 position) const { return head - position <= capacity; }
+    void restart() { head = round_up(head, capacity); }
     i64 take(i64 bytes) {
-      if (head % capacity + bytes > capacity) head += capacity - head % capacity;
+      if (head % capacity + bytes > capacity) restart();
       return (head += bytes) - bytes;
     }
   };
@@ -60,10 +64,13 @@ class PackCache {
            kept.cols == view.cols;
   }
 
-  char* admit(const View& view, i64 bytes) {
+  char* admit(const View& view, i64 bytes, bool of_many) {
     Entry& entry = entries[slot_of(view)];
     bool recurs = is_for(entry, view) && traffic - entry.traffic <= large.capacity;
-    Ring& ring = recurs || bytes > small.capacity ? large : small;
+    unused = recurs ? 0 : unused + bytes;
+    bool is_stream = unused > STREAM_BYTES;
+    Ring& ring = recurs || bytes > SMALL_BYTES || (of_many && !is_stream) ? large : small;
+    if (is_stream) small.restart();
     if (bytes > ring.capacity) return passing.reserve(bytes);
     char* memory = ring.memory.reserve(ring.capacity);
     i64 position = ring.take(bytes);
@@ -72,9 +79,10 @@ class PackCache {
     return (char*)entry.data;
   }
 
-  Ring small{512 << 10}, large{10 << 20};
+  Ring small{SMALL_BYTES}, large{10 << 20};
   Scratch passing;  // for views that may change, which are never kept
   i64 launch = 1, traffic = 0;
+  i64 unused = 0;  // bytes packed since a view last came back
   Entry entries[1 << ENTRY_BITS] = {};
 };
 
