@@ -11,14 +11,15 @@ from functorch.compile import aot_module_simplified, default_partition
 from torch import fx
 
 from pto_inductor import runtime
-from pto_inductor.lowering.attention import write_out_attention
+from pto_inductor.lowering.attention import replace_attention
 from pto_inductor.lowering.cleanup import clean_up
 from pto_inductor.lowering.decompositions import DECOMPOSITIONS
 from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.npu_attention import replace_npu_attention
 from pto_inductor.options import Options
 from pto_inductor.report import is_recording, record_fallback
 from pto_inductor.scheduler.grouping import group, recompute_scores
-from pto_inductor.targets import settings
+from pto_inductor.targets import cpu, settings
 from pto_inductor.wrapper import write_wrapper
 
 Compiled = Callable[..., Any]
@@ -37,7 +38,9 @@ def compile_graph(
     compile_aten = functools.partial(
         _compile_aten_graph, options=parsed, weigh_cpu_cost=on_cpu and not parsed.pins_plan
     )
-    write_out_attention(module)
+    if on_cpu:
+        cpu.prepare()
+    _write_out_attention(module)
     compiled = aot_module_simplified(
         module,
         example_inputs,
@@ -57,8 +60,16 @@ def _runs_on_cpu(options: Options, inputs: Sequence[Any]) -> bool:
     return target == "cpu"
 
 
+def _write_out_attention(module: fx.GraphModule) -> None:
+    for each in module.modules():  # a checkpointed region is a graph of its own
+        if isinstance(each, fx.GraphModule):
+            replaced = [replace_attention(node) or replace_npu_attention(node) for node in each.graph.nodes]
+            if any(replaced):
+                each.recompile()
+
+
 def _partition(joint: fx.GraphModule, inputs: Any, *, strict: bool, **kwargs: Any) -> Any:
-    """Splits the joint graph of a forward and a backward pass, having made the backward recompute the scores."""
+    """Splits the joint graph into a forward pass, and a backward pass that recomputes the scores."""
     try:
         recompute_scores(joint, kwargs["num_fwd_outputs"])
     except Exception as error:  # every step of the rewrite leaves a graph that is right

@@ -17,16 +17,10 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 from pto_inductor.lowering.values import KERNEL_FLOATS
 
 
-def write_out_attention(module: fx.GraphModule) -> None:
-    """Replaces the attention calls in a Dynamo graph, and in those nested in it, in place."""
-    for each in module.modules():
-        if isinstance(each, fx.GraphModule) and sum(map(_replace, each.graph.nodes)):
-            each.recompile()
-
-
-def _replace(node: fx.Node) -> bool:
+def replace_attention(node: fx.Node) -> bool:
+    """Rewrites a node of Dynamo's graph, if it calls SDPA or FlexAttention."""
     if node.target is F.scaled_dot_product_attention:
-        replacement: Callable[..., Any] = _scaled_dot_product_attention
+        replacement: Callable[..., Any] = written_out_sdpa
         result = node.meta.get("example_value")
     elif node.target is torch.ops.higher_order.flex_attention:
         replacement, result = _flex_attention, node.meta.get("example_value", [None])[0]
@@ -43,7 +37,7 @@ def _replace(node: fx.Node) -> bool:
 
 
 def can_write_out(tensor: Tensor) -> bool:
-    """Subclasses such as DTensor have rules of their own for SDPA, and nothing is gained on what cannot fuse."""
+    """Subclasses such as DTensor have their own rules for SDPA, and what cannot fuse is best left whole."""
     is_plain = not torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
     has_kernel_type = tensor.dtype in (*KERNEL_FLOATS, torch.bool)
     return is_plain and has_kernel_type and not any(statically_known_true(size == 0) for size in tensor.shape)
@@ -83,7 +77,7 @@ def masked_scores(
     return scores
 
 
-def _scaled_dot_product_attention(
+def written_out_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims.rng_prims import run_with_rng_state
 from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -35,6 +36,8 @@ def clean_up(graph: fx.Graph) -> None:
             first = casts.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
             if first is not node:
                 _replace(node, first)
+        elif node.target is run_with_rng_state and "val" not in node.meta:
+            _describe_replayed_draw(node)
         elif node.target is aten.copy_.default:
             _update_in_place(node, returned)
 
@@ -64,6 +67,12 @@ def _skip_empty_parts(cat: fx.Node) -> None:
         )
 
 
+def _describe_replayed_draw(node: fx.Node) -> None:
+    """Checkpointing draws a dropout mask again, by a node that comes without the sizes that lowering needs."""
+    if node.args[1] is aten.bernoulli.p:
+        node.meta["val"] = node.all_input_nodes[-1].meta["val"]
+
+
 def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:
     """Dropout leaves such clones outside training."""
     source = clone.all_input_nodes[0]
@@ -81,7 +90,7 @@ def _update_in_place(write_back: fx.Node, returned: set[fx.Node]) -> None:
         return
     is_only_reader = set(target.users) == {update, write_back} and update.args[0] is target
     reads_once = len(update.all_input_nodes) > 1 and target not in update.args[1:]
-    if is_only_reader and reads_once and update not in returned and _layout(update) == _layout(target):
-        if not any(has_effect(user) for user in update.users if user is not write_back):
-            update.target = _IN_PLACE[update.target]
-            _replace(write_back, update)
+    stays_private = update not in returned and sum(map(has_effect, update.users)) == 1
+    if is_only_reader and reads_once and stays_private and _layout(update) == _layout(target):
+        update.target = _IN_PLACE[update.target]
+        _replace(write_back, update)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pto_inductor.lowering import rules
 from pto_inductor.lowering.nodes import SYMBOLIC, is_size_query, op_name
-from pto_inductor.lowering.sizes import Size, plain
+from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
 from pto_inductor.lowering.values import Opaque, Unsupported, Value
 
 _CHIP_LACKS = dict.fromkeys(("sin", "cos", "tan"), "the chip has no instruction for it") | dict.fromkeys(
@@ -44,7 +44,7 @@ class Graph:
             return size
         expression = size.node.expr
         if isinstance(size, torch.SymInt):
-            expression = size.node.shape_env.simplify(expression)
+            expression = without_exact_divisions(size.node.shape_env.simplify(expression))
         for symbol in expression.free_symbols - self._hints.keys():
             self._hints[symbol] = size.node.shape_env.optimization_hint(symbol)
         return plain(expression) if isinstance(size, torch.SymInt) else expression

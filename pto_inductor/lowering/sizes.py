@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import FloorDiv
 
 Size = Any  # an int, or a SymPy expression of the graph's size symbols
 
@@ -42,6 +43,17 @@ def _symbolic_quotient(dividend: Size, divisor: Size) -> Size | None:
     if not ratio.is_integer and (isinstance(dividend, sympy.Add) or isinstance(divisor, sympy.Add)):
         ratio = sympy.cancel(ratio)
     return plain(ratio) if ratio.is_integer else None
+
+
+@functools.lru_cache(maxsize=4096)
+def without_exact_divisions(size: sympy.Expr) -> sympy.Expr:
+    """Tracing leaves sizes such as `s**2 // s` where two dimensions share a symbol."""
+
+    def divided(dividend: Size, divisor: Size) -> sympy.Expr:
+        whole = quotient(dividend, divisor)
+        return FloorDiv(dividend, divisor) if whole is None else sympy.S(whole)
+
+    return size.replace(FloorDiv, divided)
 
 
 def at_most(size: Size, limit: Size) -> bool:

@@ -137,10 +137,12 @@ def assert_like_eager(actual, eager, exact, precision=None, floor=0):
     finite = eager.isfinite()
     torch.testing.assert_close(actual[~finite], eager[~finite], equal_nan=True)
     assert actual[finite].isfinite().all()
-    exact = torch.where(exact.isfinite(), exact.double(), eager.double()).masked_fill(~finite, 0)
+    judged = exact.isfinite() | ~finite  # a mask of float64's minimum can overflow where eager's does not
+    exact = torch.where(judged, exact.double(), eager.double()).masked_fill(~finite, 0)
     ours, theirs = (
         torch.atleast_1d((each.double() - exact).masked_fill(~finite, 0).abs()) for each in (actual, eager)
     )
+    theirs = torch.where(judged, theirs, theirs.max())
     allowed = 2 * theirs.amax(-1) + max(TOLERANCE[eager.dtype], TOLERANCE.get(precision, 0)) * max(
         floor, _largest(exact)
     )

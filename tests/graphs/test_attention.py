@@ -132,6 +132,10 @@ def test_frozen_inputs_get_no_gradient(trained):
     assert not run.left("mm", "softmax")
 
 
+def test_gradients_where_the_value_has_the_shape_of_the_output():
+    check(lambda q, k, v: (q @ k.T).softmax(-1) @ v, lambda: [torch.randn(1, D) for _ in range(3)], grad=True)
+
+
 def test_a_second_matmul_in_the_scores_is_stored_as_a_bias():
     run = check(lambda q, k, v, a, b: (q @ k.mT + a @ b).softmax(-1) @ v, inputs((B, H, S, 4), (B, H, 4, T)))
     assert run.names == ["attention"]
@@ -234,6 +238,31 @@ def test_transformer_encoder_layer(norm_first):
 
     run = check(layer, make_inputs)
     assert count(run, AttentionGroup) == 1 and not run.left("softmax", "transformer", "norm", "mm")
+
+
+def _npu_attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0):
+    """What `torch_npu.npu_fusion_attention` computes, for the few arguments that these tests give."""
+    q, k, v = (each.transpose(1, 2) if layout == "BSND" else each for each in (q, k, v))
+    out = sdpa(q, k, v, None if mask is None else ~mask, scale=scale, enable_gqa=True)
+    return (out.transpose(1, 2) if layout == "BSND" else out).contiguous(), q.new_zeros(1)
+
+
+@pytest.mark.parametrize("layout", ["BNSD", "BSND"])
+def test_a_direct_call_of_torch_npus_attention(layout):
+    def attend(q, k, v):
+        mask = gap(q, k) < 0
+        q, k, v = (each.transpose(1, 2) if layout == "BSND" else each for each in (q, k, v))
+        return torch.ops.npu.npu_fusion_attention(q, k, v, H, layout, atten_mask=mask, scale=0.3)[0]
+
+    with torch.library._scoped_library("npu", "FRAGMENT") as library:
+        library.define(
+            "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
+            "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1.) "
+            "-> (Tensor, Tensor)"
+        )
+        library.impl("npu_fusion_attention", _npu_attention, "CompositeExplicitAutograd")
+        run = check(attend, inputs(key_heads=2))
+    assert run.names == ["attention"] and not run.unfused
 
 
 def test_float64_attention_stays_in_aten():

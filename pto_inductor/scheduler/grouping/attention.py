@@ -73,8 +73,8 @@ def attention_kernel(
         return value in stored or (isinstance(value, Reduce | Pick) and not (softmax and flow.matmuls[value]))
 
     policy = Policy(
-        is_settled=lambda reader: reader.order > root.order,
-        is_wanted=lambda value, region: any(each.order > root.order for each in flow.readers[value]),
+        is_settled=lambda reader: not _may_lead_to(reader, root),
+        is_wanted=lambda value, region: bool(outsiders(value, region)),
         is_excluded=is_excluded,
         may_recompute=may_recompute,
         computed_factors=[weights],
@@ -115,6 +115,15 @@ def is_gradient(product: Value, side: int, flow: Dataflow) -> bool:
     """Whether `product` multiplies a function of `a @ b` by `a` or `b`, as the gradient of the other does."""
     other = flow.original(product.sources[1 - side])
     return any(other in map(flow.original, inner.sources) for inner in flow.matmuls[product.sources[side]])
+
+
+def _may_lead_to(value: Value, root: Value) -> bool:
+    """Whether `root` is computed from `value`. A long search is given up, with the safe answer."""
+    waiting, seen = [value], {value}
+    while waiting and root not in seen and len(seen) < MAX_VALUES:
+        waiting += [user for user in waiting.pop().users if user.order <= root.order and user not in seen]
+        seen.update(waiting)
+    return root in seen or bool(waiting)
 
 
 def _only_reduced(readers: list[Value], weights: Value, side: int, flow: Dataflow) -> bool:

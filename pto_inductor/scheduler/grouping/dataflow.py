@@ -15,7 +15,7 @@ class Dataflow:
         self.graph = graph
         self.base: dict[Value, Value] = {}  # what a value is a view of, or the value itself
         self.readers: dict[Value, list[Value]] = {}  # what computes from a base, through any views
-        self.matmuls: dict[Value, list[Value]] = {}  # the latest matmuls that a value is computed from
+        self.matmuls: dict[Value, list[Value]] = {}  # the latest that reach a value, not by a broadcast
         self._recomputed_ops: dict[Value, int] = {}
         for value in graph.values:
             self._add(value)
@@ -39,14 +39,15 @@ class Dataflow:
             for base in dict.fromkeys(self.base[source] for source in value.sources):
                 self.readers[base].append(value)
 
-        if isinstance(value, Matmul | Opaque):
+        broadcasts = isinstance(value, Reindex) and value.broadcasts
+        if broadcasts or isinstance(value, Matmul | Opaque):
             self.matmuls[value] = [value] if isinstance(value, Matmul) else []
         else:
             found = {each for source in value.sources for each in self.matmuls[source]}
             self.matmuls[value] = sorted(found, key=lambda each: each.order)[-TRACKED_MATMULS:]
 
         costs = [self._recomputed_ops.get(source) for source in value.sources]
-        if isinstance(value, Reindex) and value.broadcasts:
+        if broadcasts:
             self._recomputed_ops[value] = costs[0] or 0
         elif (is_view(value) or isinstance(value, Pointwise | Iota)) and None not in costs:
             cost = sum(filter(None, costs)) + (not is_view(value))

@@ -89,7 +89,7 @@ def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list
 def _is_transposed(factor: Value) -> bool:
     """Whether the views that lead to a factor swap its last two dimensions."""
     swapped = False
-    while is_view(factor):
+    while is_view(factor) and len(factor.shape) == len(factor.source.shape):
         if isinstance(factor, Reindex) and len(factor.reads) > 1:
             swapped ^= factor.reads[-1][0] == len(factor.shape) - 2
         factor = factor.source

@@ -101,16 +101,23 @@ class _Finder:
         recomputed = self._ancestors(product.all_input_nodes, inner[-1])
         if backward is None:
             return _Site(softmax, None, recomputed, product)
+        gradient = self._product_gradient(product, backward)
+        return _Site(softmax, backward, recomputed, product, gradient) if gradient else None
+
+    def _product_gradient(self, product: fx.Node, backward: fx.Node) -> fx.Node | None:
+        """Autograd gets the weights' gradient as `gradient @ value.T`, or as `(value @ gradient.T).T`."""
         incoming = self.flow.matmuls[self.graph.value_of[backward.all_input_nodes[0]]]
-        if not incoming or incoming[-1].origin.target not in _MATMULS:
-            return None
-        gradient = incoming[-1].origin.all_input_nodes[0]
         if (
-            not _is_backward(incoming[-1].origin)
-            or self.graph.value_of[gradient].shape != self.graph.value_of[product].shape
+            not incoming
+            or incoming[-1].origin.target not in _MATMULS
+            or not _is_backward(incoming[-1].origin)
         ):
             return None
-        return _Site(softmax, backward, recomputed, product, gradient)
+        value = base_of(product.all_input_nodes[-1])
+        left, right = incoming[-1].origin.all_input_nodes[0], incoming[-1].origin.all_input_nodes[-1]
+        if base_of(right) is value and base_of(left) is not value:
+            return left
+        return right.all_input_nodes[0] if base_of(left) is value and right.target is aten.t.default else None
 
     def _forward_users(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if user in self.forward and user.target is not aten.sym_size.int]

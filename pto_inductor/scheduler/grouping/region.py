@@ -68,10 +68,11 @@ def grow(roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx
     queued = set(roots)
     factors: set[Value] = set()  # on the way into a matmul, which takes only what can be loaded
     precise: set[Value] = set()  # on the way to an fp32 output
-    ops = inputs = 0
+    inputs: set[Value] = set()
+    ops = 0
     while queue:
         value = flow.graph.values[-heapq.heappop(queue)]
-        full = len(region.members) >= MAX_VALUES or ops >= MAX_OPS or inputs + len(queue) >= MAX_INPUTS
+        full = len(region.members) >= MAX_VALUES or ops >= MAX_OPS or len(inputs) >= MAX_INPUTS
         if value in roots:
             admitted = owned = stored = True
         elif isinstance(value, Opaque) or value.origin in cuts:
@@ -87,7 +88,7 @@ def grow(roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx
         if not admitted:
             if value.node is None:
                 raise Cut(value, "a part of it is needed by another kernel")
-            inputs += 1
+            inputs.add(flow.base[value])
             continue
 
         region.members.add(value)
@@ -109,6 +110,8 @@ def grow(roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx
                 precise.add(source)
             if source not in queued:
                 queued.add(source)
+                if isinstance(flow.base[source], Opaque):
+                    inputs.add(flow.base[source])
                 heapq.heappush(queue, -source.order)
     return region
 

@@ -1,0 +1,57 @@
+"""Whole models: everything but plain matmuls and bookkeeping is fused."""
+
+import pytest
+import torch
+
+from pto_inductor.lowering.groups import AttentionGradientGroup
+from tests.graphs.harness import check, recording
+from tests.graphs.models import Wrapped, batch, tiny_model
+
+MUST_FUSE = ("softmax", "attention", "bmm", "addmm", "norm", "rsqrt", "mean", "gelu", "relu", "silu", "tanh")
+
+
+# Each model, attention and mode is here at least once. bench/architectures.py runs every combination.
+@pytest.mark.parametrize(
+    ("kind", "attention", "mode"),
+    [
+        ("gpt2", "eager", "fp32"),
+        ("bert", "sdpa", "dynamic"),
+        ("bert", "eager", "autocast"),
+        ("t5", "sdpa", "bf16"),
+        ("vit", "sdpa", "autocast"),
+        ("llama", "sdpa", "fp32"),
+        ("gemma2", "eager", "bf16"),
+    ],
+)
+def test_a_model_matches_eager_and_leaves_only_plain_matmuls(kind, attention, mode):
+    dtype = torch.bfloat16 if mode == "bf16" else torch.float32
+    model = Wrapped(tiny_model(kind, attention).to(dtype), autocast=mode == "autocast")
+    precision = torch.bfloat16 if mode == "autocast" else None
+    run = check(model, lambda: batch(kind, dtype), dynamic=mode == "dynamic", precision=precision)
+    assert not run.left(*MUST_FUSE)
+    assert all("nothing to fuse" in each.reason for each in run.report.fallbacks if each.op == "aten.mm")
+
+
+def test_a_model_runs_through_kernels_on_sim():
+    run = check(Wrapped(tiny_model("llama")), lambda: batch("llama"), kernels=True)
+    assert not run.left(*MUST_FUSE) and run.report.matmul_share > 0.5
+
+
+def test_a_model_trains_with_dropout_as_in_eager():
+    run = check(Wrapped(tiny_model("gpt2").train()), lambda: batch("gpt2"), grad=True)
+    assert any(isinstance(group, AttentionGradientGroup) for group in run.groups)
+    assert not run.left("softmax", "bmm")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_gives_eagers_tokens_and_soon_needs_no_new_group(cache):
+    model, prompt = tiny_model("llama", "sdpa"), batch("llama", length=7)
+    settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "cache_implementation": cache}
+    expected = model.generate(**prompt, **settings)
+    with recording() as run:
+        known = []
+        model.register_forward_hook(lambda *_: known.append(len(set(run.groups))))
+        model.forward = torch.compile(model.forward, backend="pto", options={"strict": True})
+        assert torch.equal(model.generate(**prompt, **settings), expected)
+    assert run.names.count("attention") == 8
+    assert known[2] == known[-1]

@@ -1,0 +1,15 @@
+"""Random programs give eager's values and gradients."""
+
+import pytest
+
+from tests.graphs.random_graphs import Program
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_through_the_evaluator(seed):
+    Program(seed).check()
+
+
+@pytest.mark.parametrize("seed", range(30, 36))
+def test_through_kernels_on_sim(seed):
+    Program(seed).check(kernels=True)

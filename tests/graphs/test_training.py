@@ -1,0 +1,137 @@
+"""Autograd's features and `torch.distributed` work around fused attention."""
+
+import copy
+import datetime
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from pto_inductor.lowering.groups import AttentionGradientGroup
+from tests.graphs.harness import check, compiled, recording
+
+HEAD = 8
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width=4 * HEAD):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (torch.nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def qkv():
+    return [torch.randn(2, 2, 11, HEAD) for _ in range(3)]
+
+
+def capped(q, k, v):
+    return (3 * torch.tanh(q @ k.mT / 3)).softmax(-1) @ v
+
+
+def is_fused_backward(run):
+    return any(isinstance(group, AttentionGradientGroup) for group in run.groups) and not run.left(
+        "bmm", "softmax"
+    )
+
+
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_checkpointing(dropout):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q.sin(), k, v, dropout_p=dropout) * 2
+
+    run = check(lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True)
+    assert is_fused_backward(run) and run.names.count("attention") == 2
+
+
+def test_autocast():
+    def attend(*inputs):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return capped(*inputs)
+
+    run = check(attend, qkv, grad=True, precision=torch.bfloat16)
+    assert is_fused_backward(run) and run.groups[-1].operands[0].dtype == torch.bfloat16
+
+
+def test_dynamic_lengths():
+    assert is_fused_backward(check(capped, qkv, grad=True, dynamic=True))
+
+
+def test_gradients_accumulate_over_a_retained_graph_and_repeat_exactly():
+    inputs = [each.requires_grad_() for each in qkv()]
+    with recording(kernels=True) as run:
+        loss = compiled(capped)(*inputs).square().sum()
+        loss.backward(retain_graph=True)
+        first = [each.grad.clone() for each in inputs]
+        loss.backward()
+    assert is_fused_backward(run)
+    assert all(torch.equal(each.grad, 2 * once) for each, once in zip(inputs, first, strict=True))
+    torch.testing.assert_close(tuple(first), torch.autograd.grad(capped(*inputs).square().sum(), inputs))
+
+
+def test_double_backward_raises_torchs_error():
+    inputs = [each.requires_grad_() for each in qkv()]
+    with recording(), pytest.raises(RuntimeError, match="double backward|create_graph"):
+        (gradient,) = torch.autograd.grad(
+            compiled(capped)(*inputs).square().sum(), inputs[0], create_graph=True
+        )
+        gradient.sum().backward()
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
+    block = Block()
+    with recording(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss = compiled(block)(torch.randn(2, 5, 4 * HEAD)).sum()
+        with torch.no_grad():
+            block.out.weight.mul_(2)
+        loss.backward()
+
+
+def _data_parallel(block, x, rank):
+    return compiled(torch.nn.parallel.DistributedDataParallel(block)), x[rank : rank + 1]
+
+
+def _fully_sharded(block, x, rank):
+    from torch.distributed.fsdp import fully_shard
+
+    block.forward = compiled(block.forward)
+    return fully_shard(block, mesh=dist.device_mesh.init_device_mesh("cpu", (2,))), x[rank : rank + 1]
+
+
+def _tensor_parallel(block, x, rank):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    plan = {name: ColwiseParallel() for name in "qkv"} | {"out": RowwiseParallel()}
+    return compiled(parallelize_module(block, dist.device_mesh.init_device_mesh("cpu", (2,)), plan)), x
+
+
+def _train_on_a_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(os.path.join(folder, "store"), 2)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=200)
+    )
+    torch.manual_seed(0)
+    original, x = Block(), torch.randn(2, 11, 4 * HEAD)
+    expected = torch.autograd.grad(original(x).square().mean(), list(original.parameters()))
+    for distribute in _data_parallel, _fully_sharded, _tensor_parallel:
+        block = copy.deepcopy(original)
+        with recording(kernels=True) as run:
+            model, share = distribute(block, x, rank)
+            model(share).square().mean().backward()
+        gradients = [each.grad for each in block.parameters()]
+        whole = tuple(each.full_tensor() if hasattr(each, "full_tensor") else each for each in gradients)
+        torch.testing.assert_close(whole, expected)
+        assert is_fused_backward(run), distribute.__name__
+    dist.destroy_process_group()
+
+
+def test_two_processes_give_the_gradients_of_one(tmp_path):
+    torch.multiprocessing.spawn(_train_on_a_rank, (str(tmp_path),), nprocs=2)
