@@ -49,7 +49,7 @@ def run(function, inputs):
 
 
 def measure(name):
-    """A small call compiles first, so that neither the compiler's memory nor a large call's scratch is hidden."""
+    """A small call compiles first, so that the compiler's memory is left out and a large call's is not."""
     make, size = CASES[name]
     function, small = make(300)
     for tensor in small:

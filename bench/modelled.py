@@ -62,7 +62,7 @@ def generated(function, *inputs, **options):
 
 
 def definitions_of(path):
-    """A vendor's script, without the host code that follows its kernel and the imports that only that needs."""
+    """The kernel of a vendor's script, loaded without the host code that follows it."""
     text = Path(path).read_text(encoding="utf-8")
     body = ast.parse(text).body
     kernel = next(

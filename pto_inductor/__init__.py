@@ -1,5 +1,8 @@
 """A `torch.compile` backend that writes fused PyPTO Pro kernels for the Ascend 950."""
 
+import importlib
+from types import ModuleType
+
 from pto_inductor.errors import (
     BoundsError,
     CapacityError,
@@ -23,3 +26,10 @@ __all__ = [
     "explain",
     "target",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Compiling a model does not need the ready kernels, so they load when they are first named."""
+    if name == "kernels":
+        return importlib.import_module(f"{__name__}.kernels")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

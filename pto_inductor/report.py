@@ -67,7 +67,7 @@ class Report:
 
     @property
     def matmul_share(self) -> float | None:
-        """The share of the compiled graphs' matmul work that ran in our kernels, or None if there was none."""
+        """The share of compiled matmul work that ran in our kernels, or None if there was none."""
         total = self._fused_flops + self._unfused_flops
         return self._fused_flops / total if total else None
 

@@ -26,7 +26,7 @@ class Order(Enum):
 
 @dataclass(frozen=True)
 class Operand:
-    """An input tensor: fp32, fp16, bf16 or bool. A matmul's two have one float dtype and vary on both axes."""
+    """An input tensor: fp32, fp16, bf16 or bool. A matmul's two share a float dtype and vary both ways."""
 
     name: str  # a lower-case ASCII identifier that says its role, unique in the group
     dtype: torch.dtype

@@ -48,7 +48,7 @@ def live_range(scores: Expr, streamed: int, start: Size, count: Size) -> LiveRan
 
 
 def without_masks(scores: Expr) -> tuple[Expr, list[tuple[Size, Size]]]:
-    """`scores` on a tile that its index masks leave whole, and pairs `(a, b)` with `a >= b` on such a tile."""
+    """`scores` on a tile that its index masks leave whole, and pairs with `a >= b` on such a tile."""
     guards: list[tuple[Size, Size]] = []
 
     def unmask(node: Expr) -> Expr:

@@ -14,6 +14,7 @@ _LANES = chip.REGISTER_BYTES // 4
 _LOAD_LATENCY, _COPY_START, _HANDOFF_LATENCY = 300, 30, 150
 _VECTOR_START, _VECTOR_LATENCY = 50, 8
 _VECTOR_GM_BYTES_PER_CYCLE = 45
+_CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 
 
 def estimate(plan: Plan) -> float:
@@ -106,12 +107,18 @@ def _on_cpu(plan: Plan) -> float:
     """For a core with two 16-lane FMA ports. Narrower ones rank plans alike."""
     design, work = plan.design, workload(plan)
     cycles = 600.0 * design.stages
+    lanes = work.vector[0].lanes
+    narrow = 1 + 0.4 * (math.ceil(lanes / _LANES) * _LANES / lanes - 1)  # the micro-kernel is a register wide
     for matmul in work.matmuls:
-        arithmetic = matmul.m * matmul.n * work.fill * (matmul.k + 8) / 32
+        arithmetic = matmul.m * matmul.n * (matmul.k + 8) / 32 * narrow
         # The right factor is packed unless a vector stage wrote it. The left is read where it lies.
         right = matmul.product.right
-        packing = matmul.n * matmul.k * 0.4 if right.operand and not right.resident else 0
-        cycles += (arithmetic + (packing + matmul.loaded_bytes / 64) * work.fill) * matmul.share
+        cached = plan.sizes.columns * matmul.k <= _CACHED_ELEMENTS
+        packing = (
+            matmul.n * matmul.k * (0.15 if cached else 0.6) if right.operand and not right.resident else 0
+        )
+        spilled = 0 if design.on_chip else matmul.m * matmul.n * design.passes
+        cycles += (arithmetic + packing + spilled + matmul.loaded_bytes / 64) * work.fill * matmul.share
     for routine in work.vector:
         vectors = routine.lines * routine.lanes * work.fill / 16
         each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)

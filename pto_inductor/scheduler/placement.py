@@ -110,7 +110,7 @@ def _packed(
 def _across_banks(
     buffers: list[Buffer], sizes: Mapping[str, int], slots: Mapping[str, int]
 ) -> dict[str, list[int]] | None:
-    """Puts neighbouring slots in different banks of L1, so that filling one does not stall reading another."""
+    """Puts neighbouring slots in different banks of L1, so that filling one does not stall the other."""
     addresses: dict[str, list[int]] = {}
     used = [0, 0]
     for name in (buffer.name for buffer in buffers):

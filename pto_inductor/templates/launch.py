@@ -30,11 +30,12 @@ HELPERS = {
     return min(ceil_div(length, tiles * grain) * grain, limit)''',
     "require_layout": '''def require_layout(tensor, rows, columns, dense_dim):
     """The device does not check bounds."""
-    if tensor.shape[-2:] != (rows, columns) or (tensor.stride(dense_dim) != 1 and tensor.shape[dense_dim] > 1):
+    shape = tensor.shape
+    if shape[-2:] != (rows, columns) or (tensor.stride(dense_dim) != 1 and shape[dense_dim] > 1):
         raise ValueError(f"expected [..., {rows}, {columns}] with stride 1 along dimension {dense_dim}")''',
     "batch_strides": '''def batch_strides(tensor):
     """A stride of 0 broadcasts an axis of length 1."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-2], tensor.stride())]''',
+    return [tensor.stride(dim) if size > 1 else 0 for dim, size in enumerate(tensor.shape[:-2])]''',
     "split_offset": '''def split_offset(offset):
     """An offset, rounded up, as the difference of two numbers: the kernel's counters are unsigned."""
     far = 2**40

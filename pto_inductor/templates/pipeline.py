@@ -24,7 +24,7 @@ class Loops:
 
 @dataclass(frozen=True)
 class _Link:
-    """The two counters between a stage and the next: one for slots that are ready, one for those that are free."""
+    """The two counters between a stage and the next: of slots that are ready, and of those that are free."""
 
     producer: int
     slots: int

@@ -272,7 +272,7 @@ class _Writer:
         if tile.dtype is not DType.FP32:
             value = self.emit(scope, "narrow", "astype", value, mask, f"dtype=pl.DT_{tile.dtype.name}")
             if by_lane:  # the cast fills every other lane
-                packed, gaps = value.replace("narrow", "packed"), value.replace("narrow", "gaps")
+                packed, gaps = value.replace("narrow", "packed"), value.replace("narrow", "_gaps")
                 scope.code.line(f"{packed}, {gaps} = {call('vf.de_interleave', value, value)}")
                 value, mask = packed, scope.half_mask
         if tile.fractal:

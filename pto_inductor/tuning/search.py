@@ -53,7 +53,7 @@ class Outcome:
 
 
 def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustive: bool) -> None:
-    """Unless `exhaustive`, it stops once no untried configuration differs from the best in just one choice."""
+    """Unless `exhaustive`, it stops once nothing untried differs from the best in just one choice."""
     from rich.console import Console
     from rich.progress import Progress
     from rich.text import Text
@@ -176,6 +176,7 @@ def _device_microseconds(launch: Callable[[], object]) -> float:
 
 
 def announce(name: str, outcome: Outcome, target: str, pasteable: str) -> None:
+    verb = "Stopped tuning" if outcome.interrupted else "Tuned"
     kind = "modelled" if target == "sim" else "measured"
     default = f", the default {outcome.times[0]:.1f}" if 0 in outcome.times else ""
     lines = [
@@ -183,7 +184,7 @@ def announce(name: str, outcome: Outcome, target: str, pasteable: str) -> None:
     ]
     lines.insert(
         0,
-        f"{'Stopped tuning' if outcome.interrupted else 'Tuned'} {name} on {target} after {outcome.seconds:.0f} s "
+        f"{verb} {name} on {target} after {outcome.seconds:.0f} s "
         f"and {len(outcome.times) + len(outcome.failures)} of {len(outcome.configs)} candidates. "
         f"The best takes {outcome.times[outcome.best]:.1f} µs ({kind}){default}.",
     )

@@ -35,8 +35,8 @@ def test_golden(name, request):
     make, dtype, options = KERNELS[name]
     source = source_for(make(200, 300, dtype), tile={"m": 64, "n": 128}, **options)
     if request.config.getoption("--update-golden"):
-        (GOLDEN / f"{name}.py").write_text(source)
-    assert source == (GOLDEN / f"{name}.py").read_text()
+        (GOLDEN / f"{name}.txt").write_text(source)
+    assert source == (GOLDEN / f"{name}.txt").read_text()
 
 
 def every_source(dtypes):
@@ -59,7 +59,7 @@ def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
             names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
             read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
             defined = {name.id for name in names} | {arg.arg for arg in function.args.args}
-            assert not {name for name in defined - read if not name.startswith("gaps_")}, function.name
+            assert not {name for name in defined - read if not name.startswith("_gaps_")}, function.name
             for node in ast.walk(function):
                 if isinstance(node, ast.Constant) and isinstance(node.value, float):
                     assert np.float32(f"{node.value:.6f}") == np.float32(node.value)

@@ -39,7 +39,14 @@ def run(sample, static_columns=True, **options):
 def test_on_sim_the_winner_beats_the_default_is_pasteable_and_is_remembered(capfd, monkeypatch):
     sample = samples.matmul_softmax(40, 200, torch.float32, depth=64)
     inputs, random_state = [arg.clone() for arg in sample.args], torch.get_rng_state()
-    pinned = {"target": "sim", "vector": "vf", "order": "rows", "tile": {"m": 16, "k": 64}}
+    pinned = {
+        "target": "sim",
+        "vector": "vf",
+        "depth": 2,
+        "handoff": "onchip",
+        "preload": 0,
+        "tile": {"m": 16, "k": 64},
+    }
     default, tuned = run(sample, **pinned), run(sample, **pinned, autotune=True)
     assert tuned.modelled_us <= default.modelled_us
     assert all(map(torch.equal, inputs, sample.args)) and torch.equal(random_state, torch.get_rng_state())
@@ -56,11 +63,11 @@ def test_on_sim_the_winner_beats_the_default_is_pasteable_and_is_remembered(capf
 
 
 def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(capfd, monkeypatch):
-    render = templates.render
+    render, rendered = templates.render, []
 
     def sabotaged(plan):
-        source = render(plan)
-        return source if plan.constants["TILE_M"] == 256 else source.replace("vf.adds(", "vf.subs(")
+        rendered.append(plan)
+        return render(plan) if plan is rendered[0] else render(plan).replace("vf.adds(", "vf.subs(")
 
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
     monkeypatch.setattr(generated, "all_plans", lambda *args, every=generated.all_plans: every(*args)[:2])
