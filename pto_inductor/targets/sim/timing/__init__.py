@@ -23,7 +23,7 @@ from pto_inductor.targets.sim.timing.recorder import Recorder
 from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay
 from pto_inductor.targets.sim.translate import Program
 
-REPLAYED_OPS = 20_000  # with more ops than this in a launch, only its heaviest blocks are replayed
+REPLAYED_OPS = 5_000  # with more ops than this in a launch, only its heaviest blocks are replayed
 BOUND_SHARE = 0.7  # of the time, from which a pipe is called the bottleneck
 WORK = {
     "cube M": "matrix products",
@@ -143,13 +143,18 @@ class Timing:
     @property
     def _together(self) -> int:
         """How many blocks run at once."""
-        return min(self.blocks, self.chip.blocks * (1 if CUBE in self.model.cores else VECTOR_CORES_PER_BLOCK))
+        return min(
+            self.blocks, self.chip.blocks * (1 if CUBE in self.model.cores else VECTOR_CORES_PER_BLOCK)
+        )
 
     @cached_property
     def _survey(self) -> tuple[list[int], list[int], list[dict[int, list[float]]]]:
         """Each block's ops and bytes of global memory, and each wave's misses in L2."""
         surveys = [
-            {core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core) for core in self.model.cores}
+            {
+                core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core)
+                for core in self.model.cores
+            }
             for block in range(self.blocks)
         ]
         counts = [sum(survey.count for survey in block.values()) for block in surveys]

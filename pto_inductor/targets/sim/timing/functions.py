@@ -10,7 +10,20 @@ from typing import Any
 import numpy as np
 
 from pto_inductor import chip
-from pto_inductor.ir.nodes import Assign, Body, For, If, Jump, Op, Register, Statement, Var, VectorFunction, While, walk
+from pto_inductor.ir.nodes import (
+    Assign,
+    Body,
+    For,
+    If,
+    Jump,
+    Op,
+    Register,
+    Statement,
+    Var,
+    VectorFunction,
+    While,
+    walk,
+)
 from pto_inductor.ir.ops.vf.addressing import resolve_addresses
 from pto_inductor.ir.ops.vf.common import is_vector
 from pto_inductor.ir.rewrite import prune, rewrite
@@ -45,20 +58,27 @@ def _instruction(op: Op) -> chip.VectorInstruction:
 
 
 def _slowed(instruction: chip.VectorInstruction, factor: float) -> chip.VectorInstruction:
-    return instruction._replace(ports={port: round(slots * factor) for port, slots in instruction.ports.items()})
+    return instruction._replace(
+        ports={port: round(slots * factor) for port, slots in instruction.ports.items()}
+    )
 
 
 def _without_data(node: Statement) -> Body:
     """Only its registers and a block stride say anything about an op's time."""
     if not isinstance(node, Op):
         return (node,)
-    kept = {name: value if isinstance(value, Register) or name == "block_stride" else () for name, value in node.operands.items()}
+    kept = {
+        name: value if isinstance(value, Register) or name == "block_stride" else ()
+        for name, value in node.operands.items()
+    }
     return (replace(node, operands=kept),)
 
 
 def _op(op: Op, live: Live) -> Step:
     effect = effects(op)
-    registers = Registers(tuple(effect.reads), tuple(effect.writes), tuple((effect.reads | effect.writes) - live))
+    registers = Registers(
+        tuple(effect.reads), tuple(effect.writes), tuple((effect.reads | effect.writes) - live)
+    )
     if op.record.form == "vf.mem_bar":
         return lambda unit, values: unit.drain()
     if op.record.form == "vf.bit_cast":
@@ -94,7 +114,10 @@ def _spills(loop: For | While, live: Live) -> int:
 def _loop(node: For | While, live: Live) -> Step:
     live |= effects_of_all(node.body).reads
     body, spills = _body(node.body, live), _spills(node, live)
-    bounds = [evaluator(each) for each in ((node.start, node.stop, node.step) if isinstance(node, For) else (node.condition,))]
+    bounds = [
+        evaluator(each)
+        for each in ((node.start, node.stop, node.step) if isinstance(node, For) else (node.condition,))
+    ]
 
     def run(unit: VectorUnit, values: Values) -> None:
         unit.dispatched += chip.VF_LOOP_ENTRY_CYCLES
@@ -124,7 +147,11 @@ def _step(node: Statement, live: Live) -> Step:
         name, value = node.target.name, evaluator(node.value)
         return lambda unit, values: values.update({name: value(values)})
     if isinstance(node, If):
-        condition, then, otherwise = evaluator(node.condition), _body(node.then, live), _body(node.otherwise, live)
+        condition, then, otherwise = (
+            evaluator(node.condition),
+            _body(node.then, live),
+            _body(node.otherwise, live),
+        )
         return lambda unit, values: (then if condition(values) else otherwise)(unit, values)
     if isinstance(node, For | While):
         return _loop(node, live)

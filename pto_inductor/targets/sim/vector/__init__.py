@@ -60,7 +60,7 @@ class CompiledFunction:
         self.inputs = inputs_of(function)
         self._body = compile_body(function.body, itertools.count())
         self._loops = {identity(node) for node in walk(function.body) if isinstance(node, For)}
-        self._in_order = set() if batch else set(self._loops)
+        self.in_order = set() if batch else set(self._loops)
         self._footprints: dict[Hashable, Footprint] = {}
 
     def run(
@@ -72,10 +72,10 @@ class CompiledFunction:
         while True:
             try:
                 footprint = self._attempt(
-                    Frame(ub, poison, state, self._in_order, bind_inputs(self.inputs, inputs))
+                    Frame(ub, poison, state, self.in_order, bind_inputs(self.inputs, inputs))
                 )
             except Unbatchable as refusal:
-                self._in_order.add(identity(refusal.loop))
+                self.in_order.add(identity(refusal.loop))
                 for memory, before in zip(memories, saved, strict=True):
                     memory[:] = before
                 state.appended = appended
