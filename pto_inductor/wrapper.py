@@ -9,6 +9,7 @@ import logging
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,13 +21,14 @@ from torch.utils._sympy.printers import PythonPrinter
 from pto_inductor import report, runtime
 from pto_inductor.launcher import FusedKernel
 from pto_inductor.lowering.groups import Group
-from pto_inductor.lowering.nodes import SYMBOLIC, is_alias, is_size_query, matmul_flops
+from pto_inductor.lowering.nodes import SYMBOLIC, base_of, is_alias, is_size_query, matmul_flops
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Opaque, Value
 from pto_inductor.options import Options
 from pto_inductor.scheduler.grouping import Argument, Grouping, Kernel, Result, Window, kernel_position
 
 log = logging.getLogger(__name__)
+_quick_as_strided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -47,7 +49,7 @@ class _Writer:
         self.namespace: dict[str, Any] = {
             "math": math,
             "torch": torch,
-            "window": torch._C._dynamo.guards._reinterpret_tensor,  # as_strided, at a fraction of the cost
+            "window": _quick_as_strided,
             "is_recording": report.is_recording,
             "runtime": runtime,
         }
@@ -73,7 +75,10 @@ class _Writer:
                 self._launch(kernel)
             if node in self.grouping.unfused:
                 self._refer(node)
-        returned = {node: self._returned(node) for node in nodes[-1].all_input_nodes}
+        bases = Counter(map(base_of, nodes[-1].all_input_nodes))
+        returned = {
+            node: self._returned(node, bases[base_of(node)] > 1) for node in nodes[-1].all_input_nodes
+        }
         self.statements.append(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
         return "def run(inputs):\n" + "".join(f"    {line}\n" for line in _with_frees(self.statements))
 
@@ -136,7 +141,7 @@ class _Writer:
         return f"v{self.count}"
 
     def _refer(self, node: fx.Node) -> str:
-        """An expression for a node. Whatever it needs is computed first; views and sizes are made on the spot."""
+        """An expression for a node. What it needs is computed first; views and sizes are made in place."""
         if node in self.variables:
             return self.variables[node]
         example, value = node.meta.get("val"), self.graph.value_of.get(node)
@@ -194,20 +199,24 @@ class _Writer:
             self.checked.add(node)
         if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
             return name
-        return f"window({name}, {self._sizes(window.shape)}, {self._sizes(window.strides)}, {self._size(offset)})"
+        return f"window({name}, {self._layout(window)}, {self._size(offset)})"
 
-    def _returned(self, node: fx.Node) -> str:
+    def _layout(self, tensor: Value | Window) -> str:
+        return f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
+
+    def _returned(self, node: fx.Node, shares_memory: bool) -> str:
         value = self.graph.value_of[node]
         if isinstance(value, Opaque) or not is_alias(node):
             return self._refer(node)
-        # An output is a tensor of its own. A view of an input is a true view, so that autograd sees it change.
         base, offset = self._base(value)
-        layout = f"{self._sizes(value.shape)}, {self._sizes(value.strides)}"
-        name = self._window(Window(self.graph.value_of[base], *_layout(self.graph.value_of[base])))
-        if base.op == "placeholder":
-            view = f"{name}.as_strided({layout}, {name}.storage_offset() + {self._size(offset)})"
+        whole = self.graph.value_of[base]
+        name = self._window(Window(whole, whole.shape, whole.strides))
+        if base.op == "placeholder" or shares_memory:
+            # Only a true view shares its base's version, by which autograd sees a saved tensor change.
+            start = f"{name}.storage_offset() + {self._size(offset)}"
+            view = f"{name}.as_strided({self._layout(value)}, {start}).detach()"
         else:
-            view = f"window({name}, {layout}, {self._size(offset)})"
+            view = f"window({name}, {self._layout(value)}, {self._size(offset)})"
         variable = self._name()
         self.statements.append(f"{variable} = {view}")
         return variable
@@ -245,11 +254,10 @@ class _Writer:
         return f"float({self._refer(scalar.node)})"
 
     def _result(self, name: str, result: Result) -> str:
-        layout = ", ".join(map(self._sizes, _layout(result.value)))
+        layout = self._layout(result.value)
         if result.scatter is None:
             return f"{name} = window({name}, {layout}, 0)"
-        where = ", ".join(map(self._sizes, (result.scatter.shape, result.scatter.strides)))
-        return f"{name} = runtime.scattered({name}, {layout}, {where})"
+        return f"{name} = runtime.scattered({name}, {layout}, {self._layout(result.scatter)})"
 
     def _launch(self, kernel: Kernel) -> None:
         results = [each.value.node for each in kernel.results if each.value.node]
@@ -278,10 +286,6 @@ class _Writer:
             + "except Exception as error:\n"
             + f"    {_tuple(names)} = {self._constant(unfused)}(error, {', '.join(originals)})"
         )
-
-
-def _layout(value: Value) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
-    return value.shape, value.strides
 
 
 def _tuple(items: Iterable[str]) -> str:

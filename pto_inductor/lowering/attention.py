@@ -45,7 +45,8 @@ def can_write_out(tensor: Tensor) -> bool:
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """A tensor's dimensions, outermost in memory first."""
-    return tuple(sorted(range(tensor.dim()), key=lambda dim: -optimization_hint(tensor.stride(dim))))
+    strides = [optimization_hint(stride) for stride in tensor.stride()]
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
 
 
 def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:

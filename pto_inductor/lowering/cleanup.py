@@ -58,7 +58,8 @@ def _layout(node: fx.Node) -> list[Any] | None:
 def _skip_empty_parts(cat: fx.Node) -> None:
     """A cache that is still empty is joined to the first keys, which only copies them."""
     result = cat.meta["val"]
-    parts = [part for part in cat.args[0] if not statically_known_true(part.meta["val"].numel() == 0)]  # type: ignore[union-attr]
+    given: Any = cat.args[0]
+    parts = [part for part in given if not statically_known_true(part.meta["val"].numel() == 0)]
     if len(parts) == 1 and parts[0].meta["val"].dtype == result.dtype and is_contiguous_or_false(result):
         cat.target, cat.args, cat.kwargs = (
             aten.clone.default,
@@ -68,7 +69,7 @@ def _skip_empty_parts(cat: fx.Node) -> None:
 
 
 def _describe_replayed_draw(node: fx.Node) -> None:
-    """Checkpointing draws a dropout mask again, by a node that comes without the sizes that lowering needs."""
+    """Checkpointing draws a dropout mask again, by a node that comes without its sizes."""
     if node.args[1] is aten.bernoulli.p:
         node.meta["val"] = node.all_input_nodes[-1].meta["val"]
 
@@ -84,7 +85,7 @@ def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:
 
 
 def _update_in_place(write_back: fx.Node, returned: set[fx.Node]) -> None:
-    """Writes a few entries straight into an input, such as a static cache, instead of copying all of it twice."""
+    """Writes a few entries straight into an input, such as a static cache, rather than copy it twice."""
     target, update = write_back.args[:2]
     if not isinstance(target, fx.Node) or not isinstance(update, fx.Node) or update.target not in _IN_PLACE:
         return

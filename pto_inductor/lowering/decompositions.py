@@ -1,4 +1,4 @@
-"""The few ATen ops that are taken apart before lowering. All others stay whole, so ATen runs them at its best.
+"""The few ATen ops that are taken apart before lowering. The rest stay whole, as ATen runs them best.
 
 A decomposition that returns `NotImplemented` leaves its op as it is.
 """
@@ -228,7 +228,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *linears[:2])), *linears[2:])

@@ -1,7 +1,7 @@
 """ATen's pointwise ops, composed from the few that an `Expr` has.
 
-A formula takes its tensors and numbers as `Expr`s, with truth values as 0 and 1. To fuse another op, add a line
-to `FORMULAS`.
+A formula takes its tensors and numbers as `Expr`s, with truth values as 0 and 1. To fuse another op,
+add a line to `FORMULAS`.
 """
 
 from __future__ import annotations

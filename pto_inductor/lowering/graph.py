@@ -80,7 +80,7 @@ class Graph:
             self.values.append(value)
 
     def _lower(self, node: fx.Node) -> dict[fx.Node, Value]:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if node.op == "get_attr":
             return {node: self._constant(node)}
         if not isinstance(node.target, torch._ops.OperatorBase):

@@ -1,7 +1,7 @@
 """The fusion IR: tensors as a DAG of views, pointwise formulas, reductions and matmuls.
 
-Every ATen node becomes a few values. Only the last of them stands for the node's result, so only that one can be
-stored; what is not fused runs as the original node.
+Every ATen node becomes a few values. Only the last of them stands for the node's result, so only that one
+can be stored; what is not fused runs as the original node.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What a fused group means, in plain torch. It tests lowering without building kernels, and judges kernels."""
+"""What a fused group means, in plain torch. It tests lowering without building kernels."""
 
 import math
 

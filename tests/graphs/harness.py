@@ -38,7 +38,7 @@ class Run:
 
 @contextlib.contextmanager
 def recording(kernels=False):
-    """Records what graphs that are compiled inside launch. Without `kernels`, the evaluator stands in for them."""
+    """Records the launches of graphs compiled inside. Without `kernels`, the evaluator stands in."""
     launched, given = [], []
     build = wrapper.FusedKernel
 
@@ -76,7 +76,7 @@ def check(function, make_inputs, *, grad=False, kernels=False, seed=0, precision
     with recording(kernels) as run:
         actual = _call(function, make_inputs, seed, grad, compile_with=options)
     assert len(actual) == len(expected)
-    # Some gradients are zero but for rounding, as a key bias's is. They are judged on the scale of the others.
+    # Some gradients are zero but for rounding, as a key bias's is. The others give them a scale.
     floor = 0.05 * max(_largest(each) for each in exact) if grad else 0
     for each in zip(actual, expected, exact, strict=True):
         assert_like_eager(*each, precision=precision, floor=floor)
@@ -124,7 +124,7 @@ def _call(function, make_inputs, seed, grad, widen=False, like=None, compile_wit
 
 
 def assert_like_eager(actual, eager, exact, precision=None, floor=0):
-    """Eager's shape, type, strides and non-finite values, and no row much further from `exact` than eager's."""
+    """Eager's shape, type, strides and non-finite values, and no row much further from `exact`."""
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)
     if not eager.numel():
         return

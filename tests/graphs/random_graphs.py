@@ -124,7 +124,8 @@ class Program:
         if not shape:
             return f"{x}.sum()"
         if shape[-1] > 3 and self.random.random() < 0.25:
-            return f"F.{self.random.choice(['layer_norm', 'rms_norm'])}({x}, {shape[-1:]}, {self._input(shape[-1:])}, eps=0.1)"
+            norm = self.random.choice(["layer_norm", "rms_norm"])
+            return f"F.{norm}({x}, {shape[-1:]}, {self._input(shape[-1:])}, eps=0.1)"
         dim = -1 if self.random.random() < 0.6 else self.random.randrange(len(shape))
         return self.random.choice(ALONG_A_DIMENSION).format(x, dim, self.random.random() < 0.5)
 

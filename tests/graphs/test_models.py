@@ -5,12 +5,10 @@ import torch
 
 from pto_inductor.lowering.groups import AttentionGradientGroup
 from tests.graphs.harness import check, recording
-from tests.graphs.models import Wrapped, batch, tiny_model
-
-MUST_FUSE = ("softmax", "attention", "bmm", "addmm", "norm", "rsqrt", "mean", "gelu", "relu", "silu", "tanh")
+from tests.graphs.models import MUST_FUSE, Wrapped, batch, check_model, tiny_model
 
 
-# Each model, attention and mode is here at least once. bench/architectures.py runs every combination.
+# Each model, attention and mode is here at least once. `python -m tests.graphs.models` runs them all.
 @pytest.mark.parametrize(
     ("kind", "attention", "mode"),
     [
@@ -24,10 +22,7 @@ MUST_FUSE = ("softmax", "attention", "bmm", "addmm", "norm", "rsqrt", "mean", "g
     ],
 )
 def test_a_model_matches_eager_and_leaves_only_plain_matmuls(kind, attention, mode):
-    dtype = torch.bfloat16 if mode == "bf16" else torch.float32
-    model = Wrapped(tiny_model(kind, attention).to(dtype), autocast=mode == "autocast")
-    precision = torch.bfloat16 if mode == "autocast" else None
-    run = check(model, lambda: batch(kind, dtype), dynamic=mode == "dynamic", precision=precision)
+    run = check_model(kind, attention, mode)
     assert not run.left(*MUST_FUSE)
     assert all("nothing to fuse" in each.reason for each in run.report.fallbacks if each.op == "aten.mm")
 

@@ -77,7 +77,7 @@ def test_gradients_accumulate_over_a_retained_graph_and_repeat_exactly():
 
 def test_double_backward_raises_torchs_error():
     inputs = [each.requires_grad_() for each in qkv()]
-    with recording(), pytest.raises(RuntimeError, match="double backward|create_graph"):
+    with recording(), pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         (gradient,) = torch.autograd.grad(
             compiled(capped)(*inputs).square().sum(), inputs[0], create_graph=True
         )
@@ -91,6 +91,22 @@ def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
         with torch.no_grad():
             block.out.weight.mul_(2)
         loss.backward()
+
+
+def test_the_caller_may_overwrite_attentions_output_as_in_eager():
+    inputs = [each.requires_grad_() for each in qkv()]
+    with recording():
+        ours, eager = (
+            torch.autograd.grad(f(*inputs).mul_(3).square().sum(), inputs) for f in (compiled(capped), capped)
+        )
+    torch.testing.assert_close(ours, eager)
+
+
+def test_overwriting_a_view_of_a_saved_result_is_noticed():
+    with recording(), pytest.raises(RuntimeError, match="inplace"):
+        compiled(lambda x: (x * 2).tanh().flatten())(torch.randn(3, 4, requires_grad=True)).mul_(
+            2
+        ).sum().backward()
 
 
 def _data_parallel(block, x, rank):

@@ -127,7 +127,7 @@ def _may_lead_to(value: Value, root: Value) -> bool:
 
 
 def _only_reduced(readers: list[Value], weights: Value, side: int, flow: Dataflow) -> bool:
-    """Whether readers keep only a number per row, which is cheaper to recompute than to store the scores for."""
+    """Whether readers keep only a number per row, for which the scores are not worth storing."""
     waiting, seen = list(readers), set(readers)
     while waiting and len(seen) < MAX_VALUES:
         value = waiting.pop()
@@ -215,18 +215,14 @@ def _build(reader: Reader, path: list[Value], side: int, has_softmax: bool, grap
     binder.output("out", PRODUCT, out, rows, width)
     for statistic, access in statistics.items():
         binder.output("largest" if statistic is ROW_MAX else "total", statistic, access, rows, None)
-    group = AttentionGroup(
+    return binder.finish(
+        AttentionGroup,
         "attention" if softmax else "chained_matmul",
-        len(grid.batch),
-        tuple(binder.operands),
-        tuple(binder.scalars.values()),
-        tuple(binder.outputs),
-        scores,
+        scores=scores,
         softmax=has_softmax,
         zero_masked_rows=bool(softmax and softmax.zero_masked_rows),
         weight_scale=scale,
     )
-    return binder.finish(group)
 
 
 def _statistics(reader: Reader, softmax: Softmax | None, keys: Run) -> dict[Expr, Access]:

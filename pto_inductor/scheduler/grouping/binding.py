@@ -1,11 +1,12 @@
-"""Lays a kernel's loops out as batch, row and column axes, and its loads and stores as operands and outputs."""
+"""Lays a kernel's loops out as batch, rows and columns, and its accesses as operands and outputs."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -114,7 +115,9 @@ class Binder:
         self.outputs[output] = result
         return result
 
-    def finish(self, group: Group) -> Kernel:
+    def finish(self, kind: Callable[..., Group], name: str, **fields: Any) -> Kernel:
+        operands, scalars = tuple(self.operands), tuple(self.scalars.values())
+        group = kind(name, len(self.grid.batch), operands, scalars, tuple(self.outputs), **fields)
         region = self.reader.region
         if len(self.operands) > MAX_INPUTS + 4:
             raise Cut(halfway(region), TOO_BIG)

@@ -26,9 +26,8 @@ SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"}
 
 
 def require_something_to_fuse(region: Region) -> None:
-    if all(each.numel == 1 for each in region.members):
-        if not any(isinstance(each, Reduce | Pick | Matmul) for each in region.members):
-            raise Declined("it is arithmetic on single numbers")
+    if all(each.numel == 1 and not isinstance(each, Reduce | Pick | Matmul) for each in region.members):
+        raise Declined("it is arithmetic on single numbers")
     if not any(isinstance(each, Pointwise | Reduce | Pick) and not is_copy(each) for each in region.members):
         is_matmul = isinstance(region.roots[0], Matmul)
         raise Declined("a matmul with nothing to fuse" if is_matmul else "a copy with nothing to fuse")

@@ -1,4 +1,4 @@
-"""Builds attention's backward kernel from the matmuls that autograd wrote, once their scores are recomputed."""
+"""Builds attention's backward kernel from the matmuls that autograd wrote, on recomputed scores."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pto_inductor.lowering.expr import Expr, postorder, rewrite
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.groups import KEY_GRADIENT, QUERY_GRADIENT, VALUE_GRADIENT, AttentionGradientGroup
-from pto_inductor.lowering.indexing import Index, flat_index
-from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.indexing import flat_index
 from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
 from pto_inductor.scheduler.grouping.attention import is_gradient
 from pto_inductor.scheduler.grouping.binding import Binder, Grid, length, merge, varies
@@ -96,95 +95,89 @@ def _is_transposed(factor: Value) -> bool:
     return swapped
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """A use, at the kernel's loops."""
+
+    over_columns: bool
+    factor: Expr
+    other: Access
+    result: Access
+    depth: Run
+
+
+def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) -> _Reading:
+    summed, kept = (columns, rows) if use.over_columns else (rows, columns)
+    other = use.product.sources[1 - use.side]
+    depth = reader.run("depth", other.shape[-1 - use.side])
+
+    def runs(first: Run, second: Run) -> list[Run]:
+        return [*batch, second, first] if use.side else [*batch, first, second]
+
+    if tuple(map(length, runs(kept, summed))) != use.factor.shape:
+        raise Declined("its gradients are batched in different ways")
+    factor = reader.read(use.factor, tuple(map(flat_index, runs(kept, summed))))
+    access, _ = reader.factor(other, tuple(map(flat_index, runs(summed, depth))))
+    result = Access.at(use.product, tuple(map(flat_index, runs(kept, depth))))
+    return _Reading(use.over_columns, factor, access, result, depth)
+
+
 def _build(reader: Reader, uses: list[_Use], inner: list[Value], graph: Graph) -> Kernel:
-    first = uses[0]
-    shape = first.factor.shape
-    *batch_runs, rows, columns = reader.enter(
-        (*shape[:-2], shape[-1], shape[-2]) if first.transposed else shape
-    )
-    batch = tuple(map(flat_index, batch_runs))
-
-    found: list[tuple[_Use, Expr, Access, Access, Run]] = []
-    for use in uses:
-        summed, kept = (columns, rows) if use.over_columns else (rows, columns)
-        other = use.product.sources[1 - use.side]
-        depth = reader.run("depth", other.shape[-1 if use.side == 0 else -2])
-        order = 1 if use.side == 0 else -1
-        own, across, result = (
-            (*batch, *map(flat_index, pair[::order]))
-            for pair in ((kept, summed), (summed, depth), (kept, depth))
-        )
-        if [_extent(each) for each in own] != list(use.factor.shape):
-            raise Declined("its gradients are batched in different ways")
-        weights = reader.read(use.factor, own)
-        found.append((use, weights, reader.factor(other, across)[0], Access.at(use.product, result), depth))
-
-    nodes = postorder(weights for _, weights, *_ in found)
-    exponential = _exponential(nodes, [weights for _, weights, *_ in found])
-    scores = exponential.args[0].args[0]
+    shape = uses[0].factor.shape
+    *batch, rows, columns = reader.enter((*shape[:-2], shape[-1], shape[-2]) if uses[0].transposed else shape)
+    readings = [_read(reader, use, batch, rows, columns) for use in uses]
+    nodes = postorder(each.factor for each in readings)
+    scores = _exponential(nodes, [each.factor for each in readings]).args[0].args[0]
     contractions: list[Contraction] = [node.detail for node in nodes if node.op == "matmul"]
     in_scores = [node.detail for node in postorder([scores]) if node.op == "matmul"]
     if len(contractions) != 2 or len(in_scores) != 1:
         raise Declined("its scores and their gradient are not one matmul each")
     forward, backward = in_scores[0], next(each for each in contractions if each != in_scores[0])
     query, key = _by_rows(forward, rows, columns)
-    output_gradient, value = _by_rows(backward, rows, columns)
+    out_gradient, value = _by_rows(backward, rows, columns)
     if query.value.dtype != value.value.dtype:
-        for each, contraction in zip(inner, contractions, strict=True):
-            for factor in each.sources:
-                reader.require_type(factor, contraction.left, factor)
+        narrow = min(query, value, key=lambda each: each.value.dtype.itemsize)
+        for factor in (factor for each in inner for factor in each.sources):
+            reader.require_type(factor, narrow, factor)
         raise Declined("its matmuls have different types")
 
-    roles = {
-        (True, key): QUERY_GRADIENT,
-        (False, query): KEY_GRADIENT,
-        (False, output_gradient): VALUE_GRADIENT,
-    }
-    by_role = {roles.get((each[0].over_columns, each[2])): each for each in found}
-    gradients = {by_role[role][1] for role in (QUERY_GRADIENT, KEY_GRADIENT) if role in by_role}
-    if None in by_role or len(by_role) < len(found) or len(gradients) != 1:
+    roles = {(True, key): QUERY_GRADIENT, (False, query): KEY_GRADIENT, (False, out_gradient): VALUE_GRADIENT}
+    by_role = {roles.get((each.over_columns, each.other)): each for each in readings}
+    gradients = {by_role[role].factor for role in (QUERY_GRADIENT, KEY_GRADIENT) if role in by_role}
+    if None in by_role or len(by_role) < len(readings) or len(gradients) != 1:
         raise Declined("its matmuls are not the gradients of one attention")
 
-    indices = [*indices_of(nodes), *(out.index for *_, out, _ in found)]
-    grid = Grid(tuple(merge((axis for run in batch_runs for axis in run), indices)), rows, columns)
+    indices = [*indices_of(nodes), *(each.result.index for each in readings)]
+    grid = Grid(tuple(merge((axis for run in batch for axis in run), indices)), rows, columns)
     binder = Binder(reader, grid, graph)
-    for contraction, names, factors in (
-        (forward, ("query", "key"), (query, key)),
-        (backward, ("out_gradient", "value"), (output_gradient, value)),
-    ):
-        sides = [(names[0], factors[0], rows), (names[1], factors[1], columns)]
-        ordered = sides if contraction is forward else sides[::-1]
-        made = {name: binder.factor(name, access, run, contraction.depth) for name, access, run in ordered}
-        binder.matmuls[contraction] = made[names[0]], made[names[1]]
-
-    raw = [scores, gradients.pop(), *([by_role[VALUE_GRADIENT][1]] if VALUE_GRADIENT in by_role else [])]
-    scores, gradient, *weights = binder.translate(rewrite(raw, expose_mask))
-    for role in (QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT):
-        if role in by_role:
-            use, _, _, out, depth = by_role[role]
-            binder.output(role.op, role, out, rows if use.over_columns else columns, depth)
-    group = AttentionGradientGroup(
-        "attention_gradient",
-        len(grid.batch),
-        tuple(binder.operands),
-        tuple(binder.scalars.values()),
-        tuple(binder.outputs),
-        scores,
-        weights[0] if weights else None,
-        gradient,
+    binder.matmuls[forward] = (
+        binder.factor("query", query, rows, forward.depth),
+        binder.factor("key", key, columns, forward.depth),
     )
-    return binder.finish(group)
+    values = binder.factor("value", value, columns, backward.depth)
+    binder.matmuls[backward] = binder.factor("out_gradient", out_gradient, rows, backward.depth), values
 
+    def translated(node: Expr) -> Expr:
+        return binder.translate(rewrite([node], expose_mask))[0]
 
-def _extent(index: Index) -> Size:
-    return length(tuple(index.axes))
+    scores, gradient = translated(scores), translated(gradients.pop())
+    weights = translated(by_role[VALUE_GRADIENT].factor) if VALUE_GRADIENT in by_role else None
+    for role in roles.values():
+        if reading := by_role.get(role):
+            binder.output(
+                role.op, role, reading.result, rows if reading.over_columns else columns, reading.depth
+            )
+    return binder.finish(
+        AttentionGradientGroup, "attention_gradient", scores=scores, weights=weights, gradient=gradient
+    )
 
 
 def _exponential(nodes: list[Expr], factors: list[Expr]) -> Expr:
     """The `exp(scores - per row)` that every factor is a multiple of, so that masked tiles add nothing."""
     for node in nodes:
-        if node.op == "exp" and node.args[0].op == "sub" and not holds(node.args[0].args[1], "matmul"):
-            if holds(node, "matmul") and all(is_multiple(each, node) for each in factors):
+        if node.op == "exp" and node.args[0].op == "sub":
+            is_shifted = [holds(each, "matmul") for each in node.args[0].args] == [True, False]
+            if is_shifted and all(is_multiple(each, node) for each in factors):
                 return node
     raise Declined("it is not the gradient of a softmax")
 

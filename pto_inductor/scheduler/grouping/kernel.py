@@ -1,4 +1,4 @@
-"""A group, tied to one place in a graph: the tensors that it is launched on and the nodes that it stands for."""
+"""A group, tied to one place in a graph: the tensors that it takes and the nodes that it stands for."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Reads a region's values at the indices of a kernel's loops, which turns them into expressions.
 
-Views vanish here: each only changes the index that its source is read at. The expressions still speak of loops
-and graph values; `binding` puts them in a kernel's own terms.
+Views vanish here: each only changes the index that its source is read at. The expressions still speak of
+loops and graph values; `binding` puts them in a kernel's own terms.
 """
 
 from __future__ import annotations

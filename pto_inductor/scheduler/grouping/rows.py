@@ -72,10 +72,7 @@ def _build(reader: Reader, graph: Graph) -> Kernel:
         assert not (per_row and reader.varies_along_row(raw))
     if not binder.operands:
         raise Cut(root, "it is arithmetic on single numbers")
-    names = tuple(binder.scalars.values())
-    return binder.finish(
-        RowGroup(_name(region), len(grid.batch), tuple(binder.operands), names, tuple(binder.outputs))
-    )
+    return binder.finish(RowGroup, _name(region))
 
 
 def _store(reader: Reader, value: Value) -> Access:
@@ -96,7 +93,7 @@ def _choose_grid(
     reader: Reader,
     nodes: list[Expr],
     stores: list[Access],
-    contractions: dict[Contraction, Value],
+    contractions: dict[Contraction, Matmul],
     graph: Graph,
 ) -> Grid:
     root = reader.region.roots[0]

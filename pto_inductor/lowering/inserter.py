@@ -1,0 +1,50 @@
+"""Edits a traced graph, keeping the sizes and strides of every node known."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import is_contiguous_or_false
+
+aten = torch.ops.aten
+
+
+class Inserter:
+    """Adds nodes just before another, and as part of the same pass."""
+
+    def __init__(self, anchor: fx.Node) -> None:
+        self.anchor = anchor
+        self.added: set[fx.Node] = set()
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.anchor.graph.inserting_before(self.anchor):
+            node = self.anchor.graph.call_function(op, args, kwargs)
+        examples, keywords = fx.map_arg((args, kwargs), lambda each: each.meta["val"])
+        with self.anchor.meta["val"].fake_mode, enable_python_dispatcher():
+            example = op(*examples, **keywords)
+        node.meta = {**self.anchor.meta, "val": example}
+        node.meta.pop("tensor_meta", None)
+        self.added.add(node)
+        return node
+
+    def cast(self, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
+        return node if node.meta["val"].dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
+
+    def size(self, node: fx.Node, dim: int) -> fx.Node | int:
+        size = node.meta["val"].shape[dim]
+        return size if isinstance(size, int) else self(aten.sym_size.int, node, dim)
+
+    def view_as(self, node: fx.Node, like: fx.Node) -> fx.Node:
+        dense = self(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self(aten.view.default, dense, [self.size(like, dim) for dim in range(like.meta["val"].dim())])
+
+    def replace_anchor(self, node: fx.Node) -> None:
+        """The anchor is a softmax or its gradient, and those are always contiguous."""
+        node = self.cast(node, self.anchor.meta["val"].dtype)
+        if not is_contiguous_or_false(node.meta["val"]):
+            node = self(aten.clone.default, node, memory_format=torch.contiguous_format)
+        self.anchor.replace_all_uses_with(node)
+        self.anchor.graph.erase_node(self.anchor)
