@@ -57,15 +57,13 @@ def main():
                     counts[row][caught, wrong] += 1
                 if wrong and not caught:
                     print(f"missed in {name}: {kind}: line {span.line}: {span.text}", flush=True)
-    print(
-        "\n| Mutation | Wrong | Caught | Missed | Flagged, never seen wrong | Harmless |\n|---|---:|---:|---:|---:|---:|"
-    )
+    print("\n| Mutation | Wrong | Caught | Missed | Flagged, never seen wrong | Harmless |")
+    print("|---|---:|---:|---:|---:|---:|")
     for kind, count in sorted(counts.items(), key=lambda item: (item[0] == "all", item[0])):
         caught, missed = count[True, True], count[False, True]
         share = f"{caught} ({caught / max(1, caught + missed):.1%})"
-        print(
-            f"| {kind} | {caught + missed} | {share} | {missed} | {count[True, False]} | {count[False, False]} |"
-        )
+        cells = (kind, caught + missed, share, missed, count[True, False], count[False, False])
+        print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":

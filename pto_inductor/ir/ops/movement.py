@@ -134,10 +134,11 @@ def _check_layouts(op: Op) -> None:
     else:
         allowed = [Layout.ND] if type_.space is Space.Vec else [Layout.ND, Layout.NZ]
     is_vector = 1 in type_.shape and type_.layout in (Layout.ND, Layout.DN)
+    wanted = " or ".join(layout.name for layout in allowed)
     require(
         op,
         type_.layout in allowed or is_vector or is_mx_scale(type_),
-        f"this copy needs a tile laid out as {' or '.join(each.name for each in allowed)}, not {type_.layout.name}",
+        f"this copy needs a tile laid out as {wanted}, not {type_.layout.name}",
         "DN and ZN tiles take a transposed load, with order=[1, 0]; pl.move turns ND into NZ within UB",
     )
 

@@ -107,7 +107,7 @@ def _broadcasts(
     ]
 
 
-_FORMULAS = {
+_FORMULAS: dict[str, tuple[str, Callable[..., Any]]] = {
     "add": ("src + scalar", np.add),
     "sub": ("src - scalar", np.subtract),
     "mul": ("src * scalar", np.multiply),

@@ -90,8 +90,8 @@ def _record(
 RECORDS = (
     _record(
         "gather",
-        "`out = src.flat[idx]`. Given five tiles, it lists in each row of `out` the positions where `src` equals "
-        "(with `cmp_mode=4`, exceeds) that row's entry of `idx`, and writes the bytes listed to `tmp`.",
+        "`out = src.flat[idx]`. Given five tiles, each row of `out` lists the positions where `src` equals "
+        "(with `cmp_mode=4`, exceeds) that row's entry of `idx`, and `tmp` gets the bytes listed.",
         _WHOLE_BYTES,
         _check_gather,
         output(),
@@ -163,7 +163,7 @@ RECORDS = (
     ),
     _record(
         "histogram",
-        "For each row, the running count of its highest bytes; or of the lowest, where the others equal `idx`.",
+        "Each row's running count of its highest bytes; or of the lowest, where the others equal `idx`.",
         (DType.UINT16, DType.UINT32),
         _check_histogram,
         output("dst"),

@@ -182,7 +182,7 @@ class Core:
         spread: Spread | None = None,
         gate: Gate | None = None,
     ) -> None:
-        """Issues `out = function(*sources)`, or a plain copy. `spread` says where poison goes, if not in place."""
+        """Issues `out = function(*sources)`, or a copy. `spread` says where poison goes, if not in place."""
         self.issue(lambda lane, site: self.perform(lane, site, out, function, sources, spread), gate)
 
     def perform(
@@ -198,6 +198,7 @@ class Core:
             if 0 in region.shape:
                 return
         values = [source.read() for source in sources]
+        result = function(*values) if function else values[0]
         if self.checker:
-            self.checker.instruction(lane, site, out, sources, values, spread)
-        out.write(function(*values) if function else values[0])
+            self.checker.instruction(lane, site, out, sources, values, result, spread)
+        out.write(result)

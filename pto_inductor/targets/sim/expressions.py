@@ -76,7 +76,7 @@ def wrapped(source: str, dtype: DType) -> str:
 
 
 def expression(value: Scalar) -> str:
-    """Source for `value`. It reads `name_of` each variable, the `INDEX_FUNCTIONS` as locals, and `HELPERS`."""
+    """Source for `value`. It reads `name_of` each variable, the `INDEX_FUNCTIONS` and `HELPERS`."""
     if isinstance(value, Const):
         return f"{value.dtype.name}({float(value.value)!r})" if value.dtype.is_float else f"({value.value!r})"
     if isinstance(value, Var):

@@ -14,7 +14,7 @@ import torch
 
 from pto_inductor.ir.types import DType, Pad
 
-UNSIGNED = {4: np.dtype("u1"), 8: np.dtype("u1"), 16: np.dtype("u2"), 32: np.dtype("u4"), 64: np.dtype("u8")}
+UNSIGNED: dict[int, np.dtype] = {bits: np.dtype(f"u{max(1, bits // 8)}") for bits in (4, 8, 16, 32, 64)}
 _TORCH_PAYS = 2048  # elements from which torch's vectorised FP16 conversion beats NumPy's scalar one
 
 
@@ -69,7 +69,7 @@ def encode(values: Any, dtype: DType) -> np.ndarray:
     if dtype.bits <= 8 and dtype.is_float:
         return _round_by_table(values, dtype, "CAST_RINT", saturate=False)
     if dtype is DType.FP16 and values.size >= _TORCH_PAYS and values.dtype == np.float32:
-        values = torch.from_numpy(np.require(values, requirements="CW")).half().numpy()
+        values = torch.from_numpy(np.require(values, requirements=("C", "W"))).half().numpy()
     return values.astype(dtype.numpy, copy=False).view(UNSIGNED[dtype.bits])
 
 
@@ -130,7 +130,7 @@ def _to_integer(values: np.ndarray, dtype: DType, mode: str, saturate: bool) -> 
 
 
 def _takes_upper(mode: str, excess: Any, gap: Any, lower_is_odd: Any, negative: Any) -> Any:
-    """Whether a magnitude that lies `excess` above one number, and `gap` is the way to the next, rounds up."""
+    """Whether a magnitude rounds up, if it lies `excess` above one number and the next is `gap` above."""
     if mode in ("CAST_RINT", "CAST_NONE"):
         return (2 * excess > gap) | ((2 * excess == gap) & lower_is_odd)
     if mode in ("CAST_ROUND", "CAST_HYBRID"):

@@ -12,7 +12,7 @@ import numpy as np
 from pto_inductor.errors import Span
 from pto_inductor.ir.types import Pipe
 
-PIPES = tuple(pipe for pipe in Pipe if pipe is not Pipe.ALL)
+PIPES: tuple[Pipe, ...] = tuple(pipe for pipe in Pipe if pipe is not Pipe.ALL)
 CORE_NAMES = ("the cube core", "vector core 0", "vector core 1")
 LANES_PER_BLOCK = len(CORE_NAMES) * len(PIPES)
 

@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Lines of adjacent elements. A fractal layout cuts each line into blocks, which lie `pitch` bytes apart."""
+    """Lines of adjacent elements. A fractal layout cuts each line into blocks, `pitch` bytes apart."""
 
     start: int
     lines: int
@@ -132,11 +132,18 @@ class Region:
         return values.T if self.turned else values
 
     def write(self, values: np.ndarray) -> None:
+        self._data_grid().put(self._stored(values))
+
+    def holds(self, values: np.ndarray) -> bool:
+        """Whether writing `values` would change no bit."""
+        return bool((self._data_grid().get() == self._stored(values)).all())
+
+    def _stored(self, values: np.ndarray) -> np.ndarray:
         bits = encode(values.T if self.turned else values, self.dtype)
         if self.dtype.bits == 4:
             low, high = self._in_pairs(bits)
-            bits = low | high << 4
-        self._data_grid().put(bits)
+            return low | high << 4
+        return bits
 
     def poison(self) -> np.ndarray | None:
         """A copy of each element's poison code, or None if all of them are good."""

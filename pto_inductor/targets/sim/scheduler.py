@@ -107,7 +107,7 @@ class Scheduler:
             for core in cores
             if core.block.index == first and not (core.program or core.backlog)
         ]
-        hint = "give every wait a set with the same id, on every path, and set the events of free buffers up front"
+        hint = "give every wait a set with the same id, on every path; signal free buffers before the loop"
         if self._waiting and self._launch.blocks > self._launch.capacity and "all " in str(waits[0][2]):
             hint = (
                 f"launch at most {self._launch.capacity} blocks: the others start only when one has finished"
@@ -116,7 +116,7 @@ class Scheduler:
 
 
 class ShuffledScheduler(Scheduler):
-    """Another legal schedule. Pipes have random priorities, so that one runs only once the others wait for it."""
+    """Another legal schedule. Pipes have random priorities: a low one runs only when all above it wait."""
 
     def __init__(
         self, launch: Launch, start: Callable[[Core], Iterator[None]], on_block: Callable[[], None], seed: int

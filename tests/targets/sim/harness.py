@@ -63,7 +63,7 @@ def run(args, tiles=None, *, blocks=1, **options):
 
 
 def apply(body, result, tiles=None, **inputs):
-    """Loads each input into a UB tile of its name, runs `body`, and returns the tile `z`, which is like `result`."""
+    """Loads each input into a UB tile of its name, and `result` into `z`. Runs `body`, and returns `z`."""
     everything = {**inputs, "z": result}
     declared = {name: tile(value.shape, DTYPES[value.dtype].name) for name, value in everything.items()}
     loads = [f"pl.load({name}, {name}_gm, [0, 0])" for name in everything]

@@ -31,7 +31,8 @@ def event(call, pipe, number=0, mode="INTRA_BLOCK"):
 
 
 def mutex(pipe, body):
-    return f"pl.system.mutex_lock(pipe=Pipe.{pipe}, mutex_id=5)\n{body}pl.system.mutex_unlock(pipe=Pipe.{pipe}, mutex_id=5)\n"
+    which = f"(pipe=Pipe.{pipe}, mutex_id=5)\n"
+    return f"pl.system.mutex_lock{which}{body}pl.system.mutex_unlock{which}"
 
 
 @pytest.mark.parametrize("shuffle", [None, 0, 1])
@@ -95,7 +96,8 @@ def test_a_store_and_a_load_of_one_tensor_race_under_any_name():
 
 def test_blocks_race_only_where_they_overlap():
     body = (
-        "pl.set_validshape(u, [8, 4])\npl.expands(u, 1.0)\npl.store(out, u, [0, pl.get_block_idx() * step])"
+        "pl.set_validshape(u, [8, 4])\npl.expands(u, pl.get_block_idx() + 1)\n"
+    body += "pl.store(out, u, [0, pl.get_block_idx() * step])"
     )
     assert run({"out": torch.zeros(SHAPE), "step": 4}, LOCKED, vector=body, blocks=4).all()
     with pytest.raises(RaceError, match=r"block 0(?s:.*)block 1(?s:.*)sync_all"):
@@ -118,6 +120,12 @@ def test_barriers_order_blocks(barrier, blocks):
     same(got, args["x"].view(-1, 2, 8, 16).flip(1).view(-1, 16))
     with pytest.raises(RaceError):
         run(args, LOCKED, vector=first + second, blocks=blocks)
+
+
+def test_blocks_that_repeat_one_store_get_only_a_warning():
+    args = tensors()
+    with pytest.warns(KernelWarning, match="both cores write the same values"):
+        same(run(args, LOCKED, vector=LOAD + NEGATE + STORE, blocks=3), -args["x"])
 
 
 def test_a_barrier_among_more_blocks_than_the_chip_holds_hangs():

@@ -16,6 +16,14 @@ def operands(m=M, k=K, n=N, out=torch.float32):
     return {"a": a, "b": b, "out": torch.zeros(m, n, dtype=out)}, a.float() @ b.float()
 
 
+def viewed_as(dtype, m, k, n):
+    """The bytes `p` and `q` as the operands, since torch lacks some of their dtypes."""
+    views = (("a", "p", [m, k]), ("b", "q", [k, n]))
+    return "\n".join(
+        f"{name} = pl.make_tensor({of}, {shape}, dtype=pl.DT_{dtype})" for name, of, shape in views
+    )
+
+
 def as_bits(values, dtype):
     bits = encode(values.float().numpy(), dtype)
     return torch.from_numpy(bits[:, 0::2] | bits[:, 1::2] << 4 if dtype.bits == 4 else bits)
@@ -25,7 +33,7 @@ def as_bits(values, dtype):
 def test_every_input_dtype(dtype):
     args, expected = operands(32, 64, 96, out=torch.int32 if dtype == "INT8" else torch.float32)
     args |= {name: as_bits(args[name], DType[dtype]) for name in "ab"}
-    body = f"a = pl.make_tensor(p, [32, 64], dtype=pl.DT_{dtype})\nb = pl.make_tensor(q, [64, 96], dtype=pl.DT_{dtype})"
+    body = viewed_as(dtype, 32, 64, 96)
     tiles = cube_tiles(32, 64, 96, dtype, "INT32" if dtype == "INT8" else "FP32")
     same(
         run({"p": args["a"], "q": args["b"], "out": args["out"]}, tiles, cube=body + PRODUCT + STORE),
@@ -50,7 +58,7 @@ def test_mx_scales_each_group_of_k(dtype):
         "sa0": tile((32, 4), "FP8E8M0", "ScaleLeft"),
         "sb0": tile((4, 64), "FP8E8M0", "ScaleRight"),
     }
-    body = f"a = pl.make_tensor(p, [32, 128], dtype=pl.DT_{dtype})\nb = pl.make_tensor(q, [128, 64], dtype=pl.DT_{dtype})"
+    body = viewed_as(dtype, 32, 128, 64)
     body += (
         OPERANDS
         + "pl.load(sa1, sa, [0, 0, 0])\npl.load(sb1, sb, [0, 0, 0])\npl.move(sa0, sa1)\npl.move(sb0, sb1)\n"
@@ -133,7 +141,8 @@ def test_a_scale_for_each_column():
         "w1": tile((1, N), "INT64", "Mat", layout="pl.ND"),
         "w0": tile((1, N), "INT64", "Scaling"),
     }
-    body = "pl.load(w1, words, [0, 0])\npl.move(w0, w1)\npl.system.bar_fix()\npl.store(out, acc, [0, 0], scale=w0)"
+    body = "pl.load(w1, words, [0, 0])\npl.move(w0, w1)\npl.system.bar_fix()\n"
+    body += "pl.store(out, acc, [0, 0], scale=w0)"
     same(run(args, tiles, cube=PRODUCT + body), (expected * factors).round().clamp(-128, 127))
 
 
@@ -209,7 +218,8 @@ def test_both_vector_cores_insert_into_l1(layout):
     ],
 )
 def test_a_misused_unit_flag(matmul, store, error, message):
-    once = f"pl.matmul(acc, left, right, phase={matmul})\npl.store(out, acc, [0, 0], phase={store})\npl.system.bar_fix()\n"
+    once = f"pl.matmul(acc, left, right, phase={matmul})\n"
+    once += f"pl.store(out, acc, [0, 0], phase={store})\npl.system.bar_fix()\n"
     with pytest.raises(error, match=message):
         run(operands()[0], cube_tiles(M, K, N), cube=OPERANDS + 2 * once)
 

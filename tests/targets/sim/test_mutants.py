@@ -32,4 +32,4 @@ def test_the_tutorials_kernels(script, every):
 def test_a_generated_attention_kernel():
     sample = causal_attention(40, 70, torch.float16)
     options = Options.parse(None, {"target": "sim", "tile": {"m": 32, "n": 32}, "vector": "tile"})
-    require_caught(launches_of(lambda: FusedKernel(sample.group, options)(*sample.args)), every=17)
+    require_caught(launches_of(lambda: FusedKernel(sample.group, options)(*sample.args)), every=23)

@@ -9,7 +9,7 @@ import numpy as np
 from pto_inductor.errors import PitchError
 from pto_inductor.targets.sim.checker.history import BufferHistory, TensorHistory
 from pto_inductor.targets.sim.checker.poison import Poison, Spread
-from pto_inductor.targets.sim.checker.races import Access, Races, Warnings
+from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged, Warnings
 from pto_inductor.targets.sim.memory import Buffer, Memory
 from pto_inductor.targets.sim.pipes import Lane, Site
 from pto_inductor.targets.sim.regions import Footprint, Region
@@ -49,6 +49,7 @@ class Checker:
         out: Region,
         sources: Sequence[Region],
         values: Sequence[np.ndarray],
+        result: np.ndarray,
         spread: Spread | None,
     ) -> None:
         atomic = out in sources and not isinstance(out.memory, Buffer)
@@ -58,7 +59,7 @@ class Checker:
                 self.access(lane, site, source.name, source.memory, source.footprint, False)
             if source.geometry.pitch:
                 self._check_pitch(site, source)
-        self.access(lane, site, out.name, out.memory, out.footprint, True, atomic)
+        self.access(lane, site, out.name, out.memory, out.footprint, True, atomic, lambda: out.holds(result))
         if isinstance(out.memory, Buffer):
             self._latest.setdefault(out.memory, {})[out.address] = (site, out)
         self.poison.flow(site, out, sources, strays, values, spread)
@@ -72,13 +73,14 @@ class Checker:
         footprint: Footprint,
         writes: bool,
         atomic: bool = False,
+        unchanged: Unchanged = None,
     ) -> None:
         history = self._histories.get(memory)
         if history is None:
             if not isinstance(memory, Buffer):
                 return
             history = self._histories[memory] = BufferHistory(memory, self._races)
-        history.record(Access(lane, lane.started, site, name, writes, atomic), footprint)
+        history.record(Access(lane, lane.started, site, name, writes, atomic), footprint, unchanged)
         if writes and (latest := self._latest.get(memory)):
             start, stop = footprint.start, footprint.stop
             for address in [address for address in latest if start <= address < stop]:
@@ -100,8 +102,9 @@ class Checker:
             and _has_several_blocks(written)
         ):
             raise PitchError(
-                f"{site.name} reads `{region.name}` with {ours.pitch // ours.line_stride} lines from one fractal "
-                f"block to the next, but {writer.name} wrote it with {theirs.pitch // theirs.line_stride}\n"
+                f"{site.name} reads `{region.name}` with {ours.pitch // ours.line_stride} lines from one "
+                f"fractal block to the next, but {writer.name} wrote it with "
+                f"{theirs.pitch // theirs.line_stride}\n"
                 f"    at {writer.span}: {writer.span.text}",
                 site.span,
                 "declare the Left, Right, Acc and NZ staging tiles of a tail with compact=1, "

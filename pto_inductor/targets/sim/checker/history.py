@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pto_inductor.targets.sim.checker.races import Access, Races
+from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged
 from pto_inductor.targets.sim.memory import Memory
 from pto_inductor.targets.sim.pipes import Lane
 from pto_inductor.targets.sim.regions import Footprint
@@ -51,7 +51,7 @@ class BufferHistory:
         self._reads: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
         self._writes: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
 
-    def record(self, access: Access, footprint: Footprint) -> None:
+    def record(self, access: Access, footprint: Footprint, unchanged: Unchanged) -> None:
         lane, start, stop = access.lane, footprint.start, footprint.stop
         for log in (self._writes, self._reads) if access.writes else (self._writes,):
             for other, entries in log.items():
@@ -62,12 +62,14 @@ class BufferHistory:
                     if earlier.number <= finished:
                         break
                     if theirs.start < stop and start < their_stop:
-                        self._compare(earlier, theirs, access, footprint)
+                        self._compare(earlier, theirs, access, footprint, unchanged)
         entries = (self._writes if access.writes else self._reads).setdefault(lane, {})
         entries.pop(footprint, None)
         entries[footprint] = (stop, access)
 
-    def _compare(self, earlier: Access, theirs: Footprint, later: Access, ours: Footprint) -> None:
+    def _compare(
+        self, earlier: Access, theirs: Footprint, later: Access, ours: Footprint, unchanged: Unchanged
+    ) -> None:
         same_instruction = earlier.lane is later.lane and earlier.number == later.number
         if (
             not same_instruction
@@ -75,7 +77,7 @@ class BufferHistory:
             and (shared := overlap(theirs, ours))
         ):
             self._races.report(
-                earlier, later, f"bytes {shared[0]:#x} to {shared[1]:#x} of {self._memory.name}"
+                earlier, later, f"bytes {shared[0]:#x} to {shared[1]:#x} of {self._memory.name}", unchanged
             )
 
 
@@ -95,20 +97,24 @@ class TensorHistory:
         self._users = [_Users()]
         self._indices = zeros(-(-len(memory.data) // granule), np.int32)  # into `_users`, by element
 
-    def record(self, access: Access, footprint: Footprint) -> None:
+    def record(self, access: Access, footprint: Footprint, unchanged: Unchanged) -> None:
         start, length, stride = (value // self._granule for value in footprint[:3])
         indices: np.ndarray = np.ndarray(
             (footprint.runs, length), np.int32, self._indices, 4 * start, (4 * stride, 4)
         )
         first = int(indices[0, 0])
         if not np.count_nonzero(indices != first):
-            indices.fill(self._follow(first, access, footprint, indices))
+            indices.fill(self._follow(first, access, footprint, indices, unchanged))
             return
         distinct, inverse = np.unique(indices, return_inverse=True)
-        followers = [self._follow(index, access, footprint, indices) for index in distinct.tolist()]
+        followers = [
+            self._follow(index, access, footprint, indices, unchanged) for index in distinct.tolist()
+        ]
         indices[...] = np.array(followers, np.int32)[inverse.reshape(indices.shape)]
 
-    def _follow(self, index: int, access: Access, footprint: Footprint, indices: np.ndarray) -> int:
+    def _follow(
+        self, index: int, access: Access, footprint: Footprint, indices: np.ndarray, unchanged: Unchanged
+    ) -> int:
         """Checks `access` against some earlier users, and returns the users after it."""
         writers, readers = self._users[index]
         for earlier in (*writers, *readers) if access.writes else writers:
@@ -116,7 +122,7 @@ class TensorHistory:
                 runs, columns = np.nonzero(indices == index)
                 shared = footprint.start + runs * footprint.stride + columns * self._granule
                 where = f"bytes {shared[0]} to {shared[-1] + self._granule} of {self._memory.name}"
-                self._races.report(earlier, access, where)
+                self._races.report(earlier, access, where, unchanged)
         if not access.writes:
             users = _Users(writers, self._joined(readers, access))
         else:

@@ -92,8 +92,8 @@ class Poison:
                 if codes is not None:
                     row, column = np.argwhere(codes)[0]
                     message = (
-                        f"{np.count_nonzero(codes)} of the {list(region.shape)} elements that {site.name} writes to "
-                        f"`{region.name}` are undefined, the first at [{row}, {column}]"
+                        f"{np.count_nonzero(codes)} of the {list(region.shape)} elements that {site.name} "
+                        f"writes to `{region.name}` are undefined, the first at [{row}, {column}]"
                     )
                     raise UninitializedError(
                         message + self._origin(int(codes[row, column])), site.span, _HINT

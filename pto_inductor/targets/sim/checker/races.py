@@ -10,9 +10,13 @@ from pto_inductor.errors import KernelWarning, RaceError, Span
 from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.pipes import CORE_NAMES, Lane, Site
 
-# That these pipes can finish their own instructions out of order is only inferred, for MTE1 and FIX from the
-# other copy pipes, and for small matmuls from Ascend C's manual. The vendor's own kernels do not wait for them.
+# That these pipes can finish their own instructions out of order is only inferred: for MTE1 and FIX from
+# the other copy pipes, and for small matmuls from Ascend C's manual. The vendor's kernels do not wait.
 _MAYBE_ORDERED = (Pipe.MTE1, Pipe.FIX, Pipe.M)
+
+
+# Says whether the write being checked leaves its bytes as they were.
+Unchanged = Callable[[], bool] | None
 
 
 class Access(NamedTuple):
@@ -52,13 +56,17 @@ class Races:
             return True  # the scalar unit holds the value before it issues anything else
         return (first is lane and lane.in_order) or lane.finished[first.index] >= earlier.number
 
-    def report(self, earlier: Access, later: Access, where: str) -> None:
-        """Raises, or only warns where the chip's rule is not documented."""
+    def report(self, earlier: Access, later: Access, where: str, unchanged: Unchanged = None) -> None:
+        """Raises, or only warns where the chip's rule is not documented or the order cannot matter."""
         span, remedy = later.site.span, _remedy(earlier, later)
-        if earlier.lane is not later.lane or later.lane.pipe not in _MAYBE_ORDERED:
+        if earlier.lane is later.lane and later.lane.pipe in _MAYBE_ORDERED:
+            kind = "possible"
+        elif earlier.lane is not later.lane and earlier.site is later.site and unchanged and unchanged():
+            kind = "both cores write the same values, but there is a"
+        else:
             raise RaceError(_describe(earlier, later, where), span, remedy)
         self._warnings.warn(
-            span, earlier.site, lambda: f"possible {_describe(earlier, later, where)}\n  try: {remedy}"
+            span, earlier.site, lambda: f"{kind} {_describe(earlier, later, where)}\n  try: {remedy}"
         )
 
 

@@ -61,33 +61,30 @@ class _Window:
         pitch = round_up(tensor.shape[-2], FRACTAL_ROWS) * block
         start, origin = tensor.address((*offsets[:-2], 0, 0)), (offsets[-2], offsets[-1])
         if origin[1] * self._dtype.bits % (8 * block):
-            raise BoundsError(
-                f"column {origin[1]} cuts a {block}-byte block of the NZ tensor `{tensor.argument.name}`"
-            )
+            raise BoundsError(f"column {origin[1]} cuts a {block}-byte block of `{tensor.argument.name}`")
         geometry = lay_out(
             start, shape[::-1] if self._turned else shape, origin, self._dtype.bits, False, block, pitch
         )
         return tensor.argument.region(geometry, self._dtype, shape, self._turned)
 
     def _check_axes(self, tensor: Tensor, offsets: tuple[int, ...], shape: Shape) -> None:
-        """A copy that runs off one axis lands in the next row: inside the allocation, but in the wrong place."""
+        """A copy that runs off one axis may land in the next row, inside the allocation."""
         rows, columns = self._axes
         for axis, (offset, size) in enumerate(zip(offsets, tensor.shape, strict=True)):
             extent = shape[0] if axis == rows else shape[1] if axis == columns else 1
-            merged = (
-                axis == rows > 0 and not offset and size and extent % size == 0
-            )  # whole rows of the next axis out
+            # Rows may run on through whole entries of the next axis out: heads, then tokens, say.
+            merged = axis == rows > 0 and not offset and size and extent % size == 0
             if not merged and (offset < 0 or offset + extent > size):
                 raise BoundsError(
-                    f"elements {offset} to {offset + extent} are outside axis {axis} of `{tensor.argument.name}`, "
-                    f"whose shape is {list(tensor.shape)}",
+                    f"elements {offset} to {offset + extent} are outside axis {axis} of "
+                    f"`{tensor.argument.name}`, whose shape is {list(tensor.shape)}",
                     hint="nothing is clipped: give the tile of a tail its valid shape with pl.set_validshape",
                 )
 
 
 def load(op: Op) -> Run:
     window, type_ = _Window(op, raw=True), copy_operands(op)[0]
-    # The copy fills up the last 32-byte block of each line: in L1 with zeros, in UB with the pad value if any.
+    # The copy fills the last 32-byte block of each line: in L1 with zeros, in UB with any pad value.
     pads = not is_mx_scale(type_) and (type_.space is Space.Mat or type_.pad is not Pad.null)
     filler = pad_bits(type_.pad, type_.dtype) if type_.space is Space.Vec else 0
     axis = int(type_.layout in (Layout.ND, Layout.NZ))

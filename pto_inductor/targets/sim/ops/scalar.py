@@ -91,8 +91,8 @@ def set_validshape(op: Op) -> Run:
     def run(core: Core, tile: Tile, shape: Shape) -> None:
         rows, columns = tile.type.shape
         if core.checker and (shape[0] > rows or shape[1] > columns):
-            message = f"the valid shape {list(shape)} does not fit the tile `{tile.slot.name}`, which is {[rows, columns]}"
-            raise BoundsError(message, hint="clamp it with pl.min")
+            message = f"the valid shape {list(shape)} does not fit the tile `{tile.slot.name}`"
+            raise BoundsError(message, hint=f"clamp it to {[rows, columns]} with pl.min")
         tile.valid = shape
 
     return run
@@ -150,8 +150,7 @@ def _rows_of(
 ) -> list[Region]:
     if isinstance(data, Tile):
         shape, origin = shapes or data.valid, offsets or (0, 0)
-        whole = data.region((origin[0] + shape[0], origin[1] + shape[1]), pitch=fixpipe.compact_pitch(data))
-        return [whole]
+        return [data.region((origin[0] + shape[0], origin[1] + shape[1]), pitch=fixpipe.compact_pitch(data))]
     *outer, width = shapes or data.shape
     corner = np.array(offsets or (0,) * len(data.shape))
     starts = (data.address(np.add(corner, (*index, 0)).tolist()) for index in np.ndindex(*outer))
@@ -172,9 +171,8 @@ def dump(op: Op) -> Run:
             else:
                 name, values = data.argument.name, values.reshape(shapes or data.shape)
             title = " ".join(filter(None, (op.options["flag"], f"`{name}` {list(values.shape)} on {core}")))
-            print(
-                f"{_location(op)}{title}\n{np.array2string(values, threshold=sys.maxsize if shapes else None)}"
-            )
+            print(f"{_location(op)}{title}")
+            print(np.array2string(values, threshold=sys.maxsize if shapes else None))
 
         drain_pipes(core)
         core.submit(core.lanes[Pipe.S], Step(core.site, show))

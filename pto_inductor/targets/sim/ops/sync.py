@@ -64,8 +64,8 @@ def set_flag(op: Op) -> Run:
         if core.checker and events.balance[flag] > 1:
             earlier = events.last_set[flag].span
             raise DeadlockError(
-                f"flag {event_id} from {pipes[0].name} to {pipes[1].name} is set twice with no wait between, which "
-                f"can hang the core\n  first at {earlier}: {earlier.text}",
+                f"flag {event_id} from {pipes[0].name} to {pipes[1].name} is set twice with no wait "
+                f"between, which can hang the core\n  first at {earlier}: {earlier.text}",
                 hint="wait for it with pl.system.sync_dst first, or use another event_id",
             )
         events.last_set[flag] = core.site
@@ -172,8 +172,8 @@ def _count(core: Core, receiver: int, key: Hashable, event_id: int) -> Callable[
         counter.add(signal)
         if core.checker and len(counter.signals) > chip.CROSS_CORE_COUNTER_LIMIT:
             raise DeadlockError(
-                f"event {event_id} can be set {len(counter.signals)} times before {CORE_NAMES[receiver]} of block "
-                f"{core.block.index} waits for it, but its counter holds {chip.CROSS_CORE_COUNTER_LIMIT}",
+                f"event {event_id} can be set {len(counter.signals)} times before {CORE_NAMES[receiver]} of "
+                f"block {core.block.index} waits, but its counter holds {chip.CROSS_CORE_COUNTER_LIMIT}",
                 signal.site.span,
                 "wait once for each set, and hold the sender back with an event in the other direction",
             )
