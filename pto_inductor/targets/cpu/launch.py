@@ -79,6 +79,11 @@ class CompiledKernel:
         return self._program.source
 
     def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> None:
+        if failure := self._launch(self.request(blocks, args)):
+            self._raise(_Failure.from_address(failure))
+
+    def request(self, blocks: int, args: Sequence[Any]) -> bytes:
+        """A `Request` of runtime/launch.cpp."""
         words = [*self._head, blocks, threads()]
         for index in self._pointers:
             tensor = args[index]
@@ -91,8 +96,7 @@ class CompiledKernel:
             scalars = [
                 item for value in scalars for item in (value if isinstance(value, Sequence) else (value,))
             ]
-        if failure := self._launch(self._pack(*words, *scalars)):
-            self._raise(_Failure.from_address(failure))
+        return self._pack(*words, *scalars)
 
     def _raise(self, failure: _Failure) -> NoReturn:
         message = failure.message.decode().format(*failure.values)

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.targets.cpu.support import NAMES, Both, awkward, indented, tensor, tile
+from tests.targets.cpu.support import NAMES, Both, awkward, indented, load, tensor, tile
+from tests.templates import running, samples
 
 F32, F16, BF16, I32 = torch.float32, torch.float16, torch.bfloat16, torch.int32
 TOLERANCE = {F32: 6e-6, F16: 2e-3, BF16: 8e-3}
@@ -275,3 +276,12 @@ def check_matmul(kernel, dtype):
             args, product = matmul_arguments(*shape, dtype, layout & 1, layout >> 1 & 1, 500 * (layout >> 2))
             kernel[None, 3](*args)
             assert torch.equal(args[2], product), (shape, layout)
+
+
+def check_tails_and_strides():
+    check_matmul(load(matmul_source(F16)), F16)
+    source = running.source_for(
+        samples.masked_attention(70, 90, F32), for_chip=False, tile={"m": 128, "n": 64}
+    )
+    for lengths in ((1, 1), (131, 90)):
+        running.check(running.launchers(source)[1], samples.masked_attention(*lengths, F32))

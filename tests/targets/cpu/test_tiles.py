@@ -209,19 +209,19 @@ def test_faults_inside_a_core_name_their_line():
         vf.store_align(t + at, vf.full(1.0, mask, dtype=pl.DT_FP32), mask)
 
     @pl.jit()
-    def kernel(at: pl.DT_INT64, n: pl.DT_INT64, rows: pl.DT_INT64):
+    def kernel(at: pl.DT_INT64, n: pl.DT_INT64, rows: pl.DT_INT64, columns: pl.DT_INT64):
         with pl.section_vector():
             t = {tile(2, 40, F32, 0)}
             fill(t, at, n)
-            pl.set_validshape(t, [2 // rows, 8])
+            pl.set_validshape(t, [2 // rows, columns])
     """)
-    kernel(72, 8, 1)
+    kernel(72, 8, 1, 8)
     for args, error, text in [
-        ((72, 9, 1), BoundsError, "vf.store_align"),
-        ((24, 64, 1), BoundsError, "vf.store_align"),
-        ((3, 1, 1), BoundsError, "misaligned"),
-        ((0, 1, 3), BoundsError, "valid shape of"),
-        ((0, 1, 0), KernelError, "division by zero"),
+        ((72, 9, 1, 8), BoundsError, "vf.store_align"),
+        ((24, 64, 1, 8), BoundsError, "vf.store_align"),
+        ((3, 1, 1, 8), BoundsError, "misaligned"),
+        ((0, 1, 1, 41), BoundsError, "valid shape of"),
+        ((0, 1, 0, 8), KernelError, "division by zero"),
     ]:
         with pytest.raises(error, match=text):
             kernel(*args)

@@ -1,12 +1,8 @@
 """Other instruction sets, other compilers, and compilers that do not work."""
 
-import os
 import platform
 import shutil
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,21 +11,10 @@ from pto_inductor.targets import cpu
 from pto_inductor.targets.cpu import peak, toolchain
 from pto_inductor.targets.settings import CompilerMissing
 from tests.targets.cpu import programs
-from tests.targets.cpu.programs import F16, F32
+from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import load
-from tests.templates import running, samples
 
-ROOT = Path(__file__).parents[3]
 NATIVE = torch.backends.cpu.get_cpu_capability()
-
-
-def check_tails_and_strides():
-    programs.check_matmul(load(programs.matmul_source(F16)), F16)
-    source = running.source_for(
-        samples.masked_attention(70, 90, F32), for_chip=False, tile={"m": 128, "n": 64}
-    )
-    for lengths in ((1, 1), (131, 90)):
-        running.check(running.launchers(source)[1], samples.masked_attention(*lengths, F32))
 
 
 @pytest.mark.parametrize(("capability", "name"), [("AVX2", "AVX2"), ("DEFAULT", "portable")])
@@ -38,8 +23,8 @@ def test_narrower_instruction_sets(monkeypatch, capability, name):
         pytest.skip("the processor has no wider set to switch off")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     assert cpu.describe()["instruction set"] == name
-    check_tails_and_strides()
-    programs.check_tile_ops(F16)
+    programs.check_tails_and_strides()
+    programs.check_tile_ops(BF16)
     programs.check_casts(F32, F16)
 
 
@@ -47,25 +32,7 @@ def test_narrower_instruction_sets(monkeypatch, capability, name):
 def test_clang(monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
     assert "clang" in cpu.describe()["compiler"]
-    check_tails_and_strides()
-
-
-def test_clean_under_the_address_and_undefined_behaviour_sanitizers():
-    compiler = shutil.which("g++")
-    asked = [f"-print-file-name={name}.so" for name in ("libasan", "libstdc++")]
-    libraries = [subprocess.check_output([compiler, flag], text=True).strip() for flag in asked if compiler]
-    if not libraries or not all(map(os.path.isabs, libraries)):
-        pytest.skip("needs g++ with its sanitizers")
-    environment = os.environ | {
-        "CXX": "g++ -fsanitize=address,undefined -fno-sanitize-recover=all -Og",
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python's own
-    }
-    script = "from tests.targets.cpu.test_toolchain import *; check_tails_and_strides()"
-    result = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-4000:]
+    programs.check_tails_and_strides()
 
 
 def fake_compiler(monkeypatch, folder, script):

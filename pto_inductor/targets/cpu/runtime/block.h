@@ -6,7 +6,7 @@
 
 namespace pto {
 
-// In the order of `_ERRORS` in launch.py. REFUSED: only the simulator can say what the chip would do.
+// launch.py numbers these alike. REFUSED: only the simulator can say what the chip would do.
 enum class Fault : i64 { NONE, BOUNDS, INVALID, REFUSED, MEMORY };
 
 struct Failure {

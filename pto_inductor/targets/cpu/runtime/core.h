@@ -54,8 +54,9 @@ struct Core {
   // Tiles and tensors.
 
   NOINLINE Shape fitted(i64 rows, i64 cols, Shape tile) const {
-    require(rows > 0 && cols > 0 && rows <= tile.rows && cols <= tile.cols, Fault::BOUNDS,
-            "a valid shape of [{0}, {1}] does not fit its tile", rows, cols);
+    require(rows <= tile.rows && cols <= tile.cols, Fault::BOUNDS, "a valid shape of [{0}, {1}] does not fit its tile",
+            rows, cols);
+    require(rows > 0 && cols > 0, Fault::REFUSED, "a valid shape of [{0}, {1}] is empty", rows, cols);
     return {int(rows), int(cols)};
   }
   char* reading(Slot slot, int core) const { return block.bytes[slot.storage][core]->data + slot.offset; }
