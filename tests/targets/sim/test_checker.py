@@ -95,10 +95,11 @@ def test_a_store_and_a_load_of_one_tensor_race_under_any_name():
 
 
 def test_blocks_race_only_where_they_overlap():
-    body = (
-        "pl.set_validshape(u, [8, 4])\npl.expands(u, pl.get_block_idx() + 1)\n"
-    body += "pl.store(out, u, [0, pl.get_block_idx() * step])"
-    )
+    body = """
+    pl.set_validshape(u, [8, 4])
+    pl.expands(u, pl.get_block_idx() + 1)
+    pl.store(out, u, [0, pl.get_block_idx() * step])
+    """
     assert run({"out": torch.zeros(SHAPE), "step": 4}, LOCKED, vector=body, blocks=4).all()
     with pytest.raises(RaceError, match=r"block 0(?s:.*)block 1(?s:.*)sync_all"):
         run({"out": torch.zeros(SHAPE), "step": 3}, LOCKED, vector=body, blocks=4)
