@@ -38,7 +38,7 @@ class KernelRecord:
     @property
     def modelled_us(self) -> float | None:
         """The modelled time of all launches on `sim`, or None if it ran elsewhere."""
-        return sum(timing.total_us for timing in self._timings) if self._timings else None
+        return float(sum(timing.total_us for timing in self._timings)) if self._timings else None
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,14 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """The left factor of a row group's matmuls, computed in the kernel: a norm or a cast, say."""
+
+    result: Operand  # as the `matmul` nodes name it; it is not one of the group's operands
+    value: Expr  # its columns run along K
+
+
+@dataclass(frozen=True)
 class RowGroup:
     """Pointwise ops and row reductions over `[*batch, rows, columns]`, on the results of any matmuls.
 
@@ -56,6 +64,7 @@ class RowGroup:
     operands: tuple[Operand, ...]  # between them they give the length of every axis
     scalars: tuple[str, ...]
     outputs: tuple[Output, ...]
+    prologue: Prologue | None = None
 
 
 PRODUCT = Expr("product")

@@ -14,6 +14,7 @@ _LANES = chip.REGISTER_BYTES // 4
 _LOAD_LATENCY, _COPY_START, _HANDOFF_LATENCY = 300, 30, 150
 _VECTOR_START, _VECTOR_LATENCY = 50, 8
 _VECTOR_GM_BYTES_PER_CYCLE = 45
+_ROWS_FOR_ALL_THREADS = 1024
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 
 
@@ -48,7 +49,7 @@ def _on_chip(plan: Plan) -> float:
 
     moving = [name for name, buffer in design.buffers.items() if name.endswith("_ub") and buffer.may_double]
     overlapped = design.style.depth > 1 and all(plan.slots[name] > 1 for name in moving)
-    vector = 0.0
+    vector = prologue = 0.0
     for routine in work.vector:
         compute = _vector_cycles(routine, work.fill) * routine.share
         load = routine.loaded_bytes * work.fill / _VECTOR_GM_BYTES_PER_CYCLE * routine.share
@@ -56,6 +57,9 @@ def _on_chip(plan: Plan) -> float:
         rate = chip.UB_TO_L1_BYTES_PER_CYCLE if to_l1 else _VECTOR_GM_BYTES_PER_CYCLE
         store = routine.stored_bytes * work.fill / rate * routine.share
         latency = _LOAD_LATENCY * bool(routine.loaded_bytes) * routine.share
+        if routine.name == "prepare":  # the cube waits for all of it
+            prologue = compute + load + latency
+            continue
         for pipe, each in (("V", compute), ("vector MTE2", load), ("MTE3", store)):
             pipes[pipe] += each
         vector += compute + (0 if overlapped else load + latency + (0 if to_l1 else store))
@@ -66,7 +70,9 @@ def _on_chip(plan: Plan) -> float:
     in_flight = design.style.preload + (2 if design.stages < 3 else 1.2)
     period = max(*pipes.values(), cube, vector, chain / in_flight)
     cores = plan.chip.blocks * (1 if design.products else chip.VECTOR_CORES_PER_BLOCK)
-    return work.tasks / cores * (period + 0.05 * sum(pipes.values())) + chain
+    if prologue:  # a block takes whole rows, and there may be too few to go round
+        cores = min(cores, math.ceil(plan.sizes.rows / plan.constants["TILE_M"]) * plan.sizes.batch)
+    return max(work.tasks / cores, 1) * (prologue + period + 0.05 * sum(pipes.values())) + chain
 
 
 def _cube_pipes(plan: Plan, matmul: Matmul, fill: float) -> dict[str, float]:
@@ -107,7 +113,7 @@ def _on_cpu(plan: Plan) -> float:
     """For a core with two 16-lane FMA ports. Narrower ones rank plans alike."""
     design, work = plan.design, workload(plan)
     cycles = 600.0 * design.stages
-    lanes = work.vector[0].lanes
+    lanes = next(routine.lanes for routine in work.vector if routine.name != "prepare")
     narrow = 1 + 0.4 * (math.ceil(lanes / _LANES) * _LANES / lanes - 1)  # the micro-kernel is a register wide
     for matmul in work.matmuls:
         arithmetic = matmul.m * matmul.n * (matmul.k + 8) / 32 * narrow
@@ -126,4 +132,6 @@ def _on_cpu(plan: Plan) -> float:
         rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
         copies = (routine.loaded_bytes + routine.stored_bytes) * work.fill / 24
         cycles += (vectors * each + rows + copies) * routine.share * (2 if design.products else 1)
-    return work.tasks * cycles
+    # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
+    idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes.rows, 1) if "prepare" in design.routines else 1
+    return work.tasks * cycles * idle

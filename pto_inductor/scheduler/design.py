@@ -71,7 +71,7 @@ class Factor:
     buffer: str
     operand: Operand | None = None  # None: a vector stage hands it over
     transposed: bool = False  # the factor is the transpose of the operand as it is passed
-    resident: bool = False  # loaded once, for all steps of a piece of work
+    resident: bool = False  # it arrives once, for all steps of a piece of work
 
     @property
     def loads_transposed(self) -> bool:
@@ -140,9 +140,9 @@ class Design:
 
     @property
     def explicit_events(self) -> bool:
-        """The vendor's auto pipeline is never serial, skips global memory, and takes two ids per slot."""
+        """The auto pipeline is never serial, skips global memory and prologues, and takes two ids a slot."""
         ids = sum(2 * handoff.slots * len(handoff.landings) for handoff in self.handoffs.values())
-        return self.style.preload == 0 or not self.on_chip or ids > chip.CROSS_CORE_IDS
+        return self.may_overwrite_handoffs or ids > chip.CROSS_CORE_IDS or "prepare" in self.routines
 
     @property
     def may_overwrite_handoffs(self) -> bool:
@@ -225,6 +225,11 @@ class Design:
                 self.add(Buffer(landing, Space.Mat, shape, dtype, 1, layout, may_double=self.style.depth > 1))
         if not self.on_chip:
             return self.moving_tile(name, (lines, lanes), Varies.BY_BOTH, dtype)
+        return self.stage_for_l1(name, frame, dtype, over if self.may_overwrite_handoffs else None)
+
+    def stage_for_l1(self, name: str, frame: Frame, dtype: DType, over: Tile | None = None) -> Tile:
+        """Adds the NZ tile that `insert` reads, and returns the tile for a routine to write."""
+        lines, lanes = frame.shape(Varies.BY_BOTH)
         staging = Buffer(
             f"{name}_nz", Space.Vec, (lines, lanes), dtype, 1, Layout.NZ, may_double=self.style.depth > 1
         )
@@ -232,9 +237,7 @@ class Design:
             self.add(dataclasses.replace(staging, shape=(lines + 1, lanes), compact=2))
             return Tile(staging.name, dtype, Varies.BY_BOTH, fractal=True)
         self.add(staging)
-        if over and dtype is over.dtype and self.may_overwrite_handoffs:
-            return over
-        return self.tile(name, frame, Varies.BY_BOTH, dtype)
+        return over if over and dtype is over.dtype else self.tile(name, frame, Varies.BY_BOTH, dtype)
 
     def bind(self, roots: Iterable[Expr], frame: Frame, leaves: Mapping[Expr, Tile]) -> list[Expr]:
         """`roots` in the chip's ops, with tiles in the place of `leaves` and of tensors."""

@@ -11,11 +11,12 @@ import dataclasses
 import math
 
 from pto_inductor import chip
-from pto_inductor.ir.types import DType
-from pto_inductor.lowering.expr import Expr, apply, const, postorder, substitute
-from pto_inductor.lowering.groups import Output, RowGroup
+from pto_inductor.ir.types import DType, Space
+from pto_inductor.lowering.expr import COLUMN, Expr, apply, const, postorder, substitute
+from pto_inductor.lowering.groups import Output, Prologue, RowGroup
 from pto_inductor.scheduler.design import (
     DTYPES,
+    Buffer,
     Design,
     Factor,
     Style,
@@ -33,10 +34,13 @@ def design_rows(group: RowGroup, sizes: Sizes, style: Style) -> Design:
     products = matmuls(group)
     design = Design(group, style, stages=2 if products else 1)
     frame, rows = _frame(design, group, bool(products))
+    if group.prologue:
+        _prologue(design, group.prologue, rows, sizes.depths[0])
     leaves = {}
     for number, node in enumerate(products):
         name = "product" if len(products) == 1 else f"product_{number}"
         left, right = Factor(f"{name}_left_l1", node.detail[0]), Factor(f"{name}_right_l1", node.detail[1])
+        left = Factor("prepared_l1", resident=True) if group.prologue else left
         design.product(name, left, right, rows, frame.column_span, TILE_K, DTYPES[node.detail[0].dtype])
         leaves[node] = design.hand_to_vector(name, 0, frame, (rows, frame.column_span))
 
@@ -62,6 +66,20 @@ def design_rows(group: RowGroup, sizes: Sizes, style: Style) -> Design:
     else:
         _stream(design, frame, stores)
     return design
+
+
+def _prologue(design: Design, prologue: Prologue, rows: Size, depth: int) -> None:
+    """The vector cores compute the left factor in strips of rows, and it stays in L1 for a row of tiles."""
+    dtype = DTYPES[prologue.result.dtype]
+    turned = [operand for operand in loaded_operands([prologue.value]) if needs_turning(operand, False)]
+    strip = max(chip.FRACTAL_ROWS, elements_per_block(turned))
+    strip_size = design.define("STRIP", strip, "rows of the left factor that are computed at a time")
+    span = design.define("DEPTH", depth, "of the matmuls, padded")
+    frame = Frame(False, strip_size, span, "strip_rows", "depth", "strip_start", "0")
+    design.add(Buffer("prepared_l1", Space.Mat, (round_up(rows, strip), span), dtype, locked=False))
+    value = substitute(prologue.value, {Expr("size", detail=COLUMN): Expr("size", detail="depth")})
+    stores = {design.stage_for_l1("prepared", frame, dtype): design.bind([value], frame, {})[0]}
+    design.routine("prepare", "Computes a strip of the left factor.", frame, stores)
 
 
 def _last_whole_fp32(group: RowGroup, values: list[Expr]) -> Output | None:

@@ -46,14 +46,18 @@ def axis_sources(group: Group) -> dict[int, tuple[Operand, int]]:
     """For rows and columns, an operand and which of its dimensions has that length. Without one it is 1."""
     if not isinstance(group, RowGroup):
         return {ROW: (group.operands[0], -2), COLUMN: (group.operands[1], -2)}
-    if products := matmuls(group):
-        return {ROW: (products[0].detail[0], -2), COLUMN: (products[0].detail[1], -1)}
     sources = {}
     for operand in reversed(group.operands):
         if operand.order not in (Order.PER_COLUMN, Order.UNIFORM):
             sources[ROW] = (operand, -2)
         if operand.order not in (Order.PER_ROW, Order.UNIFORM):
             sources[COLUMN] = (operand, -1)
+    if products := matmuls(group):
+        left, right = products[0].detail
+        if group.prologue:
+            loads = (node.detail for node in postorder([group.prologue.value]) if node.op == "load")
+            left = next(each for each in loads if each.order not in (Order.PER_COLUMN, Order.UNIFORM))
+        return {ROW: (left, -2), COLUMN: (right, -1)}
     return sources
 
 
@@ -63,7 +67,7 @@ def measure(group: Group, shapes: Sequence[Sequence[int]]) -> Sizes:
     lengths = {axis: shape[operand][dim] for axis, (operand, dim) in axis_sources(group).items()}
     batch = math.prod(max(each[axis] for each in shapes) for axis in range(group.batch_rank))
     if isinstance(group, RowGroup):
-        depths, width = tuple(shape[node.detail[0]][-1] for node in matmuls(group)), 0
+        depths, width = tuple(shape[node.detail[1]][-2] for node in matmuls(group)), 0
     else:
         depths, width = (shapes[0][-1],), shapes[2][-1]
     if any(0 in each for each in shapes):
@@ -87,6 +91,8 @@ def bucket(group: Group, sizes: Sizes, static_columns: bool) -> Sizes:
     """The sizes to plan for. That plan's kernel is right for every size in the bucket."""
     if isinstance(group, RowGroup):
         depths = tuple(_first_above(depth, (64, 128, 1024), _MATRIX) for depth in sizes.depths)
+        if group.prologue:  # whole rows of the left factor stay on chip
+            depths = tuple(_round_up(depth, 64) for depth in sizes.depths)
         return Sizes(1, _MATRIX, _column_bucket(group, sizes.columns, static_columns), depths)
     decoding = isinstance(group, AttentionGroup) and sizes.rows <= FEW_ROWS
     depth, width = (_round_up(size, chip.FRACTAL_ROWS) for size in (sizes.depths[0], sizes.width))

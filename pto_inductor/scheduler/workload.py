@@ -68,11 +68,13 @@ def workload(plan: Plan) -> Workload:
     )
     lengths = _live_lengths(plan, *fixed, streamed[0])
     steps = sum(math.ceil(length / streamed[1]) for length in lengths) / len(lengths)
-    fill = sum(lengths) / len(lengths) / (steps * streamed[1])
+    fill = sum(lengths) / len(lengths) / (steps * streamed[1]) * min(fixed[0] / fixed[1], 1)
     tasks = sizes.batch * max(fixed[0] / fixed[1], 1) * steps * design.passes
     once = 1 / (steps * design.passes)
     shares = {name: 1 / design.passes if name.startswith("pass") else 1.0 for name in design.routines}
     shares |= {name: once for name in shares if name.startswith(("clear", "finish"))}
+    if "prepare" in shares:  # each vector core takes half of the strips
+        shares["prepare"] = once * math.ceil(m / plan.constants["STRIP"] / 2)
     if design.unmasked_when:  # only the tiles at the ends of a live range meet the mask
         masked = min(2 / steps, 1.0)
         shares |= {"weigh": masked, "weigh_unmasked": 1 - masked}

@@ -70,14 +70,17 @@ def send_to_cube(module: Module, code: Code, name: str, written: Tile, frame: Fr
         code.valid_shape(name, listed(lines, lanes))
         code.call("pl.store", workspace, name, offsets)
         return
-    # All lines stay valid, since the vendor's revisions disagree on the pitch of a staging tile with fewer.
-    valid = listed(to_source(frame.line_span), "half")
+    to_fractals(code, name, written, listed(to_source(frame.line_span), "half"))
+    for landing in design.handoffs[name].landings:
+        code.call("pl.insert", landing, f"{name}_nz", "[0, core_offset]")
+
+
+def to_fractals(code: Code, name: str, written: Tile, valid: str) -> None:
+    """`valid` must hold all lines: the vendor's revisions disagree on the pitch of a tile with fewer."""
     code.valid_shape(f"{name}_nz", valid)
     if not written.fractal:
         code.valid_shape(written.name, valid)
         code.call("pl.move", f"{name}_nz", written.name)
-    for landing in design.handoffs[name].landings:
-        code.call("pl.insert", landing, f"{name}_nz", "[0, core_offset]")
 
 
 def receive_on_cube(module: Module, code: Code, name: str, lines: str, lanes: str) -> None:

@@ -18,7 +18,7 @@ from pto_inductor.lowering.groups import (
 from pto_inductor.scheduler.sizes import axis_sources
 from pto_inductor.templates.code import Code, call, listed
 from pto_inductor.templates.declarations import workspace_shape, workspaces
-from pto_inductor.templates.module import Module
+from pto_inductor.templates.module import Module, depth_of
 
 HELPERS = {
     "ceil_div": """def ceil_div(a, b):
@@ -56,8 +56,8 @@ def write_sizes(module: Module, code: Code) -> None:
         code.let(name, f"{sources[axis][0].name}.shape[{sources[axis][1]}]" if axis in sources else 1)
     if isinstance(group, RowGroup):
         for name, product in design.products.items():
-            assert product.left.operand is not None
-            code.let(name.replace("product", "depth"), f"{product.left.operand.name}.shape[-1]")
+            assert product.right.operand is not None
+            code.let(depth_of(design, name), f"{product.right.operand.name}.shape[-2]")
     else:
         code.let("depth", f"{group.operands[0].name}.shape[-1]")
         code.let("width", f"{group.operands[2].name}.shape[-1]")
@@ -67,6 +67,7 @@ def write_sizes(module: Module, code: Code) -> None:
     limits = (limits if design.style.single_tile else {}) | (
         {} if isinstance(group, RowGroup) else {"width": "WIDTH"}
     )
+    limits |= {"depth": "DEPTH"} if "prepare" in design.routines else {}
     for size, limit in limits.items():
         with code.block(f"if {size} > {limit}"):
             code.line(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pto_inductor import chip
 from pto_inductor.ir.types import DType
 from pto_inductor.lowering.groups import Operand, Order, Output
-from pto_inductor.scheduler.design import DTYPES, Factor, Product
+from pto_inductor.scheduler.design import DTYPES, Design, Factor, Product
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.routines import Frame, Varies
 from pto_inductor.scheduler.symbols import to_source
@@ -35,6 +35,11 @@ CORE_ROWS = Axis("row_count", "core_start", "core_rows")
 
 def whole(length: str) -> Axis:
     return Axis(length, "0", length)
+
+
+def depth_of(design: Design, product: str) -> str:
+    """The variable that holds K for one of a row group's matmuls."""
+    return "depth" if product == next(iter(design.products)) else f"{product}_depth"
 
 
 def load(code: Code, tile: str, tensor: str, offsets: str, rank: int, transposed: bool) -> None:
@@ -68,7 +73,7 @@ class Module:
     plan: Plan
     scalars: Scalars
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    vector_functions: list[str] = field(default_factory=list)
+    functions: list[str] = field(default_factory=list)  # that stages and the kernel call
 
     @property
     def batch(self) -> list[str]:
@@ -140,7 +145,7 @@ class Module:
             write_tile_program(code, design.tile_programs[routine], self.scalars)
         else:
             text, line = write_vector_function(design.routines[routine], self.plan, self.scalars)
-            self.vector_functions.append(text)
+            self.functions.append(text)
             code.line(line)
 
     def multiply(
@@ -184,13 +189,16 @@ class Module:
             if stepped:
                 code.let("k_valid", f"pl.min({product.step}, {k} - k_offset)")
                 k, first = "k_valid", [*first, "k_offset == 0"]
-            for tile, source, valid, offset in (
-                (left, product.left, (m, k), "[0, k_offset]"),
-                (right, product.right, (k, n), "[k_offset, 0]"),
+            offset = "k_offset" if stepped else None
+            all_of_k = product.left.resident and not product.left.operand  # as a prologue leaves it
+            left_offset = "k_start" + " + k_offset" * stepped if all_of_k else offset
+            for tile, source, valid, at in (
+                (left, product.left, (m, k), left_offset and f"offset=[0, {left_offset}]"),
+                (right, product.right, (k, n), offset and f"offset=[{offset}, 0]"),
             ):
                 self.pick(code, tile, slot)
                 code.valid_shape(tile, listed(*valid))
-                code.call("pl.move", tile, source.buffer, *([f"offset={offset}"] if stepped else []))
+                code.call("pl.move", tile, source.buffer, *filter(None, [at]))
             with code.block(f"if {' and '.join(first)}" if first else None):
                 code.call("pl.matmul", acc, left, right)
             if first:

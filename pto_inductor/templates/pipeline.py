@@ -20,6 +20,7 @@ class Loops:
     stride: str = "blocks"
     per_work: Code = field(default_factory=Code)
     per_step: Code | None = None  # None: a piece of work is a single task
+    prologue: str | None = None  # the call that fills L1 before the steps of each piece
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,17 @@ class _Link:
         code.call(f"pl.system.{action}_cross_core", f"pipe=pl.PipeType.{pipe}", event)
 
 
+_PROLOGUE = _Link(-1, 1, "MTE3", "MTE1", "MTE1")
+
+
 def event_name(producer: int, ready: bool) -> str:
     return f"STAGE_{producer + 1}_{'READY' if ready else 'FREE'}"
 
 
 def event_ids(design: Design) -> dict[str, int]:
-    names = [event_name(link.producer, ready) for link in _links(design) for ready in (True, False)]
+    names = [
+        event_name(link.producer, ready) for link in (*_links(design), _PROLOGUE) for ready in (True, False)
+    ]
     return {name: number for number, name in enumerate(names)}
 
 
@@ -75,7 +81,8 @@ def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loop
     counts_tasks = lag or any("task" in names for names in params)
 
     code.extend(loops.before)
-    _balance_free_slots(code, design, links, "set", "Every slot starts free.")
+    balanced = [*links, _PROLOGUE] if loops.prologue else links
+    _balance_free_slots(code, design, balanced, "set", "Every slot starts free.")
     if lag:
         code.line("# A delayed stage runs an earlier task, so the last few are remembered.")
         code.let(
@@ -85,6 +92,11 @@ def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loop
         code.line("task = 0")
     with code.block(f"for work in pl.range({loops.start}, {loops.stop}, {loops.stride})"):
         code.extend(loops.per_work)
+        if loops.prologue:
+            with code.block("with pl.section_vector()"):
+                _between_events(code, [_PROLOGUE], _PROLOGUE.producer, loops.prologue)
+            with code.block("with pl.section_cube()"):
+                _PROLOGUE.event(code, "wait", producing=False)
         if lag:
             code.let("drain", f"{lag} if work + {loops.stride} >= {loops.stop} else 0")
         with code.block(
@@ -108,7 +120,10 @@ def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loop
                         _between_events(code, links, number, call(stage.name, *args))
             if counts_tasks:
                 code.line("task = task + 1")
-    _balance_free_slots(code, design, links, "wait", "Leave every counter at 0.")
+        if loops.prologue:
+            with code.block("with pl.section_cube()"):
+                _PROLOGUE.event(code, "set", producing=False)
+    _balance_free_slots(code, design, balanced, "wait", "Leave every counter at 0.")
 
 
 def _between_events(code: Code, links: list[_Link], stage: int, line: str) -> None:

@@ -6,8 +6,8 @@ from pto_inductor import chip
 from pto_inductor.lowering.groups import RowGroup
 from pto_inductor.scheduler.sizes import has_reductions
 from pto_inductor.templates import handoffs, work
-from pto_inductor.templates.code import Code
-from pto_inductor.templates.module import COLUMNS, CORE_ROWS, ROWS, Axis, Module, Stage, whole
+from pto_inductor.templates.code import Code, call
+from pto_inductor.templates.module import COLUMNS, CORE_ROWS, ROWS, Axis, Module, Stage, depth_of, whole
 from pto_inductor.templates.pipeline import Loops
 
 _BAND = 8  # row tiles that run side by side, and so share each tile of the right factor while it is in L2
@@ -26,11 +26,11 @@ def write_stages(module: Module) -> list[Stage]:
 
 def _multiply(module: Module) -> Code:
     code, design = Code(), module.plan.design
+    if "prepare" in design.routines:
+        code.valid_shape("prepared_l1", "[rows, depth]")
     with code.block("if sweep == 0" if design.passes > 1 and not design.on_chip else None):
         for name, product in design.products.items():
-            module.multiply(
-                code, product, ROWS, COLUMNS, whole(name.replace("product", "depth")), chunked=True
-            )
+            module.multiply(code, product, ROWS, COLUMNS, whole(depth_of(design, name)), chunked=True)
             handoffs.send_to_vector(module, code, name, along_n=False)
     return code
 
@@ -77,10 +77,29 @@ def _load_run_store(module: Module, code: Code, name: str, rows: Axis) -> None:
         module.store(code, output, rows, COLUMNS)
 
 
+def _write_prologue(module: Module) -> str:
+    """Returns the call of a function in which the vector cores take strips of the left factor in turn."""
+    code, routine = Code(), module.plan.design.routines["prepare"]
+    turn = f"pl.get_subblock_idx() * STRIP, rows, {chip.VECTOR_CORES_PER_BLOCK} * STRIP"
+    with code.block(f"for strip_offset in pl.range({turn})"):
+        code.let("strip_start", "row_start + strip_offset")
+        code.let("strip_rows", "pl.min(STRIP, rows - strip_offset)")
+        module.load_inputs(code, "prepare", Axis("row_count", "strip_start", "strip_rows"), whole("depth"))
+        module.pick(code, "prepared_nz")
+        module.run(code, "prepare")
+        (written,) = routine.stores
+        handoffs.to_fractals(code, "prepared", written, "[STRIP, DEPTH]")
+        code.call("pl.insert", "prepared_l1", "prepared_nz", "[strip_offset, 0]")
+    module.functions.append(
+        code.function("prepare", code.free_names(), "Fills L1 with a tile's rows of the left factor.")
+    )
+    return call("prepare", *code.free_names())
+
+
 def _owns_whole_rows(module: Module) -> bool:
     group = module.plan.design.group
     assert isinstance(group, RowGroup)
-    return has_reductions(group) or any(output.per_row for output in group.outputs)
+    return has_reductions(group) or bool(group.prologue) or any(output.per_row for output in group.outputs)
 
 
 def write_loops(module: Module) -> Loops:
@@ -94,7 +113,9 @@ def write_loops(module: Module) -> Loops:
         return loops
     work.split_batch(module, code, "work // row_tiles")
     work.enter_tile(code, "row", "work % row_tiles", "row_step")
-    if "compute" in design.routines:
+    if "prepare" in design.routines:
+        loops.prologue = _write_prologue(module)
+    if design.style.single_tile:
         loops.before.let("column_start", 0)
         loops.before.let("columns", "column_count")
         return loops

@@ -39,6 +39,8 @@ class Scalars:
         """The variable that holds a length or a batch position; None for anything else."""
         if value.op not in ("index", "size"):
             return None
+        if isinstance(value.detail, str):
+            return value.detail
         if value.detail in (ROW, COLUMN):
             return {ROW: "row_count", COLUMN: "column_count"}[value.detail] if value.op == "size" else None
         axis = self.batch_rank + 2 + value.detail

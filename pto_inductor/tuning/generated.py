@@ -14,7 +14,7 @@ from pto_inductor import report
 from pto_inductor.errors import CapacityError
 from pto_inductor.loader import load
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.lowering.groups import Group
+from pto_inductor.lowering.groups import Group, Prologue
 from pto_inductor.options import OptionError, Options
 from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.plan import Plan
@@ -128,6 +128,7 @@ def _bucket(sizes: Sizes) -> str:
 def _describe(group: Group, planned: Sizes, options: Options) -> str:
     """Text that is equal for equal searches, and as long as the expressions' graph, not their tree."""
     fields = [getattr(group, field.name) for field in dataclasses.fields(group) if field.name != "outputs"]
+    fields = [each.value if isinstance(each, Prologue) else each for each in fields]
     fields += [each for output in group.outputs for each in (output.value, output.dtype, output.per_row)]
     numbers = {
         node: number

@@ -23,6 +23,7 @@ from pto_inductor.lowering.groups import (
     Output,
     RowGroup,
 )
+from pto_inductor.scheduler.prologues import with_prologue
 
 ROWS, COLUMNS = Expr("index", detail=ROW), Expr("index", detail=COLUMN)
 BATCH = (1, 2)
@@ -284,6 +285,21 @@ def vector_only(m, n, dtype):
     return Sample(group, (randn(2, m, n, dtype=dtype, turned=True), randn(1, m, 1, dtype=dtype)), reference)
 
 
+def norm_into_gated_linear(m, n, dtype):
+    """A norm of fp32 rows and a cast, as the prologue of two matmuls."""
+    x, gain = Operand("x", torch.float32, Order.ROW_MAJOR), Operand("gain", torch.float32, Order.PER_COLUMN)
+    normed = load(x) * apply("rsqrt", mean(load(x) * load(x)) + 1e-6) * load(gain)
+    norm, gated = (
+        RowGroup("norm", 0, (x, gain), (), (Output("out", normed, dtype),)),
+        gated_linear(m, n, dtype),
+    )
+
+    def reference(x, gain, w, u):
+        return gated.reference(F.rms_norm(x, (70,), gain[0], 1e-6).to(w.dtype), w, u)
+
+    return Sample(with_prologue(norm, gated.group), (randn(m, 70), randn(1, 70), *gated.args[1:]), reference)
+
+
 def scaled_product(dtype):
     """Results that are NaN, infinite, or too large for `dtype`."""
     x, scale = Operand("x", dtype, Order.ROW_MAJOR), Operand("scale", torch.float32, Order.PER_COLUMN)
@@ -319,4 +335,5 @@ SAMPLES = [
     linear_layer_norm,
     cross_entropy,
     vector_only,
+    norm_into_gated_linear,
 ]

@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pto_inductor.scheduler import Unfit
+from tests.graphs.harness import check
+
+
+def norm_into_gelu(x, gain, w):
+    return F.gelu(F.rms_norm(x, gain.shape, gain, 1e-6) @ w)
+
+
+def inputs(rows=70, columns=96):
+    return torch.randn(2, rows, 64), torch.randn(64), torch.randn(64, columns) / 8
+
+
+def test_a_norm_joins_the_matmul_that_it_feeds():
+    assert len(check(norm_into_gelu, inputs, kernels=True).report.kernels) == 1
+
+
+def test_a_cast_joins_the_matmul_that_it_feeds():
+    def function(x, gain, w):
+        return F.relu((x * gain).bfloat16() @ w.bfloat16())
+
+    assert sum(bool(group.prologue) for group in check(function, inputs, kernels=True).groups) == 1
+
+
+def test_on_the_cpu_too():
+    run = check(norm_into_gelu, lambda: inputs(8192, 128), kernels=True, target="cpu", tile={"m": 128})
+    assert [bool(group.prologue) for group in run.groups] == [True]
+
+
+@pytest.mark.parametrize(
+    ("function", "columns"),
+    [
+        (norm_into_gelu, 20000),
+        (lambda x, gain, w: (y := F.rms_norm(x, (64,), gain, 1e-6), F.gelu(y @ w)), 96),
+    ],
+    ids=["too few rows for the blocks", "the norm is needed elsewhere"],
+)
+def test_otherwise_they_stay_apart(function, columns):
+    assert [bool(group.prologue) for group in check(function, lambda: inputs(8, columns)).groups] == [
+        False
+    ] * 2
+
+
+def test_a_joined_kernel_falls_back_to_both_halves(monkeypatch):
+    def refuse(*_):
+        raise Unfit("refused")
+
+    monkeypatch.setattr("pto_inductor.launcher.measure", refuse)
+    run = check(norm_into_gelu, inputs, kernels=True)
+    assert [each.reason for each in run.report.fallbacks] == ["refused"]
