@@ -18,7 +18,7 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.npu_attention import replace_npu_attention
 from pto_inductor.options import Options
 from pto_inductor.report import is_recording, record_fallback
-from pto_inductor.scheduler.grouping import group, recompute_scores
+from pto_inductor.scheduler.grouping import group, join_prologues, recompute_scores
 from pto_inductor.targets import cpu, settings
 from pto_inductor.wrapper import write_wrapper
 
@@ -35,9 +35,7 @@ def compile_graph(
     parsed = Options.parse(mode, options)
     # The target is read now: a backward graph is compiled later, perhaps on another thread.
     on_cpu = _runs_on_cpu(parsed, example_inputs)
-    compile_aten = functools.partial(
-        _compile_aten_graph, options=parsed, weigh_cpu_cost=on_cpu and not parsed.pins_plan
-    )
+    compile_aten = functools.partial(_compile_aten_graph, options=parsed, on_cpu=on_cpu)
     if on_cpu:
         cpu.prepare()
     _write_out_attention(module)
@@ -80,12 +78,13 @@ def _partition(joint: fx.GraphModule, inputs: Any, *, strict: bool, **kwargs: An
 
 
 def _compile_aten_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Options, weigh_cpu_cost: bool
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Options, on_cpu: bool
 ) -> Compiled:
     try:
         clean_up(module.graph)
         graph = Graph(module)
-        grouping = group(graph, weigh_cpu_cost)
+        grouping = group(graph, weigh_cpu_cost=on_cpu and not options.pins_plan)
+        join_prologues(grouping, options, for_chip=not on_cpu)
         return write_wrapper(grouping, options)
     except Exception as error:
         if options.strict:

@@ -1,5 +1,6 @@
 """What a fused group means, in plain torch. It tests lowering without building kernels."""
 
+import dataclasses
 import math
 
 import torch
@@ -29,6 +30,10 @@ def evaluate(group, *arguments, dtype=torch.float32):
     wide = {
         operand: each if each.dtype == torch.bool else each.to(dtype) for operand, each in tensors.items()
     }
+    if prologue := getattr(group, "prologue", None):
+        left = groups.Output("left", prologue.value, prologue.result.dtype)
+        alone = dataclasses.replace(group, outputs=(left,), prologue=None)
+        wide[prologue.result] = evaluate(alone, *arguments, dtype=dtype)[0].to(dtype)
     with torch._C._DisableAutocast():
         results = _EVALUATORS[type(group)](group, _Values(group, wide, scalars, dtype))
     return tuple(_stored(output, result) for output, result in zip(group.outputs, results, strict=True))
