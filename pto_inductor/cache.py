@@ -175,8 +175,8 @@ def _in_usable_folder(kind: str, action: Callable[[Path], Path]) -> Path:
             raise
         # One text and one place, so that Python shows it once.
         warnings.warn(
-            f"pto_inductor cannot use its cache in {root()}: {error.strerror}. Kernels will be built again in "
-            "each process. Set PTO_CACHE_DIR to a folder that only you can write to.",
+            f"pto_inductor cannot use its cache in {root()}: {error.strerror}. Kernels will be built again "
+            "in each process. Set PTO_CACHE_DIR to a folder that only you can write to.",
             stacklevel=1,
         )
     return action(_private_folder(_temporary_root(), kind))

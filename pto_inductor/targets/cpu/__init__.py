@@ -12,7 +12,7 @@ from pto_inductor.targets.settings import CompilerMissing
 
 
 def compile_kernel(kernel: Kernel) -> CompiledKernel:
-    """Raises `Unsupported` if only `sim` can run the kernel faithfully, and `CompilerMissing` without a compiler."""
+    """Raises `Unsupported` if only `sim` can run the kernel faithfully, or else `CompilerMissing`."""
     return CompiledKernel(kernel)
 
 

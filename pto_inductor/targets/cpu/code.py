@@ -43,7 +43,7 @@ _SPELLINGS = {"and": "&&", "or": "||", "not": "!", "neg": "-"}
 
 
 class Code:
-    """Nothing of the user's text enters it but identifiers, so kernels that differ only in place share a build."""
+    """Of the user's text, only ASCII identifiers enter it. Lines are kept apart, in `sites`."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -61,6 +61,9 @@ class Code:
         yield
         self._depth -= 1
         self.line("}" + tail)
+
+    def call(self, function: str, *arguments: object) -> None:
+        self.line(f"{function}({', '.join(map(str, arguments))});")
 
     def name(self, stem: str) -> str:
         self._names += 1

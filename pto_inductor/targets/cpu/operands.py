@@ -74,7 +74,7 @@ class Context:
         overwrites: bool = False,
         core: str = "half_index()",
     ) -> str:
-        """A `char*` to a UB tile, of which the op touches `rows` by `cols`, and perhaps overwrites all that."""
+        """A `char*` to a UB tile, of which the op touches `rows` by `cols`."""
         type_, view = tile.type, tile.ref.byte_offset
         lines, length = (cols, rows) if type_.layout is Layout.DN else (rows, cols)
         offset = "0" if view is None else self.code.let("offset", expression(view), "i64")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pto_inductor.chip import VECTOR_CORES_PER_BLOCK
 from pto_inductor.errors import Span
@@ -15,7 +16,7 @@ from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Array, Assign, Body, Kernel, Op, Pointer, Statement, TensorRef, TileRef, Var
 from pto_inductor.ir.ops import primitives
 from pto_inductor.ir.ops.common import scalar_list, tile_ref
-from pto_inductor.ir.ops.enums import CrossCoreSyncMode
+from pto_inductor.ir.ops.enums import AtomicType, CrossCoreSyncMode
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.rewrite import rewrite, variables_read, written
 from pto_inductor.ir.scalars import cast
@@ -71,7 +72,7 @@ def translate(kernel: Kernel) -> Program:
 
 
 def _pointers(op: Op, access: Access) -> Iterator[Pointer]:
-    adds = getattr(op.options.get("atomic"), "name", "") == "AtomicAdd"
+    adds = op.options.get("atomic") is AtomicType.AtomicAdd
     for param in op.record.params:
         tensor = op.operands.get(param.name)
         if isinstance(tensor, TensorRef) and (adds or param.access in (access, Access.UPDATE)):
@@ -94,15 +95,14 @@ def _emit_tables(context: Context, is_written: list[bool]) -> None:
                 valid if valid > 0 else size
                 for valid, size in zip(type_.valid_shape, type_.shape, strict=True)
             )
-            code.line(
-                f"{{{layouts.storages[storage]}, {slot.address - storage.begin}, {{{rows}, {cols}}}}},  // {slot.name}"
-            )
+            place = f"{layouts.storages[storage]}, {slot.address - storage.begin}"
+            code.line(f"{{{place}, {{{rows}, {cols}}}}},  // {slot.name}")
         code.line("{},")
     code.line(f"constexpr bool WRITTEN[] = {{{', '.join(map(literal, [*is_written, False]))}}};")
 
 
 def _project(body: Body, side: Side) -> Body:
-    """What one side runs. A stage of the other side stays, empty, as the place where this one waits for it."""
+    """What one side runs. A stage of the other side stays, empty, as the place to wait for it."""
 
     def project(statement: Statement) -> Body:
         if isinstance(statement, nodes.Section):
@@ -142,12 +142,11 @@ class _Core:
             for variable in variables:
                 length = f"[{variable.length}]" if isinstance(variable, Array) else ""
                 code.line(f"{scalar_type(variable.dtype)} {name_of(variable)}{length} = {{}};")
-            code.line("Shape valid[sizeof SLOTS / sizeof *SLOTS] = {};")
+            slots = len(self.context.layouts.slots)
+            code.line(f"Shape valid[{slots + 1}] = {{}};")
             with code.block("NOINLINE bool resume()"), code.block("switch (resume_at)"):
                 code.line("default:")
-                code.line(
-                    "for (u64 slot = 0; slot < sizeof valid / sizeof *valid; slot++) valid[slot] = SLOTS[slot].initial;"
-                )
+                code.line(f"for (int i = 0; i < {slots}; i++) valid[i] = SLOTS[i].initial;")
                 self._emit_arguments(kernel, set(variables))
                 self._emit_body(body)
                 code.line("return true;")
@@ -218,9 +217,9 @@ class _Core:
         mode = op.options["sync_mode"]
         if mode is CrossCoreSyncMode.INTRA_BLOCK:
             return str(_VECTORS if self.side is Side.CUBE else _CUBE)
-        if mode is CrossCoreSyncMode.INTER_SUBBLOCK and self.side is Side.VECTOR:
-            return str(_VECTORS)
-        unsupported(op, f"in the mode {mode.name}")
+        if mode is not CrossCoreSyncMode.INTER_SUBBLOCK or self.side is Side.CUBE:
+            unsupported(op, f"in the mode {mode.name}")
+        return str(_VECTORS)
 
     def _emit_op(self, op: Op) -> None:
         form = op.record.form
@@ -239,9 +238,8 @@ class _Core:
 
 def _set_valid_shape(context: Context, op: Op) -> None:
     tile, (rows, cols) = tile_ref(op, "tile"), map(expression, scalar_list(op, "shape"))
-    context.code.line(
-        f"valid[{context.slot(tile)}] = fitted({rows}, {cols}, {{{tile.type.shape[0]}, {tile.type.shape[1]}}});"
-    )
+    height, width = tile.type.shape
+    context.code.line(f"valid[{context.slot(tile)}] = fitted({rows}, {cols}, {{{height}, {width}}});")
 
 
 def _get_valid_shape(context: Context, op: Op) -> None:
@@ -265,7 +263,8 @@ def _element(context: Context, op: Op) -> None:
     else:
         unsupported(op, f"on a tile in {container.type.layout.name}")
     if sets:
-        code.line(f"write({address}, {type_}({expression(cast(op.operands['value'], dtype))}));")
+        value: Any = op.operands["value"]
+        code.call("write", address, f"{type_}({expression(cast(value, dtype))})")
     else:
         code.line(f"{expression(op.results[0])} = read<{type_}>({address});")
 

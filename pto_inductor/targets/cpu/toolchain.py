@@ -158,6 +158,11 @@ def _start(stack: ExitStack, command: Sequence[str], folder: Path | None) -> sub
         )
     except OSError as error:
         raise CompilerMissing(f"{command[0]} cannot be started: {error.strerror}. {_INSTALL}") from None
+
+    def stop() -> None:
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
     stack.enter_context(process)
-    stack.callback(lambda: process.returncode is None and os.killpg(process.pid, signal.SIGKILL))
+    stack.callback(stop)
     return process

@@ -20,12 +20,15 @@ _FRACTALS = (Layout.NZ, Layout.ZN)
 
 @dataclass(frozen=True)
 class _Region:
-    """The part of a tensor that a load or a store moves: runs of adjacent elements, `pitch` elements apart."""
+    """The part of a tensor that a load or a store moves: runs of adjacent elements, `pitch` apart."""
 
     address: str
     pitch: str
     runs: str
     length: str
+
+    def sizes(self, element_bytes: int) -> tuple[str, str]:
+        return self.runs, f"{self.length} * {element_bytes}"
 
 
 def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region:
@@ -41,9 +44,9 @@ def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region
         code.refuse_unless(f"{tile.rows} == 1", "it copies several rows of a tensor that has one axis")
         strides[row_axis] = "0"
     terms = []
-    for axis, (offset, size) in enumerate(zip(scalar_list(op, "offsets"), tensor.shape, strict=True)):
+    for axis, (offset, limit) in enumerate(zip(scalar_list(op, "offsets"), tensor.shape, strict=True)):
         start = code.let("start", expression(offset), "i64")
-        limits = f"{extents.get(axis, 1)}, {expression(size)}, {literal(axis == row_axis > 0)}"
+        limits = f"{extents.get(axis, 1)}, {expression(limit)}, {literal(axis == row_axis > 0)}"
         code.line(f"check_axis({axis}, {start}, {limits});")
         terms.append(f"{start} * {strides[axis]}")
     outer, inner = (column_axis, row_axis) if down_columns else (row_axis, column_axis)
@@ -97,15 +100,14 @@ def load(context: Context, op: Op) -> None:
         if tile.type.pad is not Pad.null:
             context.code.refuse_unless(f"{region.length} * {tile.size} % 32 == 0", "it pads a partial block")
         to = context.address(tile, tile.rows, tile.cols, overwrites=True)
-        context.code.line(
-            f"block.copy_rows({to}, {tile.pitch * tile.size}, {region.address}, {region.pitch} * {tile.size}, "
-            f"{region.runs}, {region.length} * {tile.size});"
-        )
+        origin, sizes = (region.address, f"{region.pitch} * {tile.size}"), region.sizes(tile.size)
+        context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin, *sizes)
         return
     _require_layout(op, tile, *_FRACTALS)
     region = _region(context, op, tile, transposes)
     constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
-    view = f"View{{{region.address}, {region.pitch}, 1, {region.runs}, {region.length}, {_format(op, tile)}, {constant}}}"
+    fields = (region.address, region.pitch, "1", region.runs, region.length, _format(op, tile), constant)
+    view = f"View{{{', '.join(fields)}}}"
     context.code.line(f"block.load({tile.place()}, {view}{'.transposed()' * transposes});")
 
 
@@ -122,9 +124,8 @@ def _finished(
     code.line(f"block.drain({target}, {acc.place()}, {part}, {pitch});")
     if not direct:
         type_ = element_type(op, dtype)
-        code.line(
-            f"finish_product<{type_}, {literal(relu)}>(({type_}*){to}, {to_pitch}, {floats}, {part}.rows, {part}.cols);"
-        )
+        function = f"finish_product<{type_}, {literal(relu)}>"
+        code.call(function, f"({type_}*){to}", to_pitch, floats, f"{part}.rows", f"{part}.cols")
 
 
 def _stored_pitch(acc: Tile) -> str:
@@ -153,14 +154,11 @@ def store(context: Context, op: Op) -> None:
     if atomic:
         type_ = element_type(op, dtype)
         code.line("AtomicStore turn;")
-        code.line(
-            f"add_rows(({type_}*){region.address}, {region.pitch}, ({type_}*){source}, {pitch}, {region.runs}, {region.length});"
-        )
+        to = (f"({type_}*){region.address}", region.pitch)
+        code.call("add_rows", *to, f"({type_}*){source}", pitch, region.runs, region.length)
     else:
-        code.line(
-            f"block.copy_rows({region.address}, {region.pitch} * {size}, {source}, {pitch} * {size}, "
-            f"{region.runs}, {region.length} * {size});"
-        )
+        to = (region.address, f"{region.pitch} * {size}")
+        code.call("block.copy_rows", *to, source, f"{pitch} * {size}", *region.sizes(size))
 
 
 def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:
@@ -173,8 +171,8 @@ def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:
         if "offset" in op.operands:
             rows, cols, pitch = to.rows, to.cols, _stored_pitch(acc)
         part = _part(context, _offset(context, op), rows, cols, acc.type.shape)
-        core = str(int(mode is AccToVecMode.SingleModeVec1))
-        address = context.address(to, rows, cols, overwrites=True, core=core)
+        receiver = str(int(mode is AccToVecMode.SingleModeVec1))
+        address = context.address(to, rows, cols, overwrites=True, core=receiver)
         _finished(context, op, acc, part, pitch, to.type.dtype, address, str(to.pitch))
         return
     if "offset" in op.operands or op.options["relu_pre_mode"] or acc.type.dtype is not DType.FP32:

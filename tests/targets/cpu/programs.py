@@ -41,7 +41,9 @@ def check_tile_ops(dtype):
     cases = TILE_OPS[dtype]
     both = Both(f"""
     @pl.jit()
-    def kernel(x: {tensor(dtype)}, y: {tensor(dtype)}, out: {tensor(dtype, 3)}, rows: pl.DT_INT64, n: pl.DT_INT64):
+    def kernel(
+        x: {tensor(dtype)}, y: {tensor(dtype)}, out: {tensor(dtype, 3)}, rows: pl.DT_INT64, n: pl.DT_INT64
+    ):
         with pl.section_vector():
             {indented([f"{name} = {tile(16, 64, dtype, 4096 * i)}" for i, name in enumerate("abct")], 3)}
             m = {tile(16, 64, torch.uint8, 0x4000)}
@@ -93,7 +95,7 @@ def _edges(dtype):
 
 
 def check_casts(source, target):
-    """Tile casts saturate. `vf.astype`, which does not, is compared where the lanes have one size or halve."""
+    """Tile casts, which mostly saturate, and from FP32 also `vf.astype`, which does not."""
     cases = [f"pl.cast(b, a, mode=pl.RoundMode.CAST_{mode})" for mode in MODES]
     functions = []
     if source is F32:
@@ -104,7 +106,8 @@ def check_casts(source, target):
     def convert_{mode}(a, b):
         mask = vf.create_mask(pattern=pl.MaskPattern.ALL, dtype=pl.DT_FP32)
         for i in pl.range(0, 16):
-            y = vf.astype(vf.load_align(a, i * 64), mask, dtype={NAMES[target]}, round_mode=pl.VFRoundMode.CAST_{mode})
+            x = vf.load_align(a, i * 64)
+            y = vf.astype(x, mask, dtype={NAMES[target]}, round_mode=pl.VFRoundMode.CAST_{mode})
             vf.store_align(b + i * 64, vf.bit_cast(y, dtype=pl.DT_UINT32), mask{narrow})"""
             for mode in MODES
         ]
@@ -137,7 +140,7 @@ _ANY_REGISTER = [
     "r = vf.load_align(y, 0, dist=pl.LoadDist.BLK)",
     "r, other = vf.de_interleave(a, b)",
     "other, r = vf.interleave(a, b)",
-    "r = vf.move(b)\n        for i in pl.range(0, 3):\n            r = vf.max(r, vf.load_align(x, i * 32), m)",
+    "r = vf.move(b)\n        for i in pl.range(0, 3): r = vf.max(r, vf.load_align(x, i * 32), m)",
 ]
 _FLOAT_REGISTER = [
     *(f"r = vf.{name}(a, m)" for name in ("exp", "ln", "log2", "sqrt")),
@@ -195,6 +198,11 @@ def check_register_ops(dtype, cases=None):
 def matmul_source(dtype):
     """`out = a @ b` for any sizes and pitches, with either operand stored transposed."""
     return f"""
+    def resize(a, b, c, rows, columns):
+        pl.set_validshape(a, [rows, columns])
+        pl.set_validshape(b, [rows, columns])
+        pl.set_validshape(c, [rows, columns])
+
     @pl.jit()
     def kernel(
         a_ptr: pl.Ptr[{NAMES[dtype]}], b_ptr: pl.Ptr[{NAMES[dtype]}], out: {tensor(F32)}, k: pl.DT_INT64,
@@ -214,16 +222,18 @@ def matmul_source(dtype):
                     rows, columns = pl.min(128, m - row), pl.min(192, n - column)
                     for start in pl.range(0, k, 64):
                         depth = pl.min(64, k - start)
-                        {indented([f"pl.set_validshape({name}, [rows, depth])" for name in ("a_nz", "a_zn", "left")], 6)}
-                        {indented([f"pl.set_validshape({name}, [depth, columns])" for name in ("b_nz", "b_zn", "right")], 6)}
+                        resize(a_nz, a_zn, left, rows, depth)
+                        resize(b_nz, b_zn, right, depth, columns)
                         if a_turned:
-                            pl.load(a_zn, pl.make_tensor(a_ptr, [k, m], [a_pitch, 1]), [start, row], order=[1, 0])
+                            a = pl.make_tensor(a_ptr, [k, m], [a_pitch, 1])
+                            pl.load(a_zn, a, [start, row], order=[1, 0])
                             pl.move(left, a_zn)
                         else:
                             pl.load(a_nz, pl.make_tensor(a_ptr, [m, k], [a_pitch, 1]), [row, start])
                             pl.move(left, a_nz)
                         if b_turned:
-                            pl.load(b_zn, pl.make_tensor(b_ptr, [n, k], [b_pitch, 1]), [column, start], order=[1, 0])
+                            b = pl.make_tensor(b_ptr, [n, k], [b_pitch, 1])
+                            pl.load(b_zn, b, [column, start], order=[1, 0])
                             pl.move(right, b_zn)
                         else:
                             pl.load(b_nz, pl.make_tensor(b_ptr, [k, n], [b_pitch, 1]), [start, column])

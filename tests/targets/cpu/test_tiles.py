@@ -94,6 +94,27 @@ def test_a_tensor_that_is_passed_twice_is_not_taken_for_constant():
     assert torch.equal(x, expected)
 
 
+def test_one_operand_packed_for_two_orientations():
+    both = Both(f"""
+    @pl.jit()
+    def kernel(x: {tensor(F16)}, out: {tensor(F32)}):
+        with pl.section_cube():
+            mat = {tile(128, 128, F16, 0, "Mat")}
+            turned = {tile(128, 128, F16, 0, "Mat", "layout=pl.ZN")}
+            left = {tile(128, 128, F16, 0, "Left")}
+            right = {tile(128, 128, F16, 0, "Right")}
+            acc = {tile(128, 128, F32, 0, "Acc")}
+            pl.load(mat, x, [0, 0])
+            pl.move(right, mat)
+            pl.move(left, mat)
+            pl.matmul(acc, left, right)
+            pl.move(left, turned)
+            pl.matmul_acc(acc, acc, left, right)
+            pl.store(out, acc, [0, 0])
+    """)
+    both.agree(integers(128, 128).half(), torch.zeros(128, 128))
+
+
 def test_packed_operands_are_not_kept_between_launches():
     kernel = load(programs.matmul_source(F32))
     args, product = programs.matmul_arguments(64, 64, 64, F32, b_turned=1)
@@ -149,7 +170,7 @@ def test_a_pitch_that_would_scramble_a_tile_is_left_to_the_simulator():
 def test_a_kernel_that_updates_a_tensor_is_never_run_twice():
     reinterpreted = [f"other = {tile(16, 64, F32, 0, 'Mat')}", "pl.load(other, x, [0, 0])", "square()"]
     kernel = load(cube(*reinterpreted, "pl.store(x, acc, [0, 0])"))
-    with pytest.raises(KernelError, match="cannot start again.*written as another tile"):
+    with pytest.raises(KernelError, match=r"cannot start again.*written as another tile"):
         kernel(integers(32, 64), torch.zeros(1, 1), 0)
 
 
@@ -160,7 +181,10 @@ def test_an_op_that_cpu_lacks_is_named_with_its_line():
 
 COPY = f"""
 @pl.jit()
-def kernel(x: pl.Ptr[pl.DT_FP16], y: pl.Ptr[pl.DT_FP16], rows: pl.DT_INT64, pitch: pl.DT_INT64, i: pl.DT_INT64, j: pl.DT_INT64):
+def kernel(
+    x: pl.Ptr[pl.DT_FP16], y: pl.Ptr[pl.DT_FP16],
+    rows: pl.DT_INT64, pitch: pl.DT_INT64, i: pl.DT_INT64, j: pl.DT_INT64,
+):
     with pl.section_vector():
         t = {tile(2, 16, F16, 0)}
         pl.load(t, pl.make_tensor(x, [rows, 16], [pitch, 1]), [i, 0])

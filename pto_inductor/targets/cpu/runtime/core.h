@@ -123,7 +123,8 @@ template <class Cube, class VectorCore, bool HAS_CUBE, int VECTOR_CORES> void ru
   Signals signals = {};
   const i64 first = block.index * VECTOR_CORES;
   Cube cube{{block, signals, 0, block.index, 0, 1}};
-  VectorCore vectors[2] = {{{block, signals, 1, first, 0, VECTOR_CORES}}, {{block, signals, 2, first + 1, 1, VECTOR_CORES}}};
+  VectorCore vectors[2] = {{{block, signals, 1, first, 0, VECTOR_CORES}},
+                           {{block, signals, 2, first + 1, 1, VECTOR_CORES}}};
   int running = HAS_CUBE + VECTOR_CORES;
   if (!HAS_CUBE) signals.stages_passed[0] = Signals::FINISHED;
   for (int absent = VECTOR_CORES; absent < 2; absent++) signals.stages_passed[1 + absent] = Signals::FINISHED;

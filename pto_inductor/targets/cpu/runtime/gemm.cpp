@@ -32,7 +32,7 @@ View broadcastable(PackCache& cache, const View& view, int uses) {
   bool scattered = rows.row_stride > 2 * rows.cols && (turned || rows.cols < DEEP_FROM);
   if (view.format == Format::FLOAT && !(scattered && view.constant && uses >= PANEL)) return view;
   i64 pitch = round_up(rows.cols, LANES);
-  if (pitch % (turned ? 128 : 512) == 0) pitch += LINE_FLOATS;  // or they would share a few sets of L1
+  if (pitch % 128 == 0) pitch += LINE_FLOATS;  // or they would share a few sets of L1
   View dense{(const char*)cache.packed(rows, pitch), pitch, 1, rows.rows, rows.cols, Format::FLOAT};
   return turned ? dense.transposed() : dense;
 }
@@ -92,7 +92,8 @@ template <int D = LANES / 2> INLINE Floats sum_each(Floats* parts) {
 INLINE Floats dot_products(const View& many, int first, const float* few, i64 pitch) {
   constexpr int ROWS = LANES / NARROW, ROWS_AHEAD = 16;
   const float* rows[ROWS];
-  UNROLL for (int r = 0; r < ROWS; r++) rows[r] = (const float*)many.data + min(first + r, many.rows - 1) * many.row_stride;
+  UNROLL for (int r = 0; r < ROWS; r++) rows[r] =
+      (const float*)many.data + min(first + r, many.rows - 1) * many.row_stride;
   Floats sums[LANES];
   UNROLL for (int i = 0; i < LANES; i++) sums[i] = Floats{};
   for (int k = 0; k < many.cols; k += LANES)
@@ -105,7 +106,8 @@ INLINE Floats dot_products(const View& many, int first, const float* few, i64 pi
 }
 
 // `many @ few.T`, or its transpose. Both have K along their rows, and `many` is read once.
-NOINLINE void multiply_narrow(Packs& packs, View many, const View& few, const Target& target, bool transposed, bool accumulate) {
+NOINLINE void multiply_narrow(Packs& packs, View many, const View& few, const Target& target, bool transposed,
+                              bool accumulate) {
   constexpr int ROWS = LANES / NARROW, BAND = 32;
   alignas(CACHE_LINE) float dense[NARROW * MAX_DEPTH];
   const int pitch = round_up(few.cols, LANES);
@@ -155,9 +157,11 @@ void multiply(Packs& packs, const View& a, const View& b, const Target& target, 
   for (int k = 0; k < a.cols; k += depth, accumulate = true) {
     int taken = min(depth, a.cols - k);
     View left = a.part(0, k, a.rows, taken), right = b.part(k, 0, taken, b.cols);
-    if (b.cols <= NARROW && a.col_stride == 1) multiply_narrow(packs, left, right.transposed(), target, false, accumulate);
+    if (b.cols <= NARROW && a.col_stride == 1)
+      multiply_narrow(packs, left, right.transposed(), target, false, accumulate);
     else if (b.cols <= NARROW) multiply_turned(packs, left, right, target, accumulate);
-    else if (a.rows <= NARROW && b.row_stride == 1) multiply_narrow(packs, right.transposed(), left, target, true, accumulate);
+    else if (a.rows <= NARROW && b.row_stride == 1)
+      multiply_narrow(packs, right.transposed(), left, target, true, accumulate);
     else multiply_bands(packs, left, right, target, accumulate);
   }
 }

@@ -81,7 +81,9 @@ INLINE Ints divide(Ints a, Ints b) {
   return (a ^ b) < 0 ? -size : size;
 }
 
-template <class V, class N> INLINE V shift_left(V x, N n) { return (V)((Words)n < 32 ? (Words)x << ((Words)n & 31) : Words{}); }
+template <class V, class N> INLINE V shift_left(V x, N n) {
+  return (V)((Words)n < 32 ? (Words)x << ((Words)n & 31) : Words{});
+}
 template <class V, class N> INLINE V shift_right(V x, N n) { return (Words)n < 32 ? x >> (V)(n & 31) : x >> 31 >> 1; }
 
 constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;

@@ -313,7 +313,8 @@ EXPORT const Failure* pto_launch(const Request* request) {
 
   Launch launch{program, tensors, words, request->blocks, request->threads};
   // A team of another size than torch's would make libgomp end and start threads at every call.
-  if (request->parallel && min(request->blocks, request->threads) > 1) request->parallel(work, &launch, request->threads, 0);
+  if (request->parallel && min(request->blocks, request->threads) > 1)
+    request->parallel(work, &launch, request->threads, 0);
   else work(&launch);
   if (!launch.failed) return nullptr;
   static thread_local Failure failure;

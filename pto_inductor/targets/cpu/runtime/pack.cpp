@@ -44,7 +44,8 @@ template <class T> void transpose_as(T* to, int to_pitch, const T* from, int fro
   for (int r = 0; r < rows; r += LANES)
     for (int c = 0; c < cols; c += LANES) {
       Floats square[LANES], turned[LANES];
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = (Floats)load_widened<T>(from + min(r + i, rows - 1) * from_pitch + c);
+      UNROLL for (int i = 0; i < LANES; i++) square[i] =
+          (Floats)load_widened<T>(from + min(r + i, rows - 1) * from_pitch + c);
       transpose(square);
       UNROLL for (int i = 0; i < LANES; i++) turned[i] = square[i];
       for (int i = 0; i < min(LANES, cols - c); i++)

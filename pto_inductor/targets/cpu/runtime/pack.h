@@ -27,9 +27,10 @@ class PackCache {
     return is_for(entry, view) && entry.ring->holds(entry.position) ? entry.data : nullptr;
   }
 
-  // The result lasts until the next call. `of_many`: it is part of an operand that the small ring cannot hold.
+  // The result lasts until the next call. For a constant view, `pitch` must follow from the view alone.
+  // `of_many`: it is part of an operand that the small ring cannot hold.
   NOINLINE const float* packed(const View& view, i64 pitch, bool of_many = false) {
-    if (const float* found = find(view)) return unused = 0, found;
+    if (const float* found = view.constant ? find(view) : nullptr) return unused = 0, found;
     i64 bytes = round_up(view.rows * pitch * 4, CACHE_LINE);
     float* data = (float*)(view.constant ? admit(view, bytes, of_many) : passing.reserve(bytes));
     pack(data, pitch, view);

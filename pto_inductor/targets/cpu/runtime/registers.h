@@ -34,7 +34,8 @@ struct Window {
 
   [[noreturn]] __attribute__((cold)) NOINLINE static void refuse(Block& block, int site, i64 offset, i64 bytes) {
     block.site = site;
-    block.fail(Fault::BOUNDS, "byte {0} is misaligned, or the access runs outside its tile of {1} bytes", offset, bytes);
+    block.fail(Fault::BOUNDS, "byte {0} is misaligned, or the access runs outside its tile of {1} bytes", offset,
+               bytes);
     __builtin_unreachable();
   }
 
@@ -61,7 +62,8 @@ struct Window {
   }
 
   // A 32-byte block moves whole if any of its mask's bits is set.
-  template <bool STORE> INLINE void move_blocks(i64 offset, i64 stride, Register& value, const Register& mask, int site) const {
+  template <bool STORE>
+  INLINE void move_blocks(i64 offset, i64 stride, Register& value, const Register& mask, int site) const {
     UNROLL for (int b = 0; b < REGISTER_BYTES / 32; b++) {
       const u64* bits = (const u64*)mask + 4 * b;
       char* held = (char*)value + 32 * b;
@@ -107,7 +109,8 @@ template <class T> INLINE Words first_lane_of(const Register& from, Lanes<T> wan
 
 // Lane `i` of `to` is lane `source(i)` of `from`, or 0 if that is negative. `T` has the lanes' size.
 template <class T, class Source> INLINE void pick_lanes(Register& to, const void* from, Source source) {
-  for (int i = 0; i < int(REGISTER_BYTES / sizeof(T)); i++) ((T*)to)[i] = source(i) < 0 ? 0 : ((const T*)from)[source(i)];
+  for (int i = 0; i < int(REGISTER_BYTES / sizeof(T)); i++)
+    ((T*)to)[i] = source(i) < 0 ? 0 : ((const T*)from)[source(i)];
 }
 
 }  // namespace pto

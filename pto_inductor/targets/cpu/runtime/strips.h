@@ -122,7 +122,8 @@ NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, floa
 }
 
 // Takes `strips` strips off the front of `a` and `c`.
-template <int ROWS, int VECTORS> INLINE void take_strips(Pass& pass, const float*& a, int strips, float*& c, i64 pitch) {
+template <int ROWS, int VECTORS>
+INLINE void take_strips(Pass& pass, const float*& a, int strips, float*& c, i64 pitch) {
   auto multiply = multiply_strips<ROWS, VECTORS>;
   if constexpr (VECTORS == PANEL_VECTORS && ROWS > 1) {
     bool along_rows = pass.a_step == 1;

@@ -31,7 +31,8 @@ INLINE void put_flags(void* row, int col, Ints flags, int count) {
   if (LANES > 8 && count > 8) to[1] = bits >> 8;
 }
 
-template <class T, class Combine> INLINE Lanes<T> reduce_row(const T* row, int cols, Lanes<T> identity, Combine combine) {
+template <class T, class Combine>
+INLINE Lanes<T> reduce_row(const T* row, int cols, Lanes<T> identity, Combine combine) {
   Lanes<T> total = identity;
   for (int c = 0; c < cols; c += LANES) total = combine(total, lane_numbers() < cols - c ? get(row + c) : identity);
   return fold_lanes(total, combine);
@@ -54,7 +55,8 @@ inline Floats sum_of_halves(const half* row, int cols) {
 // Rows become columns of 32-byte blocks, `pitch` blocks apart.
 INLINE void to_fractals(char* to, int pitch, const char* from, int from_pitch, int rows, int row_bytes) {
   for (int r = 0; r < rows; r++)
-    for (int at = 0; at < row_bytes; at += 32) __builtin_memcpy(to + at * pitch + r * 32, from + r * from_pitch + at, 32);
+    for (int at = 0; at < row_bytes; at += 32)
+      __builtin_memcpy(to + at * pitch + r * 32, from + r * from_pitch + at, 32);
 }
 
 // What the FIX pipe does to an accumulator on its way out.

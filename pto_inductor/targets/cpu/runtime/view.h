@@ -15,7 +15,9 @@ struct View {
   Format format;
   bool constant;  // nothing changes these bytes until the launch ends
 
-  INLINE const char* at(i64 row, i64 col) const { return data + (row * row_stride + col * col_stride) * size_of(format); }
+  INLINE const char* at(i64 row, i64 col) const {
+    return data + (row * row_stride + col * col_stride) * size_of(format);
+  }
   INLINE View part(int row, int col, int part_rows, int part_cols) const {
     return {at(row, col), row_stride, col_stride, part_rows, part_cols, format, constant};
   }
@@ -31,8 +33,12 @@ struct Target {
   i64 pitch;
   int split;
 
-  float* at(int row, int col) const { return (row < split ? upper + row * pitch : lower + (row - split) * pitch) + col; }
-  Target from(int row, int col) const { return {at(row, col), row < split ? lower + col : at(row, col), pitch, max(split - row, 0)}; }
+  float* at(int row, int col) const {
+    return (row < split ? upper + row * pitch : lower + (row - split) * pitch) + col;
+  }
+  Target from(int row, int col) const {
+    return {at(row, col), row < split ? lower + col : at(row, col), pitch, max(split - row, 0)};
+  }
 };
 
 // Calls `action` with the view's data as a pointer to its element type.

@@ -15,7 +15,7 @@ from pto_inductor.ir.ops.vf.enums import DuplicatePos, PackPart
 from pto_inductor.targets.cpu.code import Code, element_type, expression, unsupported
 from pto_inductor.targets.cpu.formulas import reduction
 from pto_inductor.targets.cpu.vector.passes import Uses, mask_size
-from pto_inductor.targets.cpu.vector.strip import WORD, Prepared, Strip, array_of
+from pto_inductor.targets.cpu.vector.strip import WORD, Prepared, Strip, array_of, choose
 
 # For a load of lanes of `size` bytes: the lane in memory that lane `i` of each result takes.
 _SPREADS = {
@@ -35,7 +35,7 @@ class Across:
     uses: Uses
 
     def gathered(self, *registers: Any) -> str:
-        """A copy of registers, side by side. Only it is indexed at run time, so they can stay in the processor's."""
+        """A copy of registers, side by side. Indexing the originals would force them into memory."""
         copy = self.code.name("registers")
         self.code.line(f"Register {copy}[{len(registers)}];")
         with self.code.block("EACH_STRIP"):
@@ -72,9 +72,7 @@ def _reduce(across: Across, op: Op) -> None:
     with code.block("EACH_STRIP"):
         strip = Strip(code, across.prepared, {})
         bits, flag = strip.read(op.operands["src"]).bits, strip.active(op, 0)
-        code.line(
-            f"{active}[s] = {str(flag).lower() if isinstance(flag, bool) else flag} ? {bits} : (Words){identity};"
-        )
+        code.line(f"{active}[s] = {choose(flag, bits, f'(Words){identity}')};")
     total = code.let("total", f"reduce_register<{type_}>({active}, {combine})")
     first = f"(Words){total}"
     if not all(map(_reads_only_first_lane, across.uses.readers[result.name])):

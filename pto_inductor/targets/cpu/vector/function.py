@@ -117,7 +117,7 @@ class _Function:
 
     def emit(self, function: VectorFunction) -> None:
         code = self.code
-        # Copies, since a store through a tile's bytes could be a store to the core for all the compiler knows.
+        # Copies: for all the compiler knows, a store to a tile could change the core's own.
         changed = assigned(self.body)
         used = [variable for statement in nodes.walk(self.body) for variable in variables_read(statement)]
         shared = {

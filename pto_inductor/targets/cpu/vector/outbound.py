@@ -61,7 +61,8 @@ def plan_prefetches(context: Context, body: Body, following: Iterable[Statement]
                 for at, step in zip(scalar_list(store, "offsets"), strides, strict=True)
             )
             start = f"{expression(tensor.byte_offset)} + ({' + '.join(terms)}) * {size}"
-            fields = f"block.tensors[{context.tensors[tensor.pointer]}].data, i64({start}), {strides[copy_axes(store)[0]]} * {size}"
+            data = f"block.tensors[{context.tensors[tensor.pointer]}].data"
+            fields = f"{data}, i64({start}), {strides[copy_axes(store)[0]]} * {size}"
             planned[writers[-1]] = context.code.let(
                 "outbound", f"Outbound<{type_.shape[1] * size}>{{{fields}}}"
             )

@@ -125,7 +125,7 @@ def _written_in(body: Body) -> dict[str, set[_Definition]]:
 
 
 def pack_while_storing(body: Body) -> Body:
-    """Turns `even, _ = de_interleave(x, x)` and a store of `even` into a packing store, which crosses no lanes."""
+    """Turns `even, _ = de_interleave(x, x)` and a store of `even` into a lane-wise packing store."""
     uses = Uses(body)
     replacements: dict[Op, Body] = {}
 

@@ -47,7 +47,7 @@ def inputs_of(ops: list[Op]) -> Iterator[Register]:
 
 @dataclass(eq=False)
 class Run:
-    """Its assignments and addresses are all evaluated first, in order. Then each strip goes through its ops."""
+    """Its assignments and addresses are evaluated first. Then each strip goes through its ops."""
 
     statements: list[Assign | Op] = field(default_factory=list)
 
@@ -82,15 +82,19 @@ class Run:
 def runs_of(body: Body) -> Iterator[Run | Statement]:
     run = Run()
     for statement in body:
-        joins = isinstance(statement, Op) and is_lanewise(statement)
         if isinstance(statement, Op) and statement.record.form in ("vf.declare", "vf.mem_bar"):
             continue  # the order of the source is kept wherever it matters
-        if run.statements and not isinstance(statement, Assign) and not (joins and run.accepts(statement)):
-            yield run
-            run = Run()
-        if isinstance(statement, Assign) or joins:
+        if isinstance(statement, Assign):
+            run.statements.append(statement)
+        elif isinstance(statement, Op) and is_lanewise(statement):
+            if not run.accepts(statement):
+                yield run
+                run = Run()
             run.statements.append(statement)
         else:
+            if run.statements:
+                yield run
             yield statement
+            run = Run()
     if run.statements:
         yield run

@@ -62,7 +62,7 @@ def _ints(flag: Flag) -> str:
     return flag if isinstance(flag, str) else f"splat({-flag})"
 
 
-def _choose(flag: Flag, on: str, off: str) -> str:
+def choose(flag: Flag, on: str, off: str) -> str:
     return f"({flag} ? {on} : {off})" if isinstance(flag, str) else on if flag else off
 
 
@@ -71,7 +71,7 @@ def _unsigned(size: int) -> DType:
 
 
 class Strip:
-    """The registers of strip `s`. `assumed` says of some counted masks that this strip is all in, or all out."""
+    """The registers of strip `s`. `assumed` says of some masks that it is all in, or all out."""
 
     def __init__(
         self,
@@ -125,13 +125,13 @@ class Strip:
     def lanewise(
         self, op: Op, size: int, bits_at: Callable[[int], str], shift: int = 0, governed_at: int = 0
     ) -> Value:
-        """Joins the result's lanes of `size` bytes under the op's mask. `bits_at` gives one, in the low bits."""
+        """Joins lanes of `size` bytes under the op's mask. `bits_at` gives one, in the low bits."""
         parts = []
         for byte in range(0, WORD, size):
             flag, old = self.active(op, byte + governed_at), ZERO.bits
             if op.options.get("mode") is MergeMode.MERGING and flag is not True:
                 old = self.lanes(op, op.results[0], _unsigned(size), byte)
-            lane = _choose(flag, bits_at(byte), old) if flag else old
+            lane = choose(flag, bits_at(byte), old) if flag else old
             if lane != ZERO.bits:
                 parts.append(f"{lane} << {8 * (byte + shift)}" if byte + shift else lane)
         return self.words(" | ".join(parts)) if parts else ZERO
@@ -231,7 +231,7 @@ def _select(strip: Strip, op: Op) -> Value:
     parts = []
     for byte in range(0, WORD, size):
         on, off = (strip.lanes(op, source, _unsigned(size), byte) for source in sources(op))
-        parts.append(f"{_choose(strip.active(op, byte), on, off)} << {8 * byte}")
+        parts.append(f"{choose(strip.active(op, byte), on, off)} << {8 * byte}")
     return strip.words(" | ".join(parts))
 
 

@@ -53,7 +53,7 @@ class Versions:
         )
 
     def whole(self, ops: list[Op]) -> None:
-        """For full masks. Unmasked stores wait for the end of their group, or no load could move ahead of them."""
+        """For full masks. Stores wait for the end of their group, or no load could move ahead of them."""
         code = self.code
         held = {op: code.name("stored") for op in ops if op.record.form == "vf.store"}
         unroll = "UNROLL" if len(ops) <= SHORT_RUN else "NO_UNROLL"
@@ -63,12 +63,11 @@ class Versions:
             assumed = dict.fromkeys(self.tails(ops), True)
             for op in self._strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, held):
                 to, name = code.let("to", self._destination(op)), held[op]
-                code.line(
-                    f"UNROLL for (int s = 0; s < GROUP; s++) write({to} + (g + s) * sizeof *{name}, {name}[s]);"
-                )
+                with code.block("UNROLL for (int s = 0; s < GROUP; s++)"):
+                    code.call("write", f"{to} + (g + s) * sizeof *{name}", f"{name}[s]")
 
     def narrow(self, ops: list[Op]) -> None:
-        """For masks within the first strip, as in decoding. Constant indices keep sums in the processor's registers."""
+        """For masks within the first strip, as in decoding. Constant indices keep sums out of memory."""
         self._strips("for (int s = 0; s < 1; s++)", ops, {})
         self._strips("UNROLL for (int s = 1; s < STRIPS; s++)", ops, dict.fromkeys(self.tails(ops), False))
 
