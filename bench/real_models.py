@@ -29,9 +29,7 @@ def compare(name, attention):
         if any(w in each.key for w in ("softmax", "bmm", "attention"))
     }
     error = (actual - expected).abs().max() / expected.abs().max()
-    print(
-        f"{name}, {attention}: relative error {error:.1e}, {len(report.kernels)} kernels, in ATen: {sorted(left)}"
-    )
+    print(f"{name}, {attention}: error {error:.1e}, {len(report.kernels)} kernels, in ATen: {sorted(left)}")
 
 
 def generate():
@@ -45,9 +43,7 @@ def generate():
     with pto_inductor.explain() as report:
         model.register_forward_hook(lambda *_: kernels.append(len(report.kernels)))
         same = torch.equal(model.generate(**prompt, **settings), expected)
-    print(
-        f"64 greedy tokens equal eager's: {same}. Kernels after steps 1, 2, 3 and 64: {[*kernels[:3], kernels[-1]]}"
-    )
+    print(f"Eager's 64 tokens: {same}. Kernels after steps 1, 2, 3, 64: {[*kernels[:3], kernels[-1]]}")
 
 
 if __name__ == "__main__":

@@ -190,7 +190,12 @@ class Program:
 
 
 def main(first, count, target="evaluator"):
-    options = {} if target == "evaluator" else {"kernels": True, "target": target, "preload": 1}
+    # A pinned option has even small kernels built on cpu.
+    options = (
+        {}
+        if target == "evaluator"
+        else {"kernels": True, "target": target, "preload": 1 if target == "cpu" else None}
+    )
     failures = 0
     for seed in range(int(first), int(first) + int(count)):
         program = Program(seed)
@@ -207,7 +212,9 @@ def main(first, count, target="evaluator"):
                 *traceback.format_exception(getattr(error, "inner_exception", error))[-2:],
                 flush=True,
             )
-    print(f"{failures} of {count} graphs failed")
+        done = seed + 1 - int(first)
+        if done % 25 == 0 or done == int(count):
+            print(f"{failures} of {done} graphs failed", flush=True)
     return failures
 
 

@@ -98,6 +98,7 @@ FORWARD_SPELLINGS = {
     "logsumexp beside it": (lambda q, k, v: ((s := q @ k.mT).logsumexp(-1), s.softmax(-1) @ v), inputs()),
     "sigmoid for softmax": (lambda q, k, v: (q @ k.mT).sigmoid() @ v, inputs()),
     "repeat": (lambda q, k, v: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), inputs(key_heads=2)),
+    "equal keys": (lambda q, k, v: sdpa(q, k[:, :, :1].expand(B, H, T, D), v), inputs()),
     "one key": (lambda q, k, v: sdpa(q, k[:, :, :1], v[:, :, :1]), inputs()),
 }
 

@@ -68,6 +68,14 @@ def test_it_is_one_kernel(name):
     assert len(run.groups) == 1 and not run.unfused
 
 
+def test_a_norm_before_a_rotary_embedding_stays_with_its_matmul():
+    def heads(x, w, cos, sin):
+        return rotary(F.rms_norm(F.linear(x, w).unflatten(-1, (2, K)), (K,)), cos, sin)
+
+    run = check(heads, tensors((2, ROWS, K), (2 * K, K), (ROWS, K), (ROWS, K)))
+    assert len(run.groups) == 2 and not run.unfused
+
+
 SPECIAL = [
     0.0,
     -0.0,

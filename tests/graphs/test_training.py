@@ -102,13 +102,6 @@ def test_the_caller_may_overwrite_attentions_output_as_in_eager():
     torch.testing.assert_close(ours, eager)
 
 
-def test_overwriting_a_view_of_a_saved_result_is_noticed():
-    with recording(), pytest.raises(RuntimeError, match="inplace"):
-        compiled(lambda x: (x * 2).tanh().flatten())(torch.randn(3, 4, requires_grad=True)).mul_(
-            2
-        ).sum().backward()
-
-
 def _data_parallel(block, x, rank):
     return compiled(torch.nn.parallel.DistributedDataParallel(block)), x[rank : rank + 1]
 

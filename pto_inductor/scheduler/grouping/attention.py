@@ -181,7 +181,7 @@ def _build(reader: Reader, path: list[Value], side: int, has_softmax: bool, grap
     query, key, depth = contractions[0].left, contractions[0].right, contractions[0].depth
     if varies(query.index, keys):
         query, key = key, query
-    if varies(query.index, keys) or not set(keys) <= key.index.axes:
+    if varies(query.index, keys):
         raise Declined("the two matmuls do not share an axis")
 
     # The weights are rounded to the value's type, which must not be seen in a wider result.

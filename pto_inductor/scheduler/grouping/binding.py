@@ -204,7 +204,7 @@ class Binder:
         readings = self.reader.readings
         ranges = [each for each in self.reader.region.ordered(Iota) if (index,) in readings[each]]
         others = [each for each in self.reader.region.ordered(Value) if isinstance(each, Concat | Pick)]
-        return [*ranges, *others][0]
+        return ranges[0] if ranges else self.reader.reread() or others[0]
 
     def _lay_out(self, access: Access, rows: Run, columns: Run, is_factor: bool) -> tuple[Order, Argument]:
         """Passes a view wherever the chip can load it, and else a contiguous copy."""

@@ -135,7 +135,12 @@ class Reader:
                 work = len(places) * product(axis.size for axis in loops)
                 is_trivial = not isinstance(value, Matmul) and value.source.numel == value.numel
                 if not is_trivial and not at_most(work, value.numel):
-                    raise Cut(value, "its result is used many times over")
+                    raise Cut(self.reread() or value, "its result is used many times over")
+
+    def reread(self) -> Value | None:
+        """The last value that is computed at several places, as a rotary embedding's input is."""
+        owned = [each for each in self.region.ordered(Value) if each.node and each in self.region.owned]
+        return next((each for each in reversed(owned) if len(self.readings.get(each, ())) > 1), None)
 
     def _first_computed(self, value: Value) -> Value:
         while isinstance(value, Reshape | Reindex) and value.source in self.region.members:

@@ -109,13 +109,13 @@ def _choose_grid(
         while not contractions and columns and graph.hint(length(columns[1:])) >= GOOD_COLUMNS:
             columns = columns[1:]
         axes = axes[: len(axes) - len(columns)]
-    if not loaded or (columns and not any(varies(index, columns) for index in loaded)):
+    if not contractions and not any(varies(index, columns) or not columns for index in loaded):
         raise Cut(root, "it fills rows from indices and single numbers alone")
 
     rights = []
     for each, value in contractions.items():
         left, right = _oriented(each, columns)
-        if varies(left.index, columns) or not set(columns) <= right.index.axes:
+        if varies(left.index, columns):
             reason = "what follows it runs along neither its rows nor its columns"
             raise Cut(_before_reduction(reader.region, value), reason)
         rights.append(right.index)
