@@ -3,7 +3,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pto_inductor.errors import BoundsError, DeadlockError, KernelWarning, RaceError, UninitializedError
+from pto_inductor.errors import (
+    BoundsError,
+    CapacityError,
+    DeadlockError,
+    KernelError,
+    KernelWarning,
+    RaceError,
+    UninitializedError,
+)
 from pto_inductor.targets.sim.checker.history import overlap
 from pto_inductor.targets.sim.regions import Footprint
 from tests.targets.sim.harness import PRODUCT, cube_tiles, run, same, tile, whole
@@ -152,6 +160,12 @@ def test_a_buffer_is_reused_only_after_a_backward_event():
         handoff(ready + "pl.system.bar_fix()\n" + ready, take + again)
 
 
+def test_a_tail_from_the_cube_leaves_the_rest_of_the_tile_stale():
+    narrower = "pl.system.bar_fix()\npl.set_validshape(acc, [32, 16])\n"
+    with pytest.raises(UninitializedError, match="an older result"):
+        handoff(SEND + narrower + SEND + event("set", "FIX"), event("wait", "MTE3") + TAKE)
+
+
 def test_a_wait_on_the_wrong_pipe_orders_nothing():
     with pytest.raises(RaceError, match=r"wait_cross_core\(pipe=pl.PipeType.MTE3"):
         handoff(SEND + event("set", "FIX"), event("wait", "V") + TAKE)
@@ -265,3 +279,42 @@ def test_overlap_agrees_with_brute_force(a, b):
     shared = overlap(a, b)
     assert bool(shared) == bool(ours & theirs)
     assert not shared or {shared[0], shared[1] - 1} <= ours & theirs
+
+
+READY, WAIT = event("set", "FIX"), event("wait", "MTE3")
+PHASED = PRODUCT.replace("right)\n", "right, phase=pl.AccPhase.Partial)\n")
+# Each passes the vendor's front end and its headers' static assertions.
+UNSEEN_BY_THE_VENDOR = {
+    "a tile past the end of UB": (CapacityError, {"ub": tile((16, 32), at=253_920)}, PRODUCT, TAKE),
+    "a tile larger than UB": (CapacityError, {"ub": tile((256, 256))}, PRODUCT, TAKE),
+    "a tile larger than L0A": (CapacityError, {"left": tile((256, 256), "FP16", "Left")}, PRODUCT, ""),
+    "a matmul in the vector section": (KernelError, {}, "", "pl.matmul(acc, left, right)"),
+    "an add in the cube section": (KernelError, {}, "pl.add(ub, ub, ub)", ""),
+    "no wait_cross_core": (RaceError, {}, PRODUCT + SEND + READY, TAKE),
+    "no set_cross_core": (DeadlockError, {}, PRODUCT + SEND, WAIT + TAKE),
+    "no sync_dst": (RaceError, BARE, "", "pl.expands(u, 1.0)\n" + flag("src", "V", "MTE3") + STORE),
+    "overlapping tiles": (RaceError, {"u": tile(SHAPE, at=0)}, "", "pl.expands(ub, 1.0)\n" + STORE),
+    "a K that differs": (
+        KernelError,
+        {"right": tile((64, 32), "FP16", "Right")},
+        "pl.matmul(acc, left, right)",
+        "",
+    ),
+    "an unknown keyword": (KernelError, {}, "", "pl.expands(ub, 1.0, fast=True)"),
+    "a valid shape larger than its tile": (BoundsError, {}, "", "pl.set_validshape(ub, [17, 32])"),
+    "no AccPhase.Final": (
+        DeadlockError,
+        {},
+        PHASED + "pl.store(out, acc, [0, 0], phase=pl.STPhase.Final)",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", UNSEEN_BY_THE_VENDOR)
+def test_faults_that_the_vendors_tools_accept(fault):
+    error, tiles, cube, vector = UNSEEN_BY_THE_VENDOR[fault]
+    args = {"a": whole(32, 32), "b": whole(32, 32), "out": torch.zeros(32, 32)}
+    with pytest.raises(KernelError) as caught:
+        run(args, HANDOFF | tiles, cube=cube, vector=vector)
+    assert type(caught.value) is error

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pto_inductor.errors import PitchError
+from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.checker.history import BufferHistory, TensorHistory
 from pto_inductor.targets.sim.checker.poison import Poison, Spread
 from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged, Warnings
@@ -41,6 +42,8 @@ class Checker:
         self._histories: dict[Memory, BufferHistory | TensorHistory] = dict(shared.histories)
         # For each buffer, by tile address: the latest write, which laid those bytes out.
         self._latest: dict[Memory, dict[int, tuple[Site, Region]]] = {}
+        # By buffer and tile: what the cube last handed over. The receiver's valid shape is its own affair.
+        self._handed: dict[tuple[Memory, str], Region] = {}
 
     def instruction(
         self,
@@ -62,6 +65,7 @@ class Checker:
         self.access(lane, site, out.name, out.memory, out.footprint, True, atomic, lambda: out.holds(result))
         if isinstance(out.memory, Buffer):
             self._latest.setdefault(out.memory, {})[out.address] = (site, out)
+            self._note_handoff(site, out, fills=not sources)
         self.poison.flow(site, out, sources, strays, values, spread)
 
     def access(
@@ -86,12 +90,19 @@ class Checker:
             for address in [address for address in latest if start <= address < stop]:
                 del latest[address]
 
+    def _note_handoff(self, site: Site, out: Region, fills: bool) -> None:
+        """A tail from the cube leaves the rest of an earlier, larger result behind in the tile."""
+        if fills:
+            self._handed.pop((out.memory, out.name), None)
+        elif site.pipe is Pipe.FIX:
+            earlier, self._handed[out.memory, out.name] = self._handed.get((out.memory, out.name)), out
+            if earlier and not _covers(out, earlier):
+                self.poison.spoil(earlier, site, f"all of `{out.name}`, so a part of it is an older result")
+
     def _is_fresh(self, region: Region) -> bool:
         """Whether the tile's latest write covered `region`, so that its valid shape has only shrunk since."""
         _, written = self._latest.get(region.memory, {}).get(region.address, (None, None))
-        if written is None or written.name != region.name:
-            return False
-        return written.extent[0] >= region.extent[0] and written.extent[1] >= region.extent[1]
+        return written is not None and written.name == region.name and _covers(written, region)
 
     def _check_pitch(self, site: Site, region: Region) -> None:
         writer, written = self._latest.get(region.memory, {}).get(region.address, (site, region))
@@ -110,6 +121,10 @@ class Checker:
                 "declare the Left, Right, Acc and NZ staging tiles of a tail with compact=1, "
                 "and give each its valid shape before it is written",
             )
+
+
+def _covers(larger: Region, smaller: Region) -> bool:
+    return larger.extent[0] >= smaller.extent[0] and larger.extent[1] >= smaller.extent[1]
 
 
 def _has_several_blocks(region: Region) -> bool:
