@@ -21,11 +21,14 @@ from pto_inductor.targets.settings import Settings
 
 BLOCKS = chip.CHIPS[chip.DEFAULT_CHIP].blocks
 PEAK_FLOPS_PER_US = 2 * chip.CUBE_MACS_PER_CYCLE[16] * chip.CLOCK_MHZ * BLOCKS
+# The Tile API needs more scratch, so that with a preload a tile holds only 64 keys.
+TILE_API = {"vector": "tile", "tile": {"m": 128, "n": 64}}
 STEPS = {
-    "workspace, serial, Tile API": {"handoff": "workspace", "preload": 0, "vector": "tile"},
-    "on chip": {"handoff": "onchip", "preload": 0, "vector": "tile"},
-    "+ preload": {"handoff": "onchip", "vector": "tile"},
+    "workspace, serial, Tile API": {"handoff": "workspace", "preload": 0, **TILE_API},
+    "on chip": {"handoff": "onchip", "preload": 0, **TILE_API},
+    "+ preload": {"handoff": "onchip", "preload": 2, **TILE_API},
     "+ vf (the default)": {},
+    "the default without preload": {"preload": 0},
 }
 
 

@@ -68,7 +68,7 @@ def design_attention(group: AttentionGroup, sizes: Sizes, style: Style) -> Desig
     else:
         summary = "Turns a tile of scores into weights."
         design.routine("weigh", summary, score_frame, {weights: to_primitives([bound[0] * scale])[0]}, spare)
-        design.routine("clear_output", "", output_frame, {total: const(0.0)})
+        design.routine("clear_output", "Starts the running output at 0.", output_frame, {total: const(0.0)})
         summary = "Adds one tile's product to the running output."
         design.routine("accumulate", summary, output_frame, {total: total.value + partial.value}, [total])
         results = {PRODUCT: total.value}
@@ -103,7 +103,9 @@ def _normalise(
     design: Design, group: AttentionGroup, frame: Frame, total: Tile, partial: Tile, state: dict[str, Tile]
 ) -> dict[Expr, Expr]:
     running_sum = design.tile("running_sum", frame, Varies.BY_ROW)
-    design.routine("clear_output", "", frame, {total: const(0.0), running_sum: const(0.0)})
+    design.routine(
+        "clear_output", "Starts the running output at 0.", frame, {total: const(0.0), running_sum: const(0.0)}
+    )
     correction = state["correction"].value
     stores = {
         total: total.value * correction + partial.value,

@@ -7,12 +7,13 @@ import math
 from pto_inductor import chip
 from pto_inductor.lowering.groups import RowGroup
 from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.workload import Matmul, VectorWork, workload
+from pto_inductor.scheduler.workload import Loop, Matmul, VectorWork, workload
 
 _LANES = chip.REGISTER_BYTES // 4
 # Round figures in cycles, chosen so that plans rank as they do in the timing model.
 _LOAD_LATENCY, _COPY_START, _HANDOFF_LATENCY = 300, 30, 150
 _VECTOR_START, _VECTOR_LATENCY = 50, 8
+_OVERLAPPING_OPS = 12
 _VECTOR_GM_BYTES_PER_CYCLE = 45
 _ROWS_FOR_ALL_THREADS = 1024
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
@@ -100,13 +101,16 @@ def _vector_cycles(routine: VectorWork, fill: float) -> float:
     if routine.tile_instructions:
         each = routine.lines * fill * (2 * chunks + 3) + _VECTOR_START
         return (routine.tile_instructions + 1) * each + routine.row_ops * _VECTOR_START
-    issue = sum(max((loop.ops + loop.slow_ops) / 2, loop.accesses / 2, 1) for loop in routine.loops)
+    issue = sum(max(_issue_cycles(loop), loop.accesses / 2, 1) for loop in routine.loops)
+    # Work on a whole row is a chain of latencies. Unless the frame is transposed, rows overlap each other.
     waits = routine.row_ops + 4 * sum(loop.reductions for loop in routine.loops)
-    return (
-        _VECTOR_START
-        + registers * issue
-        + waits * _VECTOR_LATENCY * (chunks if routine.transposed else routine.lines)
-    )
+    rows = chunks * _VECTOR_LATENCY if routine.transposed else routine.lines * 2
+    return _VECTOR_START + registers * issue + waits * rows
+
+
+def _issue_cycles(loop: Loop) -> float:
+    """Two ops a cycle, until the loop is too long for its iterations to overlap."""
+    return (loop.ops + loop.slow_ops + max(loop.ops - _OVERLAPPING_OPS, 0)) / 2
 
 
 def _on_cpu(plan: Plan) -> float:

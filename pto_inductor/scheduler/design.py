@@ -271,8 +271,10 @@ class Design:
     ) -> None:
         """`spare` tiles may be overwritten. `bounded` promises that 16-bit results cannot overflow."""
         routine = Routine(name, summary, frame, stores)
-        only_fills = all(value.op == "const" and tile.dtype is DType.FP32 for tile, value in stores.items())
-        if self.style.vector == "vf" and not only_fills:
+        # A fill is one line as a Tile op. On the chip it is slow, though, unless the tile is a single line.
+        fills = all(value.op == "const" and tile.dtype is DType.FP32 for tile, value in stores.items())
+        slow = self.style.for_chip and any(tile.varies is Varies.BY_BOTH for tile in stores)
+        if self.style.vector == "vf" and (slow or not fills):
             self.routines[name] = dataclasses.replace(routine, kept=self._keep(routine, [*stores, *spare]))
             return
         self.routines[name] = routine

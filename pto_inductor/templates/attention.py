@@ -111,16 +111,17 @@ def write_loops(module: Module) -> Loops:
     work.split_batch(module, code, batch)
     longest_first = design.live.last is not None
     work.enter_tile(code, "row", f"row_tiles - 1 - {row_tile}" if longest_first else row_tile, "TILE_M")
-    loops.per_step = work.stream(module, code, "column", "TILE_N", *_read_key_range(module, code))
+    first, end = _read_key_range(module, code)
+    loops.per_step = work.stream(module, code, "column", "TILE_N", first, end)
     return loops
 
 
-def _read_key_range(module: Module, code: Code) -> tuple[str, ...]:
+def _read_key_range(module: Module, code: Code) -> tuple[str, str]:
     """The keys that any row of the tile needs, where a mask tensor has been searched for them."""
     group = module.plan.design.group
     assert isinstance(group, AttentionGroup)
     if not group.key_range:
-        return ()
+        return "", ""
     code.line("first_key = column_count")
     code.line("end_key = 1")
     with code.block("for row in pl.range(row_start, row_start + rows)"):

@@ -83,7 +83,7 @@ def write_loops(module: Module) -> Loops:
     loops.before.let("end_work", "(block + 1) * works // blocks * column_tiles")
     work.split_batch(module, loops.per_work, "work // column_tiles")
     work.enter_tile(loops.per_work, "column", "work % column_tiles", "TILE_N")
-    loops.per_step = work.stream(module, loops.per_work, "row", "TILE_M")
+    loops.per_step = work.stream(module, loops.per_work, "row", "TILE_M", to_and_fro=True)
     return loops
 
 

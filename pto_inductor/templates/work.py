@@ -25,7 +25,15 @@ def enter_tile(code: Code, axis: str, tile: str, size: str) -> None:
     code.let(f"{axis}s", f"pl.min({size}, {axis}_count - {axis}_start)")
 
 
-def stream(module: Module, per_work: Code, axis: str, size: str, start: str = "", end: str = "") -> Code:
+def stream(
+    module: Module,
+    per_work: Code,
+    axis: str,
+    size: str,
+    start: str = "",
+    end: str = "",
+    to_and_fro: bool = False,
+) -> Code:
     """Defines `steps`, the tiles along `axis` that the mask leaves alive. Returns the lines of one step."""
     live = module.plan.design.live
     if live or end:
@@ -41,6 +49,9 @@ def stream(module: Module, per_work: Code, axis: str, size: str, start: str = ""
         start = "live_start"
     per_work.let("steps", f"({end}{start and ' - ' + start} + {size} - 1) // {size}")
     per_step = Code()
-    per_step.let(f"{axis}_start", f"{start and start + ' + '}step * {size}")
+    if to_and_fro:
+        per_step.line("# Every other pass runs backwards, and starts on what is still in the cache.")
+        per_step.let("tile", "step if work % column_tiles % 2 == 0 or step >= steps else steps - 1 - step")
+    per_step.let(f"{axis}_start", f"{start and start + ' + '}{'tile' if to_and_fro else 'step'} * {size}")
     per_step.let(f"{axis}s", f"pl.min({size}, {end} - {axis}_start)")
     return per_step
