@@ -182,7 +182,8 @@ class Tensor(NamedTuple):
 
     def address(self, offsets: Sequence[int]) -> int:
         elements = sum(offset * stride for offset, stride in zip(offsets, self.strides, strict=True))
-        return self.argument.start + self.byte_offset + elements * self.dtype.bits // 8
+        # A pointer to 4-bit elements steps by whole bytes, so their offsets count pairs.
+        return self.argument.start + self.byte_offset + elements * max(1, self.dtype.bits // 8)
 
 
 def bind(tensors: dict[str, torch.Tensor | None]) -> dict[str, Argument]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from pto_inductor.errors import DeadlockError
 from pto_inductor.ir.types import Pipe
@@ -51,7 +50,7 @@ class Scheduler:
         self._launch = launch
         self._start = start
         self._on_block = on_block
-        self._waiting = deque(range(launch.blocks))
+        self._waiting: Sequence[int] = range(launch.blocks)
         self._live: list[Block] = []
         self._spare: list[Hardware] = []
 
@@ -74,7 +73,7 @@ class Scheduler:
             return False
         hardware = self._spare.pop() if self._spare else Hardware(self._launch.checks is not None)
         hardware.reset()
-        block = Block(self._launch, self._waiting.popleft(), hardware)
+        block, self._waiting = Block(self._launch, self._waiting[0], hardware), self._waiting[1:]
         for core in block.cores:
             core.program = self._start(core)
         self._live.append(block)
@@ -123,7 +122,7 @@ class ShuffledScheduler(Scheduler):
     ) -> None:
         super().__init__(launch, start, on_block)
         self._random = random.Random(seed)
-        self._random.shuffle(self._waiting)
+        self._waiting = self._random.sample(self._waiting, len(self._waiting))
         self._priorities: dict[tuple[int, Pipe], float] = {}
         self._copies_last = seed % 2 == 0
 

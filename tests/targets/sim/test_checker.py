@@ -287,7 +287,12 @@ PHASED = PRODUCT.replace("right)\n", "right, phase=pl.AccPhase.Partial)\n")
 UNSEEN_BY_THE_VENDOR = {
     "a tile past the end of UB": (CapacityError, {"ub": tile((16, 32), at=253_920)}, PRODUCT, TAKE),
     "a tile larger than UB": (CapacityError, {"ub": tile((256, 256))}, PRODUCT, TAKE),
-    "a tile larger than L0A": (CapacityError, {"left": tile((256, 256), "FP16", "Left")}, PRODUCT, ""),
+    "a tile past the end of L0A": (
+        CapacityError,
+        {"left": tile((32, 32), "FP16", "Left", at=64_512)},
+        PRODUCT,
+        "",
+    ),
     "a matmul in the vector section": (KernelError, {}, "", "pl.matmul(acc, left, right)"),
     "an add in the cube section": (KernelError, {}, "pl.add(ub, ub, ub)", ""),
     "no wait_cross_core": (RaceError, {}, PRODUCT + SEND + READY, TAKE),
