@@ -1,4 +1,4 @@
-"""The vector functions of the attention series. Scores are transposed: a key in each row, a query in each lane."""
+"""The vector functions of the attention series. Scores have a key in each row and a query in each lane."""
 
 import pto_inductor.language as pl
 from pto_inductor.language import Vf as vf

@@ -14,14 +14,13 @@ DTYPES = host.FLOATS | {torch.int32: pl.DT_INT32}
 
 @cache
 def build(dtype):
-    row = pl.TileType(shape=[1, WIDTH], dtype=dtype, target_memory=pl.MemorySpace.Vec)
-
     @pl.jit()
     def add_kernel(
         a: pl.Tensor[[1, pl.DYNAMIC], dtype],
         b: pl.Tensor[[1, pl.DYNAMIC], dtype],
         out: pl.Tensor[[1, pl.DYNAMIC], dtype],
     ):
+        row = pl.TileType(shape=[1, WIDTH], dtype=dtype, target_memory=pl.MemorySpace.Vec)
         lefts = pl.make_tile_group(type=row, addrs=0, mutex_ids=[0, 1])
         rights = pl.make_tile_group(type=row, addrs=SLOTS_BYTES, mutex_ids=[2, 3])
         totals = pl.make_tile_group(type=row, addrs=2 * SLOTS_BYTES, mutex_ids=[4, 5])

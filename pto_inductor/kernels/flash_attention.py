@@ -1,8 +1,8 @@
 """Attention with an online softmax, as four stages that the auto pipeline overlaps.
 
-For each pair of a query tile and a key tile: the cube computes scores, the vector cores turn them into weights,
-the cube multiplies those by the values, and the vector cores add the product to the output. Nothing but the
-output goes back to global memory.
+For each pair of a query tile and a key tile: the cube computes scores, the vector cores turn them into
+weights, the cube multiplies those by the values, and the vector cores add the product to the output. Nothing
+but the output goes back to global memory.
 
 Tiles stay whole along the queries: the rows past a tail compute rubbish, which is never stored.
 """
@@ -24,12 +24,10 @@ LARGEST_HEAD = 128
 PRELOAD = 3  # how many pairs the scores run ahead of the products
 IN_FLIGHT = PRELOAD + 1
 SLOT = TILE * TILE * 2  # bytes of a 16-bit tile, or of one vector core's half of an fp32 one
-UB, L1 = pl.MemorySpace.Vec, pl.MemorySpace.Mat
-LEFT, RIGHT, ACC = pl.MemorySpace.Left, pl.MemorySpace.Right, pl.MemorySpace.Acc
 
 
 @pl.pipeline.stage
-def score(q, k, head, query, key, queries_l1, keys_l1, lefts, rights, accs, scores):
+def score(q, k, head, query, key, queries_l1, keys_l1, score_lefts, score_rights, score_accs, scores):
     """`K @ Q^T`, shared out between the vector cores by queries."""
     features = q.shape[2]
     queries = queries_l1.current()
@@ -39,9 +37,9 @@ def score(q, k, head, query, key, queries_l1, keys_l1, lefts, rights, accs, scor
     keys = keys_l1.next()
     pl.set_validshape(keys, [pl.min(TILE, k.shape[1] - key), features])
     pl.load(keys, k, [head, key, 0])
-    left = lefts.next()
-    right = rights.next()
-    acc = accs.next()
+    left = score_lefts.next()
+    right = score_rights.next()
+    acc = score_accs.next()
     target = scores.next()
     pl.set_validshape(left, [TILE, features])
     pl.set_validshape(right, [features, TILE])
@@ -52,16 +50,18 @@ def score(q, k, head, query, key, queries_l1, keys_l1, lefts, rights, accs, scor
 
 
 @pl.pipeline.stage
-def multiply(v, head, key, weights_l1, values_l1, lefts, rights, accs, products, width):
+def multiply(
+    v, head, key, weights_l1, values_l1, product_lefts, product_rights, product_accs, products, width
+):
     """`P @ V`, shared out in the same way."""
     keys = pl.min(TILE, v.shape[1] - key)
     weights = weights_l1.next()
     values = values_l1.next()
     pl.set_validshape(values, [keys, v.shape[2]])
     pl.load(values, v, [head, key, 0])
-    left = lefts.next()
-    right = rights.next()
-    acc = accs.next()
+    left = product_lefts.next()
+    right = product_rights.next()
+    acc = product_accs.next()
     target = products.next()
     pl.set_validshape(left, [TILE, keys])
     pl.set_validshape(right, [keys, width])
@@ -73,14 +73,14 @@ def multiply(v, head, key, weights_l1, values_l1, lefts, rights, accs, products,
 
 def weigh_with_tiles(vector, staged, x, factor):
     """What `weigh_in_registers` does, with a pass over UB for each op."""
-    pl.maximum(vector.part, x, vector.output, dim=1)  # a reduction leaves its third tile alone
+    pl.maximum(vector.part, x, vector.scratch, dim=1)
     pl.maximum(vector.part, vector.part, vector.peak)
     pl.sub(factor, vector.peak, vector.part)
     pl.exp(factor, factor)
     pl.move(vector.peak, vector.part)
     pl.expand_sub(x, x, vector.peak, dim=1)
     pl.exp(x, x)
-    pl.sum(vector.part, x, vector.output, dim=1)
+    pl.sum(vector.part, x, vector.scratch, dim=1)
     pl.mul(vector.total, vector.total, factor)
     pl.add(vector.total, vector.total, vector.part)
     pl.cast(vector.narrowed, x, mode=pl.RoundMode.CAST_RINT)
@@ -90,19 +90,7 @@ def weigh_with_tiles(vector, staged, x, factor):
 @cache
 def build(dtype, width, fused):
     """`width` is the head size, rounded up to whole registers."""
-
-    def tile(rows, columns, space, element=dtype, **more):
-        return pl.TileType(shape=[rows, columns], dtype=element, target_memory=space, **more)
-
-    output_type = tile(LANES, width, UB, pl.DT_FP32)
-    row_type, column_type = tile(1, LANES, UB, pl.DT_FP32), tile(LANES, 1, UB, pl.DT_FP32, layout=pl.DN)
-    staged_type = tile(PITCH if fused else TILE, LANES, UB, layout=pl.NZ, valid_shape=[TILE, LANES])
-    scaled_type = tile(TILE, LANES, UB, pl.DT_FP32)
-    narrowed_type, result_type = tile(TILE, LANES, UB), tile(LANES, width, UB)
-    queries_type, tokens_type = tile(width, TILE, L1, layout=pl.ZN), tile(TILE, width, L1)
-    score_left, score_right = tile(TILE, width, LEFT), tile(width, TILE, RIGHT)
-    product_left, product_right = tile(TILE, TILE, LEFT), tile(TILE, width, RIGHT)
-    score_acc, product_acc = tile(TILE, TILE, ACC, pl.DT_FP32), tile(TILE, width, ACC, pl.DT_FP32)
+    pitch = PITCH if fused else TILE
     small = 7 * SLOT + SLOT // 2  # where the statistics lie in UB
     staging_ids = [9, 10] if fused else [9]  # Tile ops need the room for `narrowed` and `scaled`
 
@@ -129,19 +117,20 @@ def build(dtype, width, fused):
             pl.move(totals[step % IN_FLIGHT], vector.total)
 
     @pl.pipeline.stage
-    def update(k, out, head, query, key, step, products, factors, totals, results, output):
+    def update(k, out, head, query, key, step, products, factor_columns, total_columns, results, outputs):
         product = products.next()
+        output = outputs.current()
         if key == 0:
             pl.move(output, product)
         elif fused:
-            accumulate_in_registers(output, product, factors[step % IN_FLIGHT], width)
+            accumulate_in_registers(output, product, factor_columns[step % IN_FLIGHT], width)
         else:
-            pl.expand_mul(output, output, factors[step % IN_FLIGHT], dim=0)
+            pl.expand_mul(output, output, factor_columns[step % IN_FLIGHT], dim=0)
             pl.add(output, output, product)
         first = query + pl.get_subblock_idx() * LANES
         if key + TILE >= k.shape[1] and first < out.shape[1]:
             result = results.current()
-            pl.expand_div(output, output, totals[step % IN_FLIGHT], dim=0)
+            pl.expand_div(output, output, total_columns[step % IN_FLIGHT], dim=0)
             narrow(result, output, dtype, 1, LANES * width, width)
             pl.set_validshape(result, [pl.min(LANES, out.shape[1] - first), out.shape[2]])
             pl.store(out, result, [head, first, 0])
@@ -154,7 +143,9 @@ def build(dtype, width, fused):
         out: pl.Tensor[HEADS, dtype],
         scale: pl.DT_FP32,
     ):
-        # What the two kinds of core hand to each other: an event says that a slot is full, and one that it is free.
+        # The vendor's pipeline reads the source: it needs each group's memory space written out here, and the
+        # same name for the group in the stages.
+        # What the cores hand to each other. Forward events say that a slot is full, backward ones free.
         scores = pl.make_tile_group(
             type=pl.TileType(shape=[TILE, LANES], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec),
             addrs=0,
@@ -162,7 +153,7 @@ def build(dtype, width, fused):
             fwd_ids=[0, 1],
             bwd_ids=[2, 3],
         )
-        weights = pl.make_tile_group(
+        weights_l1 = pl.make_tile_group(
             type=pl.TileType(shape=[TILE, TILE], dtype=dtype, target_memory=pl.MemorySpace.Mat, layout=pl.ZN),
             addrs=0,
             mutex_ids=[2, 3, 4, 5],
@@ -177,19 +168,82 @@ def build(dtype, width, fused):
             bwd_ids=[14, 15],
         )
         with pl.section_cube():
-            queries = pl.make_tile_group(type=queries_type, addrs=4 * SLOT, mutex_ids=[8])
-            keys = pl.make_tile_group(type=tokens_type, addrs=[5 * SLOT, 8 * SLOT], mutex_ids=[9, 10])
-            values = pl.make_tile_group(type=tokens_type, addrs=[6 * SLOT, 9 * SLOT], mutex_ids=[11, 12])
-            score_lefts = pl.make_tile_group(type=score_left, addrs=0, mutex_ids=[13])
-            score_rights = pl.make_tile_group(type=score_right, addrs=0, mutex_ids=[14])
-            score_accs = pl.make_tile_group(type=score_acc, addrs=0, mutex_ids=[15, 16])
-            product_lefts = pl.make_tile_group(type=product_left, addrs=SLOT, mutex_ids=[17])
-            product_rights = pl.make_tile_group(type=product_right, addrs=SLOT, mutex_ids=[18])
-            product_accs = pl.make_tile_group(type=product_acc, addrs=4 * SLOT, mutex_ids=[19, 20])
+            queries_l1 = pl.make_tile_group(
+                type=pl.TileType(
+                    shape=[width, TILE], dtype=dtype, target_memory=pl.MemorySpace.Mat, layout=pl.ZN
+                ),
+                addrs=4 * SLOT,
+                mutex_ids=[8],
+            )
+            keys_l1 = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, width], dtype=dtype, target_memory=pl.MemorySpace.Mat),
+                addrs=[5 * SLOT, 8 * SLOT],
+                mutex_ids=[9, 10],
+            )
+            values_l1 = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, width], dtype=dtype, target_memory=pl.MemorySpace.Mat),
+                addrs=[6 * SLOT, 9 * SLOT],
+                mutex_ids=[11, 12],
+            )
+            score_lefts = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, width], dtype=dtype, target_memory=pl.MemorySpace.Left),
+                addrs=0,
+                mutex_ids=[13],
+            )
+            score_rights = pl.make_tile_group(
+                type=pl.TileType(shape=[width, TILE], dtype=dtype, target_memory=pl.MemorySpace.Right),
+                addrs=0,
+                mutex_ids=[14],
+            )
+            score_accs = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, TILE], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Acc),
+                addrs=0,
+                mutex_ids=[15, 16],
+            )
+            product_lefts = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, TILE], dtype=dtype, target_memory=pl.MemorySpace.Left),
+                addrs=SLOT,
+                mutex_ids=[17],
+            )
+            product_rights = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, width], dtype=dtype, target_memory=pl.MemorySpace.Right),
+                addrs=SLOT,
+                mutex_ids=[18],
+            )
+            product_accs = pl.make_tile_group(
+                type=pl.TileType(shape=[TILE, width], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Acc),
+                addrs=4 * SLOT,
+                mutex_ids=[19, 20],
+            )
         with pl.section_vector():
-            output = pl.make_tile(output_type, addr=4 * SLOT)
-            results = pl.make_tile_group(type=result_type, addrs=5 * SLOT, mutex_ids=[8])
-            stagings = pl.make_tile_group(type=staged_type, addrs=5 * SLOT + SLOT // 2, mutex_ids=staging_ids)
+            narrowed_type = pl.TileType(shape=[TILE, LANES], dtype=dtype, target_memory=pl.MemorySpace.Vec)
+            scaled_type = pl.TileType(shape=[TILE, LANES], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec)
+            row_type = pl.TileType(shape=[1, LANES], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec)
+            column_type = pl.TileType(
+                shape=[LANES, 1], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec, layout=pl.DN
+            )
+            outputs = pl.make_tile_group(
+                type=pl.TileType(shape=[LANES, width], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec),
+                addrs=4 * SLOT,
+                mutex_ids=[19],
+            )
+            scratch = outputs.current()  # a reduction needs one, and leaves it alone
+            results = pl.make_tile_group(
+                type=pl.TileType(shape=[LANES, width], dtype=dtype, target_memory=pl.MemorySpace.Vec),
+                addrs=5 * SLOT,
+                mutex_ids=[8],
+            )
+            stagings = pl.make_tile_group(
+                type=pl.TileType(
+                    shape=[pitch, LANES],
+                    dtype=dtype,
+                    target_memory=pl.MemorySpace.Vec,
+                    layout=pl.NZ,
+                    valid_shape=[TILE, LANES],
+                ),
+                addrs=5 * SLOT + SLOT // 2,
+                mutex_ids=staging_ids,
+            )
             narrowed = pl.make_tile(narrowed_type, addr=6 * SLOT)
             scaled = pl.make_tile(scaled_type, addr=6 * SLOT + SLOT // 2)
             # `update` reads as columns what `weigh` wrote as rows, PRELOAD pairs later.
@@ -209,7 +263,7 @@ def build(dtype, width, fused):
                 part=part,
                 scaled=scaled,
                 narrowed=narrowed,
-                output=output,
+                scratch=scratch,
             )
         query_tiles = (q.shape[1] + TILE - 1) // TILE
         step = 0
@@ -221,17 +275,27 @@ def build(dtype, width, fused):
             for key in pl.range(0, k.shape[1], TILE):
                 with pl.section_cube():
                     score(
-                        q, k, head, query, key, queries, keys, score_lefts, score_rights, score_accs, scores
+                        q,
+                        k,
+                        head,
+                        query,
+                        key,
+                        queries_l1,
+                        keys_l1,
+                        score_lefts,
+                        score_rights,
+                        score_accs,
+                        scores,
                     )
                 with pl.section_vector():
-                    weigh(k, key, step, scores, stagings, weights, factors, totals, vector)
+                    weigh(k, key, step, scores, stagings, weights_l1, factors, totals, vector)
                 with pl.section_cube():
                     multiply(
                         v,
                         head,
                         key,
-                        weights,
-                        values,
+                        weights_l1,
+                        values_l1,
                         product_lefts,
                         product_rights,
                         product_accs,
@@ -250,7 +314,7 @@ def build(dtype, width, fused):
                         factor_columns,
                         total_columns,
                         results,
-                        output,
+                        outputs,
                     )
                 step = step + 1
 

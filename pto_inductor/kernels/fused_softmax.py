@@ -11,7 +11,7 @@ import torch
 import pto_inductor.language as pl
 from pto_inductor.kernels import host
 from pto_inductor.kernels.product import MATRIX, STEP_BYTES, cube_buffers, multiply
-from pto_inductor.kernels.row_softmax import COLUMNS, ROWS, WIDE, absorb, emit, softmax_buffers, softmax_rows
+from pto_inductor.kernels.row_softmax import COLUMNS, ROWS, UB, absorb, emit, softmax_buffers, softmax_rows
 
 BAND = 2 * ROWS
 READY, FREE = 0, 2  # the events of slot 0; those of slot 1 follow
@@ -46,7 +46,8 @@ def build_onchip(dtype, size):
     ):
         first = pl.get_block_idx() // pl.get_subblock_num() * BAND
         column_tiles = (b.shape[1] + COLUMNS - 1) // COLUMNS
-        scores = pl.make_tile_group(type=WIDE, addrs=0, mutex_ids=[20, 21])
+        wide = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, target_memory=UB)
+        scores = pl.make_tile_group(type=wide, addrs=0, mutex_ids=[20, 21])
         with pl.section_cube():
             cube = cube_buffers(dtype, BAND, tile_k, COLUMNS, [12, 13])
             for row in pl.range(first, a.shape[0], pl.get_block_num() * BAND):
@@ -107,7 +108,8 @@ def build_workspace(dtype, size):
                 pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=READY + filled)
             await_both_free()
         with pl.section_vector():
-            inputs = pl.make_tile_group(type=WIDE, addrs=0, mutex_ids=[20, 21])
+            wide = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, target_memory=UB)
+            inputs = pl.make_tile_group(type=wide, addrs=0, mutex_ids=[20, 21])
             vector = softmax_buffers(dtype)
             signal_both_free(pl.PipeType.MTE2)
             for band in pl.range(block * BAND, a.shape[0], stride):

@@ -14,25 +14,25 @@ TILE_BYTES = ROWS * COLUMNS * 4
 STATISTICS = 6 * TILE_BYTES
 LOWEST = -3.4028234663852886e38  # finite, so that a stretch of -inf does not give exp(-inf + inf)
 UB = pl.MemorySpace.Vec
-WIDE = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, target_memory=UB)
-# Reductions write a column, and elementwise ops need a row. The two are the same bytes.
-COLUMN = pl.TileType(shape=[ROWS, 1], dtype=pl.DT_FP32, target_memory=UB, layout=pl.DN)
-ROW = pl.TileType(shape=[1, ROWS], dtype=pl.DT_FP32, target_memory=UB)
 
 
 def softmax_buffers(dtype):
     """The first two tiles of UB are left for the input. Only pipe V uses the tiles that have no mutex."""
+    wide = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, target_memory=UB)
+    # Reductions write a column, and elementwise ops need a row. The two are the same bytes.
+    column = pl.TileType(shape=[ROWS, 1], dtype=pl.DT_FP32, target_memory=UB, layout=pl.DN)
+    row = pl.TileType(shape=[1, ROWS], dtype=pl.DT_FP32, target_memory=UB)
     result = pl.TileType(shape=[ROWS, COLUMNS], dtype=dtype, target_memory=UB)
     results = pl.make_tile_group(type=result, addrs=2 * TILE_BYTES, mutex_ids=[22, 23])
-    work = pl.make_tile(WIDE, addr=4 * TILE_BYTES)
-    scratch = pl.make_tile(WIDE, addr=5 * TILE_BYTES)
-    peak = pl.make_tile(ROW, addr=STATISTICS)
-    peak_column = pl.make_tile(COLUMN, addr=STATISTICS)
-    total = pl.make_tile(ROW, addr=STATISTICS + 256)
-    total_column = pl.make_tile(COLUMN, addr=STATISTICS + 256)
-    part = pl.make_tile(ROW, addr=STATISTICS + 512)
-    part_column = pl.make_tile(COLUMN, addr=STATISTICS + 512)
-    factor = pl.make_tile(ROW, addr=STATISTICS + 768)
+    work = pl.make_tile(wide, addr=4 * TILE_BYTES)
+    scratch = pl.make_tile(wide, addr=5 * TILE_BYTES)
+    peak = pl.make_tile(row, addr=STATISTICS)
+    peak_column = pl.make_tile(column, addr=STATISTICS)
+    total = pl.make_tile(row, addr=STATISTICS + 256)
+    total_column = pl.make_tile(column, addr=STATISTICS + 256)
+    part = pl.make_tile(row, addr=STATISTICS + 512)
+    part_column = pl.make_tile(column, addr=STATISTICS + 512)
+    factor = pl.make_tile(row, addr=STATISTICS + 768)
     return pl.make_tuple(
         results=results,
         work=work,
@@ -103,11 +103,10 @@ def softmax_rows(vector, inputs, source, source_dtype, source_row, out, dtype, r
 
 @cache
 def build(dtype):
-    loaded = pl.TileType(shape=[ROWS, COLUMNS], dtype=dtype, target_memory=UB)
-
     @pl.jit()
     def softmax_kernel(x: pl.Tensor[MATRIX, dtype], out: pl.Tensor[MATRIX, dtype]):
         with pl.section_vector():
+            loaded = pl.TileType(shape=[ROWS, COLUMNS], dtype=dtype, target_memory=UB)
             inputs = pl.make_tile_group(type=loaded, addrs=0, mutex_ids=[20, 21])
             vector = softmax_buffers(dtype)
             for row in pl.range(pl.get_block_idx() * ROWS, x.shape[0], pl.get_block_num() * ROWS):

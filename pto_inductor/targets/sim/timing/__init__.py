@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pto_inductor import chip as hardware
 from pto_inductor.chip import CLOCK_MHZ, FITTED, VECTOR_CORES_PER_BLOCK, Chip, Fitted
-from pto_inductor.errors import KernelError
+from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
 from pto_inductor.targets.sim.cores import CUBE
@@ -107,11 +108,12 @@ class Timing:
             return "Bound by the launch: there is little work."
         # A copy that waits for bandwidth holds its pipe, so a full link explains a busy pipe.
         name = max(self.busy, key=lambda name: self.busy[name] + 0.1 * (name in ("L2", "memory")))
-        lines: Counter[Any] = Counter()
+        lines: dict[Span, float] = defaultdict(float)
         for place, slices in self._slowest.slices.items():
             for each in slices if label(*place) == name else ():
-                lines[each.site.span.line] += each.stop - each.start
-        where = f", most of all on line {lines.most_common(1)[0][0]}" if lines else ""
+                lines[each.site.span] += each.stop - each.start
+        span = max(lines, key=lines.__getitem__, default=None)
+        where = f", most of all at {Path(span.file).name}:{span.line}" if span else ""
         if self.busy[name] >= BOUND_SHARE:
             return f"Bound by {WORK[name]}{where}."
         return f"Bound by waiting between pipes; the largest share goes to {WORK[name]}{where}."

@@ -80,7 +80,7 @@ class _Cache:
         missed = np.count_nonzero(gone & (before > 0) if handed_over else gone)
         self.clock += int(np.count_nonzero(before <= self.clock - FRESH))
         self.stamps[tensor][lines] = self.regions[region] = self.clock
-        return missed / (rows * width)
+        return int(missed) / (rows * width)
 
 
 def miss_shares(waves: list[list[dict[int, Survey]]]) -> list[dict[int, list[float]]]:

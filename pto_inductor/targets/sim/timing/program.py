@@ -72,7 +72,7 @@ class _TimingWriter(Writer):
             super()._statement(statement)
             return
         cost, site = FunctionCost(statement), Site(statement.name, statement.span, Pipe.V)
-        cycles = f"{self._bind(cost.cycles)}{self._value(cost.inputs)}"
+        cycles = f"{self._bind(cost.cycles)}({', '.join(map(self._value, cost.inputs))})"
         self._emit(f"core.compute({self._bind(site)}, {self._mutexes(statement)}, {cycles})", statement.span)
 
     def _mutexes(self, node: Op | VectorFunction) -> str:
@@ -93,10 +93,8 @@ class _TimingWriter(Writer):
             self._emit(f"{self._valid(op, 'tile')} = {self._value(op.operands['shape'])}", span)
         elif form in SYNCHRONISATION:
             identifier = self._value(op.operands.get("event_id") or op.operands.get("mutex_id") or ZERO)
-            self._emit(
-                f"core.{form}({self._bind(Site(op.record.name, span, pipe))}, {self._bind(op.options)}, {identifier})",
-                span,
-            )
+            site, options = self._bind(Site(op.record.name, span, pipe)), self._bind(op.options)
+            self._emit(f"core.{form}({site}, {options}, {identifier})", span)
         elif pipe is not None:
             self._work(op, f"{self._bind(Site(written.record.name, span, pipe))}, {self._mutexes(written)}")
 

@@ -67,7 +67,7 @@ class _Queue:
 
 
 class Replay:
-    """Each pipe runs until it has to wait. Only copies compete for anything, so only they need a global order."""
+    """Each pipe runs until it has to wait. Only copies compete, so only they need a global order."""
 
     def __init__(
         self, recorders: Sequence[Recorder], blocks: dict[int, BlockRun], fitted: chip.Fitted

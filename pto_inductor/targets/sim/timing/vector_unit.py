@@ -1,4 +1,4 @@
-"""The vector unit: it dispatches instructions in order, and starts each once its operands and a port are free."""
+"""The vector unit: it dispatches in order, and starts an instruction when its operands and a port allow."""
 
 from __future__ import annotations
 

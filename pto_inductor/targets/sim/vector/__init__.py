@@ -52,7 +52,7 @@ class CompiledFunction:
     """A vector function, ready to be called many times.
 
     A loop runs as a batch until that proves wrong: its control flow differs between iterations, or one
-    iteration touches bytes that another wrote. The call is then undone, and that loop runs in order ever after.
+    iteration touches bytes that another wrote. The call is then undone, and that loop stays in order.
     """
 
     def __init__(self, function: VectorFunction, batch: bool = True) -> None:
@@ -66,7 +66,7 @@ class CompiledFunction:
     def run(
         self, ub: np.ndarray, poison: np.ndarray | None, state: CoreState, *inputs: Any
     ) -> tuple[Ranges, Ranges]:
-        """Gives the bytes read and written. Without the checker's `poison`, a missing `mem_bar` is let through."""
+        """Gives the bytes read and written. Only with the checker's `poison` is `mem_bar` demanded."""
         memories = [memory for memory in (ub, poison) if memory is not None]
         saved, appended = [memory.copy() for memory in memories if self._loops], state.appended
         while True:

@@ -199,7 +199,7 @@ def _resized(op: Op, compute: Callable[..., np.ndarray], operands: list[Any]) ->
     registers = [key(operand) for operand in operands if isinstance(operand, Register)]
 
     def elements(value: Value) -> np.ndarray:
-        slots = np.require(value.data.view(UNSIGNED[source_size])[..., picked], requirements="CW")
+        slots = np.require(value.data.view(UNSIGNED[source_size])[..., picked], requirements=("C", "W"))
         if source.bits == 4:
             slots = np.stack((slots & 15, slots >> 4), -1).reshape(*slots.shape[:-1], -1)
         return decode(slots, source)

@@ -141,7 +141,7 @@ class _Loop:
         start, stop, step = (frame.uniform(bound(frame.values)) for bound in self.bounds)
         if start < stop and (step <= 0 or start + len(range(start, stop, step)) * step >= COUNTER_LIMIT):
             raise KernelError(
-                f"this loop never ends: a counter in a vector function has 16 bits, and steps by {step} to {stop}",
+                f"this loop never ends: its counter has 16 bits, and steps by {step} toward {stop}",
                 self.node.span,
                 "count iterations, and multiply inside the loop",
             )
@@ -192,7 +192,7 @@ class _Loop:
         frame.reordered = reordered
 
     def _spread_counters(self, frame: Frame, count: int, depth: int) -> None:
-        """Gives each counter its value at the start of every iteration, from how far one iteration moves it."""
+        """Gives each counter its value at the start of every iteration, from how far each one moves it."""
         values = frame.values
         frame.values = values | {each.name: each.dtype.numpy.type(0) for each in self.plan.counters}
         self.move_counters(frame)

@@ -18,6 +18,7 @@ from pto_inductor.ir.nodes import (
     Register,
     Statement,
     Var,
+    While,
     children,
     walk,
 )
@@ -105,8 +106,8 @@ def slice_for(body: Body, names: set[str]) -> Body:
                 names.update(map(_name, variables_read(node)))
                 if isinstance(node, If):
                     node = replace(node, then=kept(node.then), otherwise=kept(node.otherwise))
-                elif children(node):
-                    node = replace(node, body=kept(children(node)[0]))  # type: ignore[call-arg]
+                elif isinstance(node, For | While):
+                    node = replace(node, body=kept(node.body))
                 result.append(node)
         return tuple(result)
 

@@ -1,4 +1,4 @@
-"""What the accesses of one call add up to: the bytes touched, a missing `mem_bar`, or a batch that was wrong."""
+"""What one call's accesses add up to: the bytes touched, a missing `mem_bar`, or a batch that was wrong."""
 
 from __future__ import annotations
 
@@ -48,8 +48,11 @@ def signature(accesses: list[Access]) -> Hashable:
 
 
 def _table(accesses: list[Access]) -> tuple[np.ndarray, np.ndarray]:
-    """One column for each piece, in the order of execution: its access, start and length; and its place in the
-    program, as the position and iteration of each loop around it and then its own position."""
+    """One column for each piece, in the order of execution.
+
+    The first table has its access, start and length. The second has its place in the program: the position
+    and iteration of each loop around it, and then its own position.
+    """
     depth = max(len(each.turns) for each in accesses)
     tables = []
     for number, each in enumerate(accesses):

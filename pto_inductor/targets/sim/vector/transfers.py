@@ -52,7 +52,7 @@ def _alignment(dist: Distribution, width: int) -> int:
 
 def _active_blocks(mask: Value) -> np.ndarray | None:
     """A block moves whole if any of its bits is set."""
-    active = mask.data.reshape(*mask.data.shape[:-1], BLOCKS, DATA_BLOCK_BYTES).any(-1)
+    active: Any = mask.data.reshape(*mask.data.shape[:-1], BLOCKS, DATA_BLOCK_BYTES).any(-1)
     return None if active.all() else active
 
 

@@ -28,8 +28,8 @@ def _read(memory: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
 class Window:
     """Moves pieces of one width. Their `offsets` count from the op's address, along the last axis.
 
-    Under the checker, a store must stay inside its tile and a load must start there: it fills a whole register,
-    so the lanes past a tail may come from whatever lies next. Otherwise, as on the chip, only UB ends.
+    Under the checker, a store must stay inside its tile and a load must start there: it fills a whole
+    register, so lanes past a tail may come from whatever lies next. Otherwise, as on the chip, only UB ends.
     """
 
     def __init__(self, op: Op, position: int, tile: Any, alignment: int) -> None:
@@ -92,7 +92,7 @@ class Window:
             raise BoundsError(f"{self._name} has no slot {np.max(index)}", self.op.span)
         if (misaligned := offset % self.alignment).any():
             raise BoundsError(
-                f"{self.op.record.name} needs an address that is a multiple of {self.alignment} bytes, but is "
+                f"{self.op.record.name} needs a multiple of {self.alignment} bytes, but is "
                 f"at byte {np.extract(misaligned, offset)[0]} of {self._name}",
                 self.op.span,
                 "pad each row to 32 bytes, or use vf.load and vf.store, which take any address",

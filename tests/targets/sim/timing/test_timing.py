@@ -68,7 +68,7 @@ def test_a_large_matmul_is_bound_by_the_cube():
         kernels.matmul, meta(2048, 4096, dtype=torch.float16), meta(4096, 1024, dtype=torch.float16)
     )
     assert 0.85 < timing.busy["cube M"] <= 1
-    assert timing.bottleneck.startswith("Bound by matrix products, most of all on line")
+    assert timing.bottleneck.startswith("Bound by matrix products, most of all at product.py:")
 
 
 def test_a_tiny_kernel_is_bound_by_its_launch():

@@ -38,7 +38,8 @@ class Function:
         tiles = []
         for number, (name, array) in enumerate(self.arrays.items()):
             dtype = next(each for each in DType if each.numpy == array.dtype)
-            type_ = f"shape={list(np.atleast_2d(array).shape)}, dtype=pl.{dtype!r}, target_memory=pl.MemorySpace.Vec"
+            shape = list(np.atleast_2d(array).shape)
+            type_ = f"shape={shape}, dtype=pl.{dtype!r}, target_memory=pl.MemorySpace.Vec"
             tiles.append(f"        {name} = pl.make_tile(pl.TileType({type_}), addr={number * SPACING})")
         body = textwrap.indent(textwrap.dedent(body), "    ")
         source = SOURCE.format(names=", ".join(arrays), body=body, tiles="\n".join(tiles))

@@ -87,14 +87,16 @@ def test_stores_touch_only_their_lanes(call, places, values):
 @pytest.mark.parametrize(
     "body",
     [
-        "r = vf.load_align(x, 128, post_update=True)\n    vf.store_align(out, r, every, 128, post_update=True)",
-        "at = vf.create_addr_reg(i, 128, dtype=pl.DT_INT16)\n    r = vf.load_align(x, at)\n    vf.store_align(out, r, every, at)",
+        "r = vf.load_align(x, 128, post_update=True); vf.store_align(out, r, every, 128, post_update=True)",
+        "at = vf.create_addr_reg(i, 128, dtype=pl.DT_INT16); "
+        "r = vf.load_align(x, at); vf.store_align(out, r, every, at)",
         "r = vf.load(x, 128)\n    vf.store(out, r)",
         "r = vf.load_unalign(loading, x, 128)\n    vf.store_unalign(out, r, storing, 128, post_update=True)",
     ],
 )
 def test_pointers_advance(body):
-    start = "loading = vf.load_unalign_init()\nstoring = vf.unalign_reg_for_store()\nvf.load_unalign_pre(loading, x)"
+    start = "loading = vf.load_unalign_init()\nstoring = vf.unalign_reg_for_store()\n"
+    start += "vf.load_unalign_pre(loading, x)"
     assert_array_equal(stored(f"{start}\nfor i in pl.range(0, 8):\n    {body}"), X)
 
 
