@@ -108,6 +108,23 @@ def test_tails_with_compact_tiles(sizes):
     same(run(args, cube_tiles(M, K, N, compact=1), cube=tail(*sizes)), expected)
 
 
+def test_a_move_may_take_loaded_data_from_beyond_a_valid_shape_that_has_shrunk():
+    args, _ = operands(60, 64, N)
+    tiles = cube_tiles(M, 32, N) | {"a1": tile((M, K), "FP16", "Mat")}
+    body = """
+    pl.set_validshape(a1, [60, 64])
+    pl.load(a1, a, [0, 0])
+    pl.load(b1, b, [0, 0])
+    pl.set_validshape(a1, [60, 32])
+    pl.move(left, a1, [0, 32])
+    pl.move(right, b1)
+    pl.matmul(acc, left, right)
+    pl.set_validshape(acc, [60, 64])
+    pl.store(out, acc, [0, 0])
+    """
+    same(run(args, tiles, cube=body), args["a"][:, 32:].float() @ args["b"][:32].float())
+
+
 def test_a_tail_without_compact_scrambles_and_is_reported():
     args, expected = operands(17, 64, 64)
     with pytest.raises(

@@ -13,7 +13,7 @@ from pto_inductor.targets.sim.checker.poison import Poison, Spread
 from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged, Warnings
 from pto_inductor.targets.sim.memory import Buffer, Memory
 from pto_inductor.targets.sim.pipes import Lane, Site
-from pto_inductor.targets.sim.regions import Footprint, Region
+from pto_inductor.targets.sim.regions import Footprint, Region, Shape
 
 
 class SharedChecks:
@@ -56,7 +56,7 @@ class Checker:
         spread: Spread | None,
     ) -> None:
         atomic = out in sources and not isinstance(out.memory, Buffer)
-        strays = [source.valid is not None and not self._is_fresh(source) for source in sources]
+        fresh = [self._fresh_part(source) for source in sources]
         for source in sources:
             if source is not out:
                 self.access(lane, site, source.name, source.memory, source.footprint, False)
@@ -66,7 +66,7 @@ class Checker:
         if isinstance(out.memory, Buffer):
             self._latest.setdefault(out.memory, {})[out.address] = (site, out)
             self._note_handoff(site, out, fills=not sources)
-        self.poison.flow(site, out, sources, strays, values, spread)
+        self.poison.flow(site, out, sources, fresh, values, spread)
 
     def access(
         self,
@@ -99,10 +99,16 @@ class Checker:
             if earlier and not _covers(out, earlier):
                 self.poison.spoil(earlier, site, f"all of `{out.name}`, so a part of it is an older result")
 
-    def _is_fresh(self, region: Region) -> bool:
-        """Whether the tile's latest write covered `region`, so that its valid shape has only shrunk since."""
+    def _fresh_part(self, region: Region) -> Shape | None:
+        """The part inside the tile's valid shape or its latest write, or None if that is all of `region`."""
+        if region.valid is None:
+            return None
+        rows, columns = region.valid
         _, written = self._latest.get(region.memory, {}).get(region.address, (None, None))
-        return written is not None and written.name == region.name and _covers(written, region)
+        if written is not None and written.name == region.name:
+            rows = max(rows, written.extent[0] - region.extent[0] + region.shape[0])
+            columns = max(columns, written.extent[1] - region.extent[1] + region.shape[1])
+        return None if rows >= region.shape[0] and columns >= region.shape[1] else (rows, columns)
 
     def _check_pitch(self, site: Site, region: Region) -> None:
         writer, written = self._latest.get(region.memory, {}).get(region.address, (site, region))

@@ -11,7 +11,7 @@ from pto_inductor.errors import UninitializedError
 from pto_inductor.targets.sim.checker.history import zeros
 from pto_inductor.targets.sim.memory import NEVER_WRITTEN, Buffer, Memory
 from pto_inductor.targets.sim.pipes import Site
-from pto_inductor.targets.sim.regions import Region
+from pto_inductor.targets.sim.regions import Region, Shape
 
 # Takes the sources' values, then each source's poison codes, and returns the destination's codes.
 Spread = Callable[..., np.ndarray]
@@ -29,14 +29,14 @@ class Poison:
         """Once the codes run out, poison still spreads, but without its origin."""
         return min(self._codes.setdefault((site, cause), len(self._codes) + 1), NEVER_WRITTEN)
 
-    def of(self, region: Region, site: Site, strays: bool = False) -> np.ndarray | None:
-        """A region `strays` if what lies outside its tile's valid shape is left over from earlier use."""
+    def of(self, region: Region, site: Site, fresh: Shape | None = None) -> np.ndarray | None:
+        """What lies outside the `fresh` part of a region is left over from earlier use."""
         codes = region.poison()
-        if strays and region.valid:
+        if fresh:
             outside = np.full(
                 region.shape, self.code(site, f"reads `{region.name}` outside its valid shape"), np.uint8
             )
-            rows, columns = region.valid
+            rows, columns = fresh
             outside[:rows, :columns] = 0 if codes is None else codes[:rows, :columns]
             codes = outside
         if codes is not None and codes.max() == NEVER_WRITTEN:
@@ -50,11 +50,11 @@ class Poison:
         site: Site,
         out: Region,
         sources: Sequence[Region],
-        strays: Sequence[bool],
+        fresh: Sequence[Shape | None],
         values: Sequence[np.ndarray],
         spread: Spread | None,
     ) -> None:
-        found = [self.of(source, site, stray) for source, stray in zip(sources, strays, strict=True)]
+        found = [self.of(source, site, part) for source, part in zip(sources, fresh, strict=True)]
         poisoned = [codes for codes in found if codes is not None]
         if self._stores:
             for source in sources:  # a tensor that the kernel reads back is a workspace, not yet a result
