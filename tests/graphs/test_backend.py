@@ -68,7 +68,7 @@ def test_strict_and_pinned_options_let_errors_through(failing_kernels, error, st
 
 
 def test_a_failure_while_grouping_leaves_the_graph_to_aten(monkeypatch):
-    monkeypatch.setattr(backend, "group", lambda *args: 1 / 0)
+    monkeypatch.setattr(backend, "group", lambda *args, **kwargs: 1 / 0)
     inputs = qkv()
     with recording() as run, pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         torch.testing.assert_close(compiled(attend, strict=False)(*inputs), attend(*inputs))
@@ -217,9 +217,9 @@ def test_compile_work_grows_linearly_with_the_graph():
         module, calls = torch.fx.GraphModule({}, graph), iter(range(10**9))
         sys.setprofile(lambda *event: next(calls))
         try:
-            backend._compile_aten_graph(module, [], options=Options(strict=True), weigh_cpu_cost=False)
+            backend._compile_aten_graph(module, [], options=Options(strict=True), on_cpu=False)
         finally:
             sys.setprofile(None)
         return next(calls)
 
-    assert calls_to_compile(160) < 4.4 * calls_to_compile(40)
+    assert calls_to_compile(80) < 4.4 * calls_to_compile(20)

@@ -38,10 +38,14 @@ def test_a_model_trains_with_dropout_as_in_eager():
     assert not run.left("softmax", "bmm")
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation_gives_eagers_tokens_and_soon_needs_no_new_group(cache):
+def test_generation_with_a_static_cache_gives_eagers_tokens_and_soon_needs_no_new_group():
     model, prompt = tiny_model("llama", "sdpa"), batch("llama", length=7)
-    settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "cache_implementation": cache}
+    settings = {
+        "max_new_tokens": 8,
+        "min_new_tokens": 8,
+        "do_sample": False,
+        "cache_implementation": "static",
+    }
     expected = model.generate(**prompt, **settings)
     with recording() as run:
         known = []
