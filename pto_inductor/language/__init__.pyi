@@ -634,7 +634,7 @@ def quant(out: Any, src: Any, scale: Any, *, mode: Any = QuantMode.SYM, offset: 
 def dequant(out: Any, src: Any, scale: Any, offset: Any) -> Any:
     """`out = (src - offset) * scale`, with one `scale` and `offset` for each row."""
 def gather(out: Any, src: Any, idx: Any, tmp: Any = None, cmp_tmp: Any = None, *, cmp_mode: Any = 0, offset: Any = 0) -> Any:
-    """`out = src.flat[idx]`. Given five tiles, it lists in each row of `out` the positions where `src` equals (with `cmp_mode=4`, exceeds) that row's entry of `idx`, and writes the bytes listed to `tmp`."""
+    """`out = src.flat[idx]`. Given five tiles, each row of `out` lists the positions where `src` equals (with `cmp_mode=4`, exceeds) that row's entry of `idx`, and `tmp` gets the bytes listed."""
 def gatherb(out: Any, src: Any, offsets: Any) -> Any:
     """Fill each 32-byte block of `out` from the byte of `src` that `offsets` gives."""
 def gathermask(out: Any, src: Any, *, pattern_mode: Any) -> Any:
@@ -648,7 +648,7 @@ def mrgsort(dst: Any, src: Any, *, block_len: Any) -> Any:
 def mrgsort2(src0: Any, src1: Any, dst: Any, tmp: Any, src2: Any = None, src3: Any = None, *, exhausted: Any = False) -> Any:
     """Merge two to four sorted lists of records. With `exhausted`, stop when one of them runs out."""
 def histogram(dst: Any, src: Any, idx: Any, *, is_msb: Any) -> Any:
-    """For each row, the running count of its highest bytes; or of the lowest, where the others equal `idx`."""
+    """Each row's running count of its highest bytes; or of the lowest, where the others equal `idx`."""
 def set_mask_count() -> Any:
     """Read the vector mask as a count of elements. Tile ops ignore it on this chip."""
 def set_mask_norm() -> Any:
