@@ -31,7 +31,7 @@ def stage_row(staged, weights, key, dtype, every, low_half):
 def weigh_in_registers(staged, scores, peaks, totals, factors, keys: pl.DT_INT64, scale: pl.DT_FP32, dtype):
     """Takes two keys at a time, since one chain of maxima or of sums would leave the unit half idle."""
     every = vf.create_mask(dtype=pl.DT_FP32)
-    low_half = vf.create_mask(pattern=pl.MaskPattern.H, dtype=pl.DT_FP16)
+    low_half = vf.update_mask(LANES, dtype=pl.DT_FP16)
     vf.mem_bar(mode=pl.MemBarMode.VST_VLD)
     before = vf.load_align(peaks, 0)
     peak = vf.move(before)

@@ -33,7 +33,7 @@ def random(dtype, *shapes):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
 def test_add(check, dtype):
-    for shape in [(), (8191,), (3, 2731), (130, 8193)]:
+    for shape in [(), (8191,), (3, 2731), (65, 8193)]:
         check(kernels.add, torch.add, *random(dtype, shape, shape))
     a, b = random(dtype, (5, 7), (7, 5))
     check(kernels.add, torch.add, a, b.T)

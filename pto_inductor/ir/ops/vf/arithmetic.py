@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pto_inductor.ir.nodes import Op, Register, RegisterKind
+from pto_inductor.ir.ops.arithmetic import divide
 from pto_inductor.ir.ops.record import Kind, OpRecord, Param
 from pto_inductor.ir.ops.vf.common import (
     FLOATS,
@@ -51,10 +52,6 @@ TRUNCATE_MODES = {
     VFRoundMode.CAST_FLOOR: np.floor,
     VFRoundMode.CAST_CEIL: np.ceil,
 }
-
-
-def _divide(a: Any, b: Any) -> Any:
-    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
@@ -186,7 +183,7 @@ RECORDS = (
     _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, np.add, "add", mode=ZEROING_OR_MERGING),
     _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, np.subtract, "add"),
     _lanewise("mul", "`src0 * src1`.", BINARY, MULTIPLIABLE, np.multiply, "mul"),
-    _lanewise("div", "`src0 / src1`.", BINARY, (*INTEGERS, *FLOATS), _divide, "div"),
+    _lanewise("div", "`src0 / src1`.", BINARY, (*INTEGERS, *FLOATS), divide, "div"),
     _lanewise("max", "The larger source.", BINARY, NUMBERS, np.maximum, "max", mode=ZEROING_OR_MERGING),
     _lanewise("min", "The smaller source.", BINARY, NUMBERS, np.minimum, "max", mode=ZEROING_OR_MERGING),
     _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, np.add, "add"),

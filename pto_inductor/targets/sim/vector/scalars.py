@@ -9,27 +9,15 @@ from typing import Any
 import numpy as np
 
 from pto_inductor.ir.nodes import Const, Element, Var
+from pto_inductor.ir.ops.arithmetic import divide
+from pto_inductor.ir.scalars import FOLD
 
 Evaluate = Callable[[dict[Any, Any]], Any]
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": lambda a, b: (a - np.fmod(a, b)) // b,
+    **FOLD,
+    "//": divide,
     "%": np.fmod,
-    "&": operator.and_,
-    "|": operator.or_,
-    "^": operator.xor,
-    "<<": operator.lshift,
-    ">>": operator.rshift,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
     "and": np.logical_and,
     "or": np.logical_or,
     "min": np.minimum,
