@@ -222,4 +222,5 @@ def test_compile_work_grows_linearly_with_the_graph():
             sys.setprofile(None)
         return next(calls)
 
-    assert calls_to_compile(80) < 4.4 * calls_to_compile(20)
+    # Both graphs are longer than the largest region that one kernel is grown to.
+    assert calls_to_compile(120) < 2.2 * calls_to_compile(60)
