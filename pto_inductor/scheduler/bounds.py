@@ -56,8 +56,8 @@ def without_masks(scores: Expr) -> tuple[Expr, list[tuple[Size, Size]]]:
             return node.args[node.args[0] is const(0.0)]
         if node.op != "where":
             return node
-        condition, *branches = node.args
-        for kept, other, holds in ((*branches, True), (*branches[::-1], False)):
+        condition, then, otherwise = node.args
+        for kept, other, holds in ((then, otherwise, True), (otherwise, then, False)):
             slacks = _slacks(condition, holds) if other.op == "const" and other.detail <= _MASKING else None
             if slacks is not None:
                 guards.extend(_split_signs(slack) for slack in slacks)

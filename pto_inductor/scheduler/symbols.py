@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 from sympy.printing.str import StrPrinter
 
-Size = sympy.Expr
+Size: TypeAlias = sympy.Expr
 
 
 def symbol(name: str) -> sympy.Symbol:

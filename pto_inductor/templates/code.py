@@ -118,7 +118,8 @@ def _wrap(text: str, depth: int) -> list[str]:
     if len(indent + text) <= WIDTH or not text.endswith((")", "):")) or text.startswith("#"):
         return [indent + text]
     close = text.rindex(")")
-    pieces, level, end = [], 0, close
+    pieces: list[str] = []
+    level, end = 0, close
     for at in range(close, -1, -1):
         level += (text[at] in ")]") - (text[at] in "([")
         if level == 0 or (level == 1 and text[at] == ","):

@@ -28,7 +28,10 @@ def check_everywhere(make, dtype, lengths=LENGTHS, **options):
 @pytest.mark.parametrize("make", [samples.causal_attention, samples.matmul_softmax])
 def test_every_handoff_preload_and_vector_form(make, handoff, preload, vector):
     dtype = DTYPES[(preload + (vector == "vf")) % 3]
-    check_everywhere(make, dtype, tile=TILE, handoff=handoff, preload=preload, vector=vector)
+    for_chip = preload == 3  # its unrolled loops take long to build
+    check_everywhere(
+        make, dtype, for_chip=for_chip, tile=TILE, handoff=handoff, preload=preload, vector=vector
+    )
 
 
 @pytest.mark.parametrize("vector", ["tile", "vf"])
@@ -82,7 +85,7 @@ def test_a_wide_row_that_starts_masked_or_is_wholly_masked():
     ("vector", "old", "new"),
     [
         ("vf", "vf.exp_sub(mul_", "vf.sub(mul_"),
-        ("tile", "pl.expands(total, 0.0)", "pl.expands(total, 0.5)"),
+        ("tile", "_rows_0, 1.0)", "_rows_0, 1.5)"),
         ("vf", "value_turned_gm, [batch_0, batch_1, column_start, 0]", "value_turned_gm, [batch_0, 0, 0, 0]"),
     ],
 )
