@@ -84,6 +84,15 @@ def test_a_move_with_an_offset_extracts_or_inserts():
     same(apply("pl.move(z, x, [2, 8])", large, x=small), expected)
 
 
+def test_offsets_into_a_4_bit_tensor_count_bytes():
+    x = torch.randint(0, 256, (2, 64), dtype=torch.uint8)
+    body = """
+    pl.load(t, pl.make_tensor(x, [2, 128], dtype=pl.DT_FP4E2M1), [0, 32])
+    pl.store(pl.make_tensor(out, [2, 64], dtype=pl.DT_FP4E2M1), t, [0, 0])
+    """
+    same(run({"x": x, "out": x[:, :32].clone()}, {"t": tile((2, 64), "FP4E2M1")}, vector=body), x[:, 32:])
+
+
 def test_a_load_pads_its_last_block():
     x, z = torch.randn(8, 16), torch.ones(8, 16)
     body = (
