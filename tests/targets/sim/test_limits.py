@@ -1,4 +1,5 @@
 import _thread
+import gc
 import io
 import sys
 import threading
@@ -38,9 +39,10 @@ def test_a_huge_bound_is_fine_if_the_loop_breaks():
 
 
 def test_ctrl_c_stops_a_simulation_and_the_kernel_still_works():
-    args = counter(4_000_000)
+    args = counter(400_000)
     kernel = build(args, vector="for i in pl.range(0, n):\n    out[0] = i")
     kernel(args["out"], 1)
+    gc.collect()  # Python drops an interrupt that lands in the finaliser of an earlier test's garbage
     threading.Timer(0.1, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         kernel(*args.values())
