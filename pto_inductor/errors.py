@@ -60,7 +60,7 @@ class UninitializedError(KernelError):
 
 
 class LaunchError(KernelError, TypeError, ValueError):
-    """A launch's arguments, block count or keys do not match the kernel. Scripts may catch either built-in."""
+    """A launch's arguments, blocks or keys do not match the kernel. Scripts may catch either built-in."""
 
 
 class LimitError(KernelError):
