@@ -51,7 +51,7 @@ class Options:
                 raise OptionError(
                     f"Unknown option {name!r} for the pto backend. Choose from {_listed(names)}."
                 )
-            if name in CHOICES and value not in CHOICES[name]:
+            if name in CHOICES and (type(value), value) not in [(type(each), each) for each in CHOICES[name]]:
                 raise OptionError(
                     f"Option {name!r} cannot be {value!r}. Choose from {_listed(CHOICES[name])}."
                 )

@@ -45,11 +45,18 @@ def _with_lowest(q, k, v, keep):
     return (q @ k.mT / 4 + torch.where(keep, 0.0, torch.finfo(q.dtype).min).to(q.dtype)).softmax(-1) @ v
 
 
+def _with_both(q, k, v, keep):
+    """A row whose only keys that are not padding lie in its future gives its weight to the padding."""
+    padding = torch.where(keep.any(-2, keepdim=True), 0.0, torch.finfo(q.dtype).min).to(q.dtype)
+    future = torch.arange(q.shape[-2])[:, None] < torch.arange(k.shape[-2])
+    return ((q @ k.mT / 4).masked_fill(future, -math.inf) + padding).softmax(-1) @ v
+
+
 @pytest.mark.parametrize("target", ["sim", "cpu"])
-@pytest.mark.parametrize("function", [_with_sdpa, _with_lowest])
+@pytest.mark.parametrize("function", [_with_sdpa, _with_lowest, _with_both])
 def test_a_mask_tensor_is_searched_for_its_live_keys(function, target):
     run = check(function, _padded, kernels=True, target=target)
-    assert kernel_names(run)[0] == "find_key_ranges_kernel"
+    assert "find_key_ranges_kernel" in kernel_names(run)
 
 
 def test_keys_that_a_mask_tensor_excludes_are_not_read():

@@ -9,6 +9,7 @@ from pto_inductor.options import OptionError, Options
         (None, {"tiles": 1}, "Unknown option 'tiles'.*'target', 'handoff'"),
         (None, {"target": "gpu"}, "'auto', 'cpu', 'sim', 'npu'"),
         (None, {"chip": "910B"}, "'950PR_958x'"),
+        (None, {"depth": 2.0}, "None, 1, 2"),
         (None, {"preload": -1}, "from 0 up"),
         (None, {"preload": True}, "from 0 up"),
         (None, {"tile": (64, 64)}, "a dict with any of 'm', 'n', 'k'"),

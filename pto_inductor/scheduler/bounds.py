@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 import sympy
 
 from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder, rewrite
-from pto_inductor.lowering.groups import Operand
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, symbol
 
 _FALSE = const(False)
@@ -90,17 +88,15 @@ def _slacks(condition: Expr, holds: bool) -> list[Size] | None:
     return [slack] if slack.is_integer and not slack.has(*_POSITION.values()) else None
 
 
-def dead_where(scores: Expr, floor: float = -math.inf, masks: Container[Operand] = ()) -> Expr:
-    """A condition under which a constant or one of `masks` that is at most `floor` drags `scores` down."""
+def dead_where(scores: Expr) -> Expr:
+    """A condition under which `scores` is certainly -inf."""
     dead: dict[Expr, Expr] = {}
     reads_tensor: dict[Expr, bool] = {}  # a NaN in a bias must spread through an additive mask
     for node in postorder([scores]):
         reads_tensor[node] = node.op == "load" or any(reads_tensor[arg] for arg in node.args)
         match node.op, node.args:
             case "const", _:
-                dead[node] = const(node.detail <= floor)
-            case "load", _ if node.detail in masks and node.detail.dtype.is_floating_point:
-                dead[node] = apply("le", node, floor)
+                dead[node] = const(node.detail == -math.inf)
             case "where", (condition, then, otherwise):
                 dead[node] = apply("where", condition, dead[then], dead[otherwise])
             case "add", (a, b):
@@ -109,8 +105,10 @@ def dead_where(scores: Expr, floor: float = -math.inf, masks: Container[Operand]
                 )
             case "sub", (a, b) if not reads_tensor[b]:
                 dead[node] = dead[a]
-            case ("mul" | "div", (a, b)) | ("mul", (b, a)) if floor == -math.inf and _is_positive(b):
+            case "mul" | "div", (a, b) if _is_positive(b):
                 dead[node] = dead[a]
+            case "mul", (a, b) if _is_positive(a):
+                dead[node] = dead[b]
             case _:
                 dead[node] = _FALSE
     return dead[scores]

@@ -159,7 +159,10 @@ class Design:
         return symbol(name)
 
     def add(self, buffer: Buffer) -> None:
-        self.buffers.setdefault(buffer.name, buffer)
+        known = self.buffers.setdefault(buffer.name, buffer)
+        assert buffer.space is not Space.Vec or known.shape == buffer.shape, (
+            f"two tiles are called {buffer.name}"
+        )
 
     def tile(
         self, name: str, frame: Frame, varies: Varies, dtype: DType = DType.FP32, slots: int = 1
@@ -278,8 +281,7 @@ class Design:
             self.routines[name] = dataclasses.replace(routine, kept=self._keep(routine, [*stores, *spare]))
             return
         self.routines[name] = routine
-        frames = list(dict.fromkeys(each.frame for each in self.routines.values()))
-        program = to_tile_program(routine, "temp" + "_out" * frames.index(frame), spare, bounded)
+        program = to_tile_program(routine, self._pool(frame), spare, bounded)
         self.tile_programs[name] = program
         for tile in program.scratch:
             lines, lanes = frame.shape(tile.varies)
@@ -290,6 +292,11 @@ class Design:
             view = Buffer(f"{column.name}_dn", Space.Vec, shape, DType.FP32, layout=Layout.DN, locked=False)
             self.add(dataclasses.replace(view, alias_of=column.name))
 
+    def _pool(self, frame: Frame) -> str:
+        """Routines of one frame share their scratch tiles, whose names start with this."""
+        frames = list(dict.fromkeys([*(each.frame for each in self.routines.values()), frame]))
+        return "temp" + "_out" * frames.index(frame)
+
     def _keep(self, routine: Routine, spare: Sequence[Tile]) -> dict[Expr, Tile]:
         values = worth_keeping(routine.stores)
         kept: dict[Expr, Tile] = {}
@@ -297,7 +304,9 @@ class Design:
             own_first = sorted(spare, key=lambda tile: routine.stores.get(tile) is not value)
             free = (tile for tile in own_first if tile not in kept.values())
             holder = next((tile for tile in free if can_hold(tile, value, routine.stores, values)), None)
-            kept[value] = holder or self.tile(f"kept_{len(kept)}", routine.frame, Varies.BY_BOTH)
+            kept[value] = holder or self.tile(
+                f"{self._pool(routine.frame)}_kept_{len(kept)}", routine.frame, Varies.BY_BOTH
+            )
         return kept
 
     def reads(self, routine: str) -> set[Tile]:

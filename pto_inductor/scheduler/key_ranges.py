@@ -33,19 +33,46 @@ def excluded_keys(group: Group, sizes: Sizes, tensors: Sequence[torch.Tensor], s
     # A dynamic length always searches, so that short and long inputs share their kernels.
     if sizes.rows <= FEW_ROWS or (static and sizes.columns < _FEWEST_KEYS) or tensors[0].is_meta:
         return None
-    # A float tensor that each head has to itself is more likely a bias, and dear to read twice.
-    masks = [
-        operand
-        for operand, tensor in zip(group.operands[3:], tensors[3:], strict=True)
-        if operand.dtype is torch.bool or math.prod(tensor.shape[:-2]) < sizes.batch or sizes.batch == 1
-    ]
-    (condition,) = rewrite([dead_where(group.scores, _FLOOR, masks)], _fold)
-    nodes = postorder([condition])
-    on_batch = any(node.op in ("index", "size") and node.detail < ROW for node in nodes)
-    loads = loaded_operands([condition])
-    by_key = any(operand.order not in (Order.PER_ROW, Order.UNIFORM) for operand in loads)
-    searchable = by_key and set(loads) <= set(masks) and not any(node.op == "matmul" for node in nodes)
-    return condition if searchable and not on_batch else None
+    shapes = {operand: tensor.shape[:-2] for operand, tensor in zip(group.operands, tensors, strict=True)}
+    conditions = rewrite([dead_where(group.scores)], _fold)
+    if bias := _bias(group.scores):
+        conditions.insert(0, apply("le", bias, _FLOOR))
+    for condition in conditions:
+        nodes, masks = postorder([condition]), loaded_operands([condition])
+        if any(node.op == "matmul" or (node.op in ("index", "size") and node.detail < ROW) for node in nodes):
+            continue
+        # Float tensors that each head has to itself are more likely a bias, and dear to read twice.
+        floats = [shapes[mask] for mask in masks if mask.dtype is not torch.bool]
+        shared = math.prod(map(max, zip(*floats, strict=True))) < max(sizes.batch, 2)
+        if shared and any(map(_varies_by_key, masks)):
+            return condition
+    return None
+
+
+def _varies_by_key(operand: Operand) -> bool:
+    return operand.order not in (Order.PER_ROW, Order.UNIFORM)
+
+
+def _bias(scores: Expr) -> Expr | None:
+    """All that is added to the scaled matmul or put in its place, if nothing else can mask a score."""
+    bias: dict[Expr, Expr | None] = {}  # of the nodes that hold the matmul
+    masking: set[Expr] = set()
+    for node in postorder([scores]):
+        is_low = node.op == "const" and abs(node.detail) >= -_FLOOR
+        if is_low or (node.op == "load" and _varies_by_key(node.detail)) or masking.intersection(node.args):
+            masking.add(node)
+        if node.op != "matmul" and not bias.keys() & set(node.args):
+            continue
+        args = [bias.get(arg, arg) for arg in node.args]
+        additive = node.op == "add" or (
+            node.op in ("sub", "where") and node.args[node.op == "sub"] not in bias
+        )
+        if additive and all(args):
+            bias[node] = Expr(node.op, tuple(filter(None, args)))
+        else:
+            unbiased = all(bias[arg] is const(0.0) for arg in node.args if arg in bias)
+            bias[node] = const(0.0) if unbiased and node not in masking else None
+    return bias.get(scores)
 
 
 def _fold(node: Expr) -> Expr:

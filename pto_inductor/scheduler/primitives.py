@@ -69,8 +69,8 @@ def _lower(node: Expr) -> Expr:
             return _select(condition, then, otherwise)
         case "div", (x, divisor) if _has_safe_reciprocal(divisor):
             return x * (1.0 / divisor.detail if divisor.op == "const" else 1.0 / divisor)
-        case ("mul", (x, one)) | ("mul", (one, x)) if one is const(1.0):
-            return x
+        case "mul", (a, b) if const(1.0) in (a, b):
+            return b if a is const(1.0) else a
         case "row_max", (x,) if x.op == "mul" and x.args[1].op == "const" and 0 < x.args[1].detail < math.inf:
             return apply("row_max", x.args[0]) * x.args[1]  # rounding is monotonic, so this is exact
     return node

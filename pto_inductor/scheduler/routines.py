@@ -170,6 +170,11 @@ def can_hold(tile: Tile, value: Expr, stores: Mapping[Tile, Expr], kept: Sequenc
         return True
     varies = variation(stores.values())
     loops = sweeps(stores)
-    first = next(i for i, sweep in enumerate(loops) if value in swept(sweep.roots(stores), varies))
-    read_later = any(tile.value in swept(sweep.roots(stores), varies, kept) for sweep in loops[first + 1 :])
+    visits = [swept(sweep.roots(stores), varies) for sweep in loops]
+    first = {each: next(i for i, nodes in enumerate(visits) if each in nodes) for each in kept}
+    read_later = any(
+        tile.value in swept(sweep.roots(stores), varies, [each for each in kept if first[each] < i])
+        for i, sweep in enumerate(loops)
+        if i > first[value]
+    )
     return not read_later and not any(tile in sweep.stores for sweep in loops[:-1])

@@ -71,6 +71,8 @@ def _varies(value: Expr) -> Varies:
 class _Selector:
     """Rewrites expressions so that each node is one instruction with legal operands."""
 
+    smallest = Varies.BY_ROW  # arithmetic on scalars needs a tile, and every result varies by row
+
     def __init__(self, frame: Frame, bounded: bool) -> None:
         self.frame = frame
         self.bounded = bounded
@@ -95,7 +97,7 @@ class _Selector:
             return self.where(*args)
         if node.op in REDUCTIONS:
             return Expr(node.op, (self.widen(args[0], Varies.BY_BOTH),), _Kind(Varies.BY_ROW))
-        varies = (_varies(args[0]) | _varies(args[-1])) or self.frame.by_lane
+        varies = (_varies(args[0]) | _varies(args[-1])) or self.smallest
         if len(args) == 1:
             return Expr(node.op, (self.widen(args[0], varies),), _Kind(varies))
         return self.binary(node.op, args[0], args[1], varies)
@@ -125,7 +127,7 @@ class _Selector:
 
     def where(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         op, (left, right) = condition.op, condition.args
-        varies = (_varies(left) | _varies(right) | _varies(then) | _varies(otherwise)) or self.frame.by_lane
+        varies = (_varies(left) | _varies(right) | _varies(then) | _varies(otherwise)) or self.smallest
         if not _kind(left):
             op, left, right = _MIRRORED[op], right, left
         right, otherwise = (self.widen(x, varies) if _kind(x) else x for x in (right, otherwise))

@@ -65,6 +65,9 @@ def tuned_plan(
     outcome = Outcome(configs)
     search(group.name, _Subject(default, plan_of, settings, args), outcome, settings.target, exhaustive=False)
     if not outcome.times:
+        warnings.warn(
+            f"{group.name} is not tuned, since every trial failed: {outcome.failures[0]}", stacklevel=1
+        )
         return default
     best = configs[outcome.best]
     announce(group.name, outcome, settings.target, f"options={best!r}".replace("'", '"'))

@@ -58,6 +58,7 @@ def test_no_live_score_is_skipped(condition, additive, streamed, start, count):
 def test_causal_and_window_masks_are_cut_exactly():
     gap = ROWS - COLUMNS
     assert bounds(where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4) == [None, 11]
+    assert bounds(0.125 * where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4) == [None, 11]
     assert bounds(where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4, streamed=ROW) == [8, None]
     assert bounds(where(apply("lt", apply("abs", gap), 3.0), SCORE, -math.inf), 8, 4) == [6, 13]
 

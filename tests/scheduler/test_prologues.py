@@ -25,6 +25,14 @@ def test_a_cast_joins_the_matmul_that_it_feeds():
     assert sum(bool(group.prologue) for group in check(function, inputs, kernels=True).groups) == 1
 
 
+def test_both_halves_keep_values_of_their_own_width():
+    def function(x, w):
+        return (x.softmax(-1) @ w).softmax(-1)
+
+    run = check(function, lambda: (torch.randn(64, 64).half(), torch.randn(64, 256).half()), kernels=True)
+    assert [bool(group.prologue) for group in run.groups] == [True]
+
+
 def test_on_the_cpu_too():
     run = check(norm_into_gelu, lambda: inputs(8192, 128), kernels=True, target="cpu", tile={"m": 128})
     assert [bool(group.prologue) for group in run.groups] == [True]

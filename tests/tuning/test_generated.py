@@ -67,7 +67,11 @@ def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(ca
 
     def sabotaged(plan):
         rendered.append(plan)
-        return render(plan) if plan is rendered[0] else render(plan).replace("vf.adds(", "vf.subs(")
+        return (
+            render(plan)
+            if plan.config == rendered[0].config
+            else render(plan).replace("vf.adds(", "vf.subs(")
+        )
 
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
     monkeypatch.setattr(generated, "all_plans", lambda *args, every=generated.all_plans: every(*args)[:2])
