@@ -192,7 +192,8 @@ def main():
     keep_freed_memory()
     torch.manual_seed(0)
     peak = peak_flops()
-    print(f"{cpu.describe()}, {torch.get_num_threads()} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
+    print(*(f"{name}: {value}" for name, value in cpu.describe().items()), sep="\n")
+    print(f"FMA peak: {peak / 1e9:.0f} GFLOP/s\n")
     results = {}
     for group in options.groups or GROUPS:
         results[group] = list(GROUPS[group](options.awkward))
