@@ -71,5 +71,5 @@ if __name__ == "__main__":
         extra = {name: int(subprocess.check_output([sys.executable, __file__, name])) for name in CASES}
         print_table(
             ["Workload", "MB beyond inputs and results"],
-            [[name, f"{each / 1e6:.0f}"] for name, each in extra.items()],
+            [[name, f"{max(each, 0) / 1e6:.0f}"] for name, each in extra.items()],
         )

@@ -52,6 +52,8 @@ def _weigh(module: Module) -> Code:
         handoffs.open_to_cube(module, code, "weights")
         whole_tile = " and ".join(f"{to_source(a)} >= {to_source(b)}" for a, b in design.unmasked_when)
         if whole_tile:
+            programs = [design.tile_programs.get(name) for name in ("weigh", "weigh_unmasked")]
+            module.hold(code, dict.fromkeys(tile.name for each in programs if each for tile in each.scratch))
             with code.block(f"if {whole_tile}"):
                 module.run(code, "weigh_unmasked")
         with code.block("else" if whole_tile else None):

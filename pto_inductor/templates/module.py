@@ -74,6 +74,7 @@ class Module:
     scalars: Scalars
     tensors: dict[str, Tensor] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)  # that stages and the kernel call
+    held: set[str] = field(default_factory=set)
 
     @property
     def batch(self) -> list[str]:
@@ -82,10 +83,18 @@ class Module:
     def pick(self, code: Code, name: str, index: int | None = None) -> None:
         """Binds `name` to the next of a buffer's slots, or to slot `index`."""
         slots = self.plan.slots[name]
+        if name in self.held:
+            return
         if slots > 1:
             code.line(f"{name} = {name}_tiles" + (".next()" if index is None else f"[{index % slots}]"))
         elif self.plan.design.buffers[name].locked:
             code.line(f"{name} = {name}_tiles.current()")
+
+    def hold(self, code: Code, names: Iterable[str]) -> None:
+        """Picks slots ahead of an `if`: the vendor prints broken C++ for a tile bound in several branches."""
+        for name in names:
+            self.pick(code, name)
+            self.held.add(name)
 
     def access(
         self, name: str, dtype: DType, order: Order, rows: Axis, columns: Axis
@@ -142,6 +151,8 @@ class Module:
     def run(self, code: Code, routine: str) -> None:
         design = self.plan.design
         if routine in design.tile_programs:
+            for tile in design.tile_programs[routine].scratch:
+                self.pick(code, tile.name)
             write_tile_program(code, design.tile_programs[routine], self.scalars)
         else:
             text, line = write_vector_function(design.routines[routine], self.plan, self.scalars)

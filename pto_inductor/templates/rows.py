@@ -49,6 +49,17 @@ def _compute(module: Module, rows: Axis) -> Code:
     if "compute" in design.routines:
         _load_run_store(module, code, "compute", rows)
         return code
+    routines = [name for name in design.routines if name != "prepare"]
+    tiles = [tile for name in routines for tile in (*design.reads(name), *design.routines[name].stores)]
+    tiles += [source.loaded for source in design.inputs.values() if source.turned in tiles]
+    tiles += [
+        tile
+        for name in routines
+        if name in design.tile_programs
+        for tile in design.tile_programs[name].scratch
+    ]
+    names = {tile.name for tile in tiles}
+    module.hold(code, [name for name, buffer in design.buffers.items() if name in names and buffer.locked])
     with code.block("if step == 0"):
         module.run(code, "clear")
     for number in range(design.passes):

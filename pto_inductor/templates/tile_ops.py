@@ -14,9 +14,6 @@ def write_tile_program(code: Code, program: TileProgram, scalars: Scalars) -> No
     frame = program.frame
     if program.summary:
         code.line(f"# {program.summary}")
-    for tile in program.scratch:
-        if not tile.varies:  # the scalar unit reads it, so it has a mutex
-            code.line(f"{tile.name} = {tile.name}_tiles.current()")
     steps = [step for step in program.instructions if step.op != "getval"]
     for tile in dict.fromkeys(
         each for step in steps for each in (step.out, *step.args) if isinstance(each, Tile)
