@@ -90,7 +90,7 @@ def flops(group: Group, sizes: Sizes) -> int:
 def bucket(group: Group, sizes: Sizes, static_columns: bool) -> Sizes:
     """The sizes to plan for. That plan's kernel is right for every size in the bucket."""
     if isinstance(group, RowGroup):
-        depths = tuple(_first_above(depth, (64, 128, 1024), _MATRIX) for depth in sizes.depths)
+        depths = tuple(_first_above(depth, (64, 128, 1024, 2048), _MATRIX) for depth in sizes.depths)
         if group.prologue:  # whole rows of the left factor stay on chip
             depths = tuple(_round_up(depth, 64) for depth in sizes.depths)
         return Sizes(1, _MATRIX, _column_bucket(group, sizes.columns, static_columns), depths)
