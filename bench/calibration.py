@@ -69,7 +69,12 @@ class Row:
 def _empty_rows():
     for blocks, published in {1: 1.36, 32: 1.64, 64: 2.22, 128: 2.93, 1024: 16.1}.items():
         yield Row(
-            f"Empty kernel, {blocks} block{'s' * (blocks > 1)}", published, streams.empty, blocks, [((1, 1), FP16)], fitted=True
+            f"Empty kernel, {blocks} block{'s' * (blocks > 1)}",
+            published,
+            streams.empty,
+            blocks,
+            [((1, 1), FP16)],
+            fitted=True,
         )
 
 
