@@ -35,9 +35,12 @@ class Region(Enum):
 
 
 class Builder:
-    def __init__(self, span: Span, specialised: Mapping[str, Value], preload: int | None) -> None:
+    def __init__(
+        self, span: Span, specialised: Mapping[str, Value], preload: int | None, auto_mutex: bool
+    ) -> None:
         self.specialised = specialised  # tiling-key fields and dtype names, which every function sees
         self.preload = preload
+        self.auto_mutex = auto_mutex
         self.span = span
         self.place: Hashable = None  # the call being parsed
         self.nesting = 0

@@ -15,7 +15,7 @@ from pto_inductor.language import values
 from pto_inductor.language.builder import Builder
 from pto_inductor.language.parameters import Parameter, ir_params
 from pto_inductor.language.source import Definition, visible_names
-from pto_inductor.language.spelling import check_spelling
+from pto_inductor.language.spelling import check_annotations, check_pipeline
 from pto_inductor.language.statements import FunctionParser
 
 
@@ -38,7 +38,9 @@ class Source:
 def build_kernel(
     source: Source, parameters: Sequence[Parameter], statics: Sequence[Any], specialised: Mapping[str, Any]
 ) -> Kernel:
-    builder = Builder(source.definition.span, specialised, max(source.preloads, default=None))
+    builder = Builder(
+        source.definition.span, specialised, max(source.preloads, default=None), source.auto_mutex
+    )
     try:
         kernel = _parse(builder, source, parameters, statics)
         verify(kernel)
@@ -53,7 +55,9 @@ def build_kernel(
 def _parse(
     builder: Builder, source: Source, parameters: Sequence[Parameter], statics: Sequence[Any]
 ) -> Kernel:
-    check_spelling(source.definition, parameters, pipelined=bool(source.preloads))
+    check_annotations(source.definition, parameters)
+    if source.preloads:
+        check_pipeline(source.definition, source.names)
     parser = FunctionParser(builder, source.definition, source.names)
     signature, pointers = [], []
     for parameter, static in zip(parameters, statics, strict=True):
@@ -62,7 +66,7 @@ def _parse(
         signature.append(declared)
         if isinstance(value, values.Ptr):
             pointers.append(value)
-    parser.block(source.definition.node.body)
+    parser.function(source.definition.node.body)
     body = prune(tuple(builder.body))
     read = {variable for statement in walk(body) for variable in variables_read(statement)}
     null_flags: Any = tuple((each.is_null, each.pointer) for each in pointers if each.is_null in read)

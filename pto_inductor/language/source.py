@@ -75,6 +75,10 @@ def statements_in(body: Iterable[Any]) -> Iterator[ast.AST]:
 
 def assigned_names(body: Iterable[ast.stmt]) -> dict[str, None]:
     """The names that assignments in `body` bind, in order."""
+    return dict.fromkeys(target.id for target in assigned_targets(body))
+
+
+def assigned_targets(body: Iterable[ast.stmt]) -> list[ast.Name]:
     targets: list[ast.expr] = []
     for node in statements_in(body):
         if isinstance(node, ast.Assign):
@@ -84,7 +88,7 @@ def assigned_names(body: Iterable[ast.stmt]) -> dict[str, None]:
     for target in targets:  # the list grows as tuples are opened
         if isinstance(target, ast.Tuple | ast.List):
             targets += target.elts
-    return dict.fromkeys(target.id for target in targets if isinstance(target, ast.Name))
+    return [target for target in targets if isinstance(target, ast.Name)]
 
 
 def mentioned_names(function: FunctionType) -> set[str]:

@@ -10,9 +10,10 @@ from types import FunctionType
 
 from pto_inductor.errors import KernelError, LimitError, Span
 from pto_inductor.ir import nodes, scalars
-from pto_inductor.ir.nodes import Const, Register, Scalar, Statement
+from pto_inductor.ir.nodes import Const, Register, Scalar, Statement, TileRef
 from pto_inductor.ir.types import DType, Side
 from pto_inductor.language import access, inlining, returns, source, values
+from pto_inductor.language.branches import Findings, check_branches
 from pto_inductor.language.builder import Builder, Region
 from pto_inductor.language.calls import OpFunction, make_op
 from pto_inductor.language.expressions import Evaluator
@@ -39,6 +40,12 @@ class FunctionParser:
         self.scope = Scope(builder, ChainMap(builder.specialised, outer), definition.assigned)  # type: ignore[arg-type]
         self.evaluate = Evaluator(self.scope, self._inline)
         self._jumps: list[list[Bindings]] = []  # for each open loop, the names at every break and continue
+        self._findings = Findings()
+
+    def function(self, body: list[ast.stmt]) -> None:
+        parameters = list(self.scope.bindings)
+        self.block(body)
+        check_branches(body, parameters, self._findings, self.definition.file)
 
     def block(self, body: Sequence[ast.stmt]) -> bool:
         builder = self.builder
@@ -108,6 +115,9 @@ class FunctionParser:
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
             self.scope.assign(target.id, value)
+            is_locked = isinstance(value, TileRef) and value.slots[0].mutex_ids and self.builder.auto_mutex
+            if is_locked or isinstance(value, Scalar | values.Number):
+                self._findings.variables.add(target)
         elif isinstance(target, ast.Attribute):
             access.assign_attribute(self.builder, self.evaluate(target.value), target.attr, value)
         elif isinstance(target, ast.Subscript):
@@ -144,6 +154,7 @@ class FunctionParser:
     def _If(self, node: ast.If) -> bool:
         builder, scope, span = self.builder, self.scope, self.builder.span
         condition = self.evaluate.condition(node.test)
+        self._findings.taken[node] = condition if isinstance(condition, bool) else None
         if isinstance(condition, bool):
             return self.block(node.body if condition else node.orelse)
         before, bodies, paths = scope.bindings, [], []
@@ -167,6 +178,7 @@ class FunctionParser:
             raise KernelError(
                 "`with` opens one section", hint="with pl.section_cube(): or pl.section_vector():"
             )
+        self._findings.sections[node] = side
         if builder.side is side:
             return self.block(node.body)
         if builder.side is not None or builder.region is not Region.KERNEL:
@@ -293,8 +305,11 @@ def _parse_callee(builder: Builder, function: FunctionType, arguments: Mapping[s
     if returns.has_return(definition.node.body) and builder.region is Region.VECTOR:
         raise KernelError("a vector function cannot return", definition.span, "store its results into a tile")
     if isinstance(last, ast.Return) and not returns.has_return(body):
-        parser.block(body)
+        parser.function(body)
         builder.span = Span(definition.file, last.lineno)
         return last.value and parser.evaluate(last.value)
+    if not returns.has_return(definition.node.body):
+        parser.function(definition.node.body)
+        return None
     parser.block(returns.without_returns(definition.node.body))
     return parser.scope.lookup(returns.RESULT)

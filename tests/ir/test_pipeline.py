@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pto_inductor import KernelError, RaceError
+from pto_inductor.errors import KernelWarning
 from pto_inductor.ir.nodes import Stage, walk
 from pto_inductor.ir.pipeline import expand_pipeline
 from pto_inductor.ir.printer import to_source
@@ -125,6 +126,39 @@ def test_the_expanded_kernel_prints_as_ordinary_source():
     source = to_source(edited().parse())
     assert "set_cross_core" in source and "pipeline" not in source
     check(load_module(source, Settings("sim")).kernel, 2, 3)
+
+
+def test_a_group_that_the_vendor_would_not_find_by_its_name():
+    own_group = "type=pl.TileType(shape=[32, 32], dtype=pl.DT_FP32, target_memory=Space.Acc), addrs=0x1000"
+    changes = [
+        (
+            "    task = pl.struct",
+            f"    sums = pl.make_tile_group({own_group}, mutex_ids=[18])\n    task = pl.struct",
+        ),
+        ("    second(b_tile, cube,", "    second(b_tile, sums, cube,"),
+        (
+            "def second(b_tile, cube, hiddens, products):",
+            "def second(b_tile, sums, cube, hiddens, products):",
+        ),
+        (
+            "products.next()\n    pl.move(cube.left",
+            "products.next()\n    acc = sums.next()\n    pl.move(cube.left",
+        ),
+        (
+            "cube.acc, cube.left, cube.right)\n    pl.move(product, cube.acc",
+            "acc, cube.left, cube.right)\n    pl.move(product, acc",
+        ),
+    ]
+    check(edited(*changes), 1, 2)
+    with pytest.warns(KernelWarning, match="`sums` is called `accs` here"):
+        edited(
+            *changes,
+            (
+                "second(b_tile, sums, cube, hiddens, products):",
+                "second(b_tile, accs, cube, hiddens, products):",
+            ),
+            ("sums.next", "accs.next"),
+        ).parse()
 
 
 def test_leaving_out_a_direction_leaves_out_its_events():

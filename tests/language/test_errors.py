@@ -1,13 +1,14 @@
 """Each wrong kernel is refused with its own line, the rule that it breaks, and no frames of ours."""
 
 import traceback
+import warnings
 
 import pytest
 import torch
 
 import pto_inductor.language as pl
 from pto_inductor import KernelError
-from pto_inductor.errors import LimitError
+from pto_inductor.errors import KernelWarning, LimitError
 from tests.language.support import FLOATS, kernel, module
 
 HELPERS = """
@@ -135,6 +136,24 @@ def test_a_name_of_the_other_side_is_refused():
 def test_an_alias_for_a_tensor_type_is_refused_as_the_vendor_does():
     with pytest.raises(KernelError, match="another name for the type of `x`"):
         kernel("pass", "x: Row", before="Row = pl.Tensor[[4], pl.DT_FP32]").parse()
+
+
+FIRST_IF = "if n == 0:\n    k = n + 1\n    out[0] = k\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        FIRST_IF + "elif n == 1:\n    k = n + 2\n    out[1] = k\nelif n == 2:\n    k = n + 3\n    out[1] = k",
+        FIRST_IF + "j = n\nif n == 1:\n    k = n + 2\n    j = k\nout[1] = j",
+        FIRST_IF + "for i in pl.range(n):\n    k = i + 2\n    out[1] = k",
+    ],
+)
+def test_a_name_that_the_vendor_would_use_outside_its_branch(body):
+    with pytest.warns(KernelWarning, match="declares `k` inside this branch"):
+        kernel(body).parse()
+    with warnings.catch_warnings(action="error"):
+        kernel(f"k = n\n{body}").parse()
 
 
 def test_an_op_outside_a_kernel():
