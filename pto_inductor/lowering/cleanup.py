@@ -12,6 +12,7 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pto_inductor.lowering.nodes import base_of, has_effect
+from pto_inductor.lowering.scores import simplify_scores
 
 aten = torch.ops.aten
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -24,6 +25,7 @@ _IN_PLACE = {
 def clean_up(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         _skip_empty_parts(node)
+    simplify_scores(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
     returned = {base_of(node) for node in graph.output_node().all_input_nodes}
     casts: dict[Hashable, fx.Node] = {}

@@ -37,9 +37,15 @@ class Inserter:
         size = node.meta["val"].shape[dim]
         return size if isinstance(size, int) else self(aten.sym_size.int, node, dim)
 
-    def view_as(self, node: fx.Node, like: fx.Node) -> fx.Node:
+    def shape(self, node: fx.Node) -> list[fx.Node | int]:
+        return [self.size(node, dim) for dim in range(node.meta["val"].dim())]
+
+    def reshape(self, node: fx.Node, shape: list[fx.Node | int]) -> fx.Node:
         dense = self(aten.clone.default, node, memory_format=torch.contiguous_format)
-        return self(aten.view.default, dense, [self.size(like, dim) for dim in range(like.meta["val"].dim())])
+        return self(aten.view.default, dense, shape)
+
+    def view_as(self, node: fx.Node, like: fx.Node) -> fx.Node:
+        return self.reshape(node, self.shape(like))
 
     def replace_anchor(self, node: fx.Node) -> None:
         """The anchor is a softmax or its gradient, and those are always contiguous."""

@@ -15,6 +15,7 @@ from pto_inductor.lowering.sizes import Size, product
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+UNROUNDED = "pto_unrounded"  # tags a copy of attention's output that needs only 16-bit factors' precision
 _LEFT_FACTOR = {
     "mm": 0,
     "bmm": 0,

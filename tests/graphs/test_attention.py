@@ -137,16 +137,52 @@ def test_gradients_where_the_value_has_the_shape_of_the_output():
     check(lambda q, k, v: (q @ k.T).softmax(-1) @ v, lambda: [torch.randn(1, D) for _ in range(3)], grad=True)
 
 
-def test_a_second_matmul_in_the_scores_is_stored_as_a_bias():
-    run = check(lambda q, k, v, a, b: (q @ k.mT + a @ b).softmax(-1) @ v, inputs((B, H, S, 4), (B, H, 4, T)))
-    assert run.names == ["attention"]
+def two_terms(q, k, v, a, b):
+    return ((q @ k.mT + a @ b) * 0.3).masked_fill(gap(q, k) < 0, -math.inf).softmax(-1) @ v
 
 
-def test_an_extra_score_column_leaves_no_softmax_in_aten():
-    def with_sink(q, k, v, sink):
-        return torch.cat([q @ k.mT * 0.3, sink.expand(B, H, S, 1)], -1).softmax(-1)[..., :-1] @ v
+def three_scaled_terms(q, k, v, a, b):
+    return (q @ k.mT / 4 + 0.5 * (a @ b) + q[..., :4] @ b).softmax(-1) @ v
 
-    assert not check(with_sink, inputs((H, 1, 1))).left("softmax")
+
+def sink(q, k, v, sinks, *_):
+    scores = (q @ k.mT * 0.3).masked_fill(gap(q, k) < 2, -math.inf)
+    joined = torch.cat([scores, sinks[..., :1, :1].expand(*scores.shape[:-1], 1)], -1)
+    joined = joined - joined.max(-1, keepdim=True).values
+    return joined.softmax(-1)[..., :-1] @ v
+
+
+def leading_columns(q, k, v, extra, *_):
+    return torch.cat([extra, q @ k.mT], -1).softmax(-1, dtype=torch.float32).to(v.dtype)[..., 4:] @ v
+
+
+def kept_columns_overlap_the_extra_ones(q, k, v, extra, *_):
+    return torch.cat([extra, q @ k.mT], -1).softmax(-1)[..., 3:-1] @ v
+
+
+def with_extras(**options):
+    return inputs((B, H, options.get("queries", S), 4), (B, H, 4, T), **options)
+
+
+@pytest.mark.parametrize("function", [two_terms, three_scaled_terms, sink, leading_columns])
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_extra_terms_and_columns_store_no_scores(function, dtype, dynamic):
+    run = check(function, with_extras(dtype=dtype), dynamic=dynamic, kernels=not dynamic)
+    assert count(run, AttentionGroup) == 1 and not run.left("mm", "softmax")
+    assert all(
+        each.shape[-2:] != (S, T) for launch in run.arguments for each in launch if torch.is_tensor(each)
+    )
+
+
+@pytest.mark.parametrize("function", [two_terms, sink, kept_columns_overlap_the_extra_ones])
+@pytest.mark.parametrize("grad", [False, True])
+def test_extra_terms_and_columns_that_are_stored_leave_no_softmax_in_aten(function, grad):
+    assert not check(function, with_extras(queries=3), grad=grad).left("softmax")
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+def test_a_sink_that_is_not_finite(value):
+    check(lambda q, k, v: sink(q, k, v, q.new_full((1, 1), value)), inputs())
 
 
 def test_sdpa_and_written_out_attention_share_a_kernel():

@@ -224,3 +224,18 @@ def test_compile_work_grows_linearly_with_the_graph():
 
     # Both graphs are longer than the largest region that one kernel is grown to.
     assert calls_to_compile(120) < 2.2 * calls_to_compile(60)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w: (x @ w).sin().relu(), "the chip has no instruction for it"),
+        (
+            lambda x, w: torch._int_mm(x.to(torch.int8), w.to(torch.int8)).float().relu(),
+            "hand-written kernels",
+        ),
+    ],
+)
+def test_what_may_stay_in_aten_says_why(function, reason):
+    run = check(function, lambda: [torch.randn(32, 16), torch.randn(16, 8)])
+    assert run.groups and any(reason in each.reason for each in run.report.fallbacks)

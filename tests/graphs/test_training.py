@@ -46,7 +46,9 @@ def test_checkpointing(dropout):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q.sin(), k, v, dropout_p=dropout) * 2
 
-    run = check(lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True)
+    run = check(
+        lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True, kernels=True
+    )
     assert is_fused_backward(run) and run.names.count("attention") == 2
 
 
@@ -55,8 +57,34 @@ def test_autocast():
         with torch.autocast("cpu", dtype=torch.bfloat16):
             return capped(*inputs)
 
-    run = check(attend, qkv, grad=True, precision=torch.bfloat16)
+    run = check(attend, qkv, grad=True, precision=torch.bfloat16, kernels=True)
     assert is_fused_backward(run) and run.groups[-1].operands[0].dtype == torch.bfloat16
+
+
+def test_a_derivative_with_no_kernel_form_is_left_to_aten_with_a_reason():
+    run = check(lambda q, k, v: (q @ k.mT).sin().softmax(-1) @ v, qkv, grad=True, kernels=True)
+    assert run.groups and {"aten.cos": "the chip has no instruction for it"}.items() <= {
+        (each.op, each.reason) for each in run.report.fallbacks
+    }
+
+
+def test_collectives_keep_their_order():
+    calls = []
+    with torch.library._scoped_library("_c10d_functional", "FRAGMENT") as library:
+        library.define("logged(Tensor x, str name) -> Tensor")
+        library.impl("logged", lambda x, name: calls.append(name) or x.clone(), "CPU")
+        library.impl("logged", lambda x, name: torch.empty_like(x), "Meta")
+        logged = torch.ops._c10d_functional.logged
+
+        def attend(q, k, v):
+            v, k = logged(v, "first"), logged(k, "second")
+            scores = q @ k.mT
+            between = logged(q, "third")
+            return logged(scores.softmax(-1) @ v, "last"), between
+
+        with recording() as run:
+            compiled(attend)(*qkv())
+    assert run.names == ["attention"] and calls == ["first", "second", "third", "last"]
 
 
 def test_dynamic_lengths():

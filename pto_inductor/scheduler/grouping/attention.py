@@ -9,6 +9,7 @@ from pto_inductor.lowering.formulas import ONE
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.groups import PRODUCT, ROW_MAX, ROW_SUM, AttentionGroup
 from pto_inductor.lowering.indexing import flat_index, reshaped
+from pto_inductor.lowering.nodes import UNROUNDED
 from pto_inductor.lowering.values import (
     Matmul,
     Opaque,
@@ -90,14 +91,15 @@ def attention_kernel(
             cost.require_worthwhile_chain(kernel, flow.graph)
         return kernel
 
-    return with_cuts([root], flow, policy, build)
+    unrounded = [each for each in product.users if _is_unrounded(each) and each is not root]
+    return with_cuts([root, *unrounded], flow, policy, build)
 
 
 def copies_of(product: Value) -> list[Value]:
     """A matmul, and the views and copies that are its only use, as far as the last one that is stored."""
     path = [product]
-    while len(path[-1].users) == 1:
-        value, user = path[-1], path[-1].users[0]
+    while len(users := [each for each in path[-1].users if not _is_unrounded(each)] or path[-1].users) == 1:
+        value, user = path[-1], users[0]
         moves = (
             is_view(user)
             and user.numel == value.numel
@@ -109,6 +111,10 @@ def copies_of(product: Value) -> list[Value]:
     while is_view(path[-1]):
         path.pop()
     return path
+
+
+def _is_unrounded(value: Value) -> bool:
+    return UNROUNDED in value.origin.meta
 
 
 def is_gradient(product: Value, side: int, flow: Dataflow) -> bool:
@@ -185,10 +191,8 @@ def _build(reader: Reader, path: list[Value], side: int, has_softmax: bool, grap
         raise Declined("the two matmuls do not share an axis")
 
     # The weights are rounded to the value's type, which must not be seen in a wider result.
-    if (
-        len({each.value.dtype for each in (query, key, value)}) > 1
-        or root.dtype.itemsize > value.value.dtype.itemsize
-    ):
+    is_wider = root.dtype.itemsize > value.value.dtype.itemsize and not _is_unrounded(root)
+    if is_wider or len({each.value.dtype for each in (query, key, value)}) > 1:
         reader.require_type(value_factor, value, value_factor)
         for factor, access in zip(
             inner[0].sources, (contractions[0].left, contractions[0].right), strict=True
@@ -198,7 +202,8 @@ def _build(reader: Reader, path: list[Value], side: int, has_softmax: bool, grap
             raise Declined("its two matmuls have different types")
 
     statistics = _statistics(reader, softmax, keys)
-    indices = [*indices_of(nodes), value.index, out.index, *(each.index for each in statistics.values())]
+    outs = [out, *(Access.at(each, (*batch, row, column)) for each in reader.region.roots[1:])]
+    indices = [*indices_of(nodes), *(each.index for each in (value, *outs, *statistics.values()))]
     leader = next(iter(statistics.values()), query if root is product else out)
     axes = [axis for axis in reader.loops if axis not in keys]
     runs = merge(in_memory_order(axes, leader.index, graph), indices)
@@ -212,7 +217,8 @@ def _build(reader: Reader, path: list[Value], side: int, has_softmax: bool, grap
     binder.factor("value", value, keys, width)
     (scores,) = binder.translate([scores])
     scale = binder.translate([softmax.scale])[0] if softmax and softmax.scale else None
-    binder.output("out", PRODUCT, out, rows, width)
+    for access in outs:
+        binder.output("out", PRODUCT, access, rows, width)
     for statistic, access in statistics.items():
         binder.output("largest" if statistic is ROW_MAX else "total", statistic, access, rows, None)
     return binder.finish(
@@ -231,7 +237,7 @@ def _statistics(reader: Reader, softmax: Softmax | None, keys: Run) -> dict[Expr
     if softmax and softmax.largest.args[0] is not softmax.scores:
         known = {}
     found = {}
-    for value in reversed(reader.region.outputs[1:]):
+    for value in reversed([each for each in reader.region.outputs if each not in reader.region.roots]):
         access = stored_at(reader, value, (axis for axis in reader.loops if axis not in keys))
         statistic = known.pop(next(iter(reader.readings[value].values())), None) if access else None
         if access is None or statistic is None:

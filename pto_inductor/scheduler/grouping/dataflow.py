@@ -16,6 +16,7 @@ class Dataflow:
         self.base: dict[Value, Value] = {}  # what a value is a view of, or the value itself
         self.readers: dict[Value, list[Value]] = {}  # what computes from a base, through any views
         self.matmuls: dict[Value, list[Value]] = {}  # the latest that reach a value, not by a broadcast
+        self.factors: set[Value] = set()  # the originals of what matmuls multiply
         self._recomputed_ops: dict[Value, int] = {}
         for value in graph.values:
             self._add(value)
@@ -38,6 +39,9 @@ class Dataflow:
             self.base[value], self.readers[value] = value, []
             for base in dict.fromkeys(self.base[source] for source in value.sources):
                 self.readers[base].append(value)
+
+        if isinstance(value, Matmul):
+            self.factors.update(map(self.original, value.sources))
 
         broadcasts = isinstance(value, Reindex) and value.broadcasts
         if broadcasts or isinstance(value, Matmul | Opaque):

@@ -16,7 +16,7 @@ from torch import fx
 
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.inserter import Inserter
-from pto_inductor.lowering.nodes import base_of, is_alias
+from pto_inductor.lowering.nodes import UNROUNDED, base_of
 from pto_inductor.scheduler.grouping.sites import SAVED_COPIES, SOFTMAXES, Site, SiteFinder, is_backward
 
 aten = torch.ops.aten
@@ -84,8 +84,10 @@ def _sum_rows_first(gradient: fx.Node) -> None:
 
 
 def _as_saved(product: fx.Node, backward: Inserter, returned: set[fx.Node]) -> fx.Node:
-    """Attention's output, taken from the copy of it that the forward pass makes anyway."""
+    """Attention's output: the copy that the forward pass makes anyway, if that is in fp32."""
     moves = (aten.view.default, aten._unsafe_view.default, aten.transpose.int, aten.permute.default)
+    if product.meta["val"].dtype.itemsize < 4:
+        return _unrounded(product)
     path = [product]
     while True:
         users = [user for user in path[-1].users if user.target is not aten.sym_size.int]
@@ -94,7 +96,9 @@ def _as_saved(product: fx.Node, backward: Inserter, returned: set[fx.Node]) -> f
         was, becomes = path[-1].meta["val"], users[0].meta["val"]
         if not becomes.is_floating_point() or becomes.device != was.device or is_backward(users[0]):
             break
-        if becomes.dtype != was.dtype and becomes.dtype != _operand_type(product):
+        if becomes.dtype.itemsize < was.dtype.itemsize:
+            return _unrounded(product)
+        if becomes.dtype != was.dtype:
             break
         path.append(users[0])
     while path[-1].target in moves:
@@ -115,12 +119,12 @@ def _as_saved(product: fx.Node, backward: Inserter, returned: set[fx.Node]) -> f
     return out
 
 
-def _operand_type(product: fx.Node) -> torch.dtype:
-    """The type of attention's values before any cast. Its output may be rounded to that, and no further."""
-    node = product.all_input_nodes[1]
-    while is_alias(node) or node.target is aten.clone.default:
-        node = node.all_input_nodes[0]
-    return (node.all_input_nodes[0] if node.target is aten._to_copy.default else node).meta["val"].dtype
+def _unrounded(product: fx.Node) -> fx.Node:
+    """The output's sum is subtracted from terms of the same size, which would magnify a 16-bit rounding."""
+    copy = Inserter(product)(aten._to_copy.default, product, dtype=torch.float32)
+    copy.meta[UNROUNDED] = True
+    product.append(copy)
+    return copy
 
 
 def _rewrite_loss(site: Site) -> set[fx.Node]:

@@ -131,6 +131,9 @@ def _judge(
     # Kernels skip casts, which would lose a rounding that the user asked for and can see in fp32.
     if not owned or (is_precise and is_rounding(value)):
         return False, False, False
+    # Attention's gradient subtracts a sum of such a factor from its product, so both must see one rounding.
+    if is_precise and wanted and value.dtype.itemsize < 4 and value in flow.factors:
+        return False, False, False
     if wanted:
         outputs = sum(each.numel == value.numel for each in region.outputs)
         storable = value.node is not None and value.dtype in KERNEL_FLOATS and outputs < MAX_OUTPUTS

@@ -62,6 +62,8 @@ class SiteFinder:
         backward = _backward_of(softmax)
         if not inner or softmax.args[1] not in (-1, len(value.shape) - 1):
             return None
+        if value.shape[-1] == 1:  # a row's two numbers would take more memory than its one score
+            return None
         if softmax.target is aten._log_softmax.default:
             return self._loss_site(softmax, backward, inner[-1]) if backward else None
         product = self._product(softmax)

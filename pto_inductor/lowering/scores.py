@@ -1,0 +1,186 @@
+"""Rewrites attention whose scores have extra columns or a second matmul, so that one kernel can hold them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+
+from pto_inductor.lowering.inserter import Inserter
+from pto_inductor.lowering.values import KERNEL_FLOATS
+
+aten = torch.ops.aten
+FEW_QUERIES = 8  # with no more, storing their scores costs less than copying the keys
+_MATMULS = (aten.mm.default, aten.bmm.default)
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.clone.default)
+_CAST = aten._to_copy.default
+
+
+def simplify_scores(graph: fx.Graph) -> None:
+    for softmax in [node for node in graph.nodes if node.target in _SOFTMAXES]:
+        weights = softmax.meta["val"]
+        is_plain = weights.dtype in KERNEL_FLOATS and not statically_known_true(weights.numel() == 0)
+        if is_plain and softmax.args[1] in (-1, weights.dim() - 1):
+            _join_matmuls(softmax)
+            _separate_extra_columns(softmax)
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if user.target is not aten.sym_size.int]
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return statically_known_true(a == b)
+
+
+def _keeps_rows(node: fx.Node) -> bool:
+    """Whether a node is its input again, in the same order and with rows as long."""
+    if node.target not in (*_RESHAPES, _CAST):
+        return False
+    was, becomes = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    is_float = was.dtype in KERNEL_FLOATS and becomes.dtype in KERNEL_FLOATS and was.device == becomes.device
+    return is_float and was.dim() > 0 and _alike(was.numel(), becomes.numel()) and _same_width(was, becomes)
+
+
+def _same_width(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return _alike(a.shape[-1], b.shape[-1])
+
+
+def _only_reader(node: fx.Node, skip: Callable[[fx.Node], bool]) -> tuple[fx.Node, fx.Node | None]:
+    """The last of the nodes to `skip` that follow `node` in one line, and its reader if it has just one."""
+    while len(readers := _readers(node)) == 1 and skip(readers[0]):
+        node = readers[0]
+    return node, readers[0] if len(readers) == 1 else None
+
+
+def _join_matmuls(softmax: fx.Node) -> None:
+    """`a @ b + c @ d` is one product of joined factors, which are far smaller than the scores."""
+    count = softmax.meta["val"].numel()
+
+    def is_scores(node: fx.Node) -> bool:
+        value = node.meta.get("val")
+        return torch.is_tensor(value) and _alike(value.numel(), count) and len(_readers(node)) == 1
+
+    waiting, sums = [softmax], []
+    while waiting:
+        node = waiting.pop()
+        sums += [node] * (node.target is aten.add.Tensor and not node.kwargs)
+        if node.target not in _MATMULS:
+            waiting += filter(is_scores, node.all_input_nodes)
+    for total in reversed(sums):
+        first, second = (_scaled_matmul(term) for term in total.args)
+        if first and second and first[0] is not second[0]:
+            _join(total, *first, *second)
+
+
+def _scaled_matmul(node: Any) -> tuple[fx.Node, float] | None:
+    scale = 1.0
+    while isinstance(node, fx.Node) and len(_readers(node)) == 1 and 0 < abs(scale) < math.inf:
+        if node.target in _MATMULS:
+            return node, scale
+        number = node.args[1] if node.target in (aten.mul.Tensor, aten.div.Tensor) else None
+        if isinstance(number, int | float) and number:
+            scale *= number if node.target is aten.mul.Tensor else 1 / number
+        elif node.target is _CAST or not _keeps_rows(node):
+            break
+        node = node.args[0]
+    return None
+
+
+def _join(total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_scale: float) -> None:
+    x, y, result = (each.meta["val"] for each in (first, second, total))
+    fits = str(x.shape) == str(y.shape) and x.dtype == y.dtype == result.dtype
+    if not fits or not _alike(x.numel(), result.numel()) or optimization_hint(x.shape[-2]) <= FEW_QUERIES:
+        return
+    if abs(second_scale) > abs(scale):  # a factor is only ever made smaller, so it cannot overflow
+        first, scale, second, second_scale = second, second_scale, first, scale
+    insert = Inserter(total)
+    (a, b), (c, d) = first.args, second.args
+    if second_scale != scale:
+        c = insert(aten.mul.Tensor, c, second_scale / scale)
+    keys = insert(aten.cat.default, [insert(aten.transpose.int, each, -1, -2) for each in (b, d)], -1)
+    product = insert(
+        first.target, insert(aten.cat.default, [a, c], -1), insert(aten.transpose.int, keys, -1, -2)
+    )
+    joined = insert(aten.view.default, product, insert.shape(total.all_input_nodes[0]))
+    total.replace_all_uses_with(insert(aten.mul.Tensor, joined, scale) if scale != 1 else joined)
+    total.graph.erase_node(total)
+
+
+def _separate_extra_columns(softmax: fx.Node) -> None:
+    """Columns that only take part in the softmax, as attention sinks do, scale each row of the output."""
+    joined = _before_steadying(softmax.all_input_nodes[0])
+    _, kept = _only_reader(softmax, _keeps_rows)
+    if softmax.target is not aten._softmax.default or joined.target is not aten.cat.default or not kept:
+        return
+    parts = _kept_and_extra(joined, kept)
+    weights, product = _only_reader(kept, _keeps_rows) if parts else (kept, None)
+    if not parts or not product or product.target not in _MATMULS or product.args[1] is weights:
+        return
+    insert = Inserter(product)
+    scores, extra = (insert.cast(insert.cast(each, joined.meta["val"].dtype)) for each in parts)
+
+    largest = insert(aten.amax.default, scores, [-1], True)
+    exponentials = insert(aten.exp.default, insert(aten.sub.Tensor, scores, largest))
+    total = insert(aten.sum.dim_IntList, exponentials, [-1], True)
+    is_masked = insert(aten.eq.Scalar, largest, -math.inf)
+    own = insert(aten.masked_fill.Scalar, insert(aten.div.Tensor, exponentials, total), is_masked, 0)
+    dtype = product.meta["val"].dtype
+    # Sizes are asked of tensors that stay, so that the old softmax is left with no reader.
+    value = product.all_input_nodes[1]
+    batch = insert.shape(value)[:-2]
+    own = insert.reshape(insert.cast(own, dtype), [*batch, -1, insert.size(value, -2)])
+    out = insert(product.target, own, value)
+
+    peak = insert(aten.maximum.default, largest, insert(aten.amax.default, extra, [-1], True))
+    mass, extra_masses = (
+        insert(aten.exp.default, insert(aten.sub.Tensor, each, peak)) for each in (largest, extra)
+    )
+    is_masked = insert(aten.eq.Scalar, largest, -math.inf)
+    mass = insert(aten.mul.Tensor, mass, insert(aten.masked_fill.Scalar, total, is_masked, 0))
+    whole = insert(aten.add.Tensor, mass, insert(aten.sum.dim_IntList, extra_masses, [-1], True))
+    share = insert.reshape(insert(aten.div.Tensor, mass, whole), [*batch, -1, 1])
+    product.replace_all_uses_with(insert.cast(insert(aten.mul.Tensor, out, share), dtype))
+    product.graph.erase_node(product)
+
+
+def _before_steadying(node: fx.Node) -> fx.Node:
+    """Skips casts to fp32, and the subtraction of each row's maximum, which a softmax does anyway."""
+    if node.target is _CAST and _keeps_rows(node) and node.meta["val"].dtype == torch.float32:
+        return _before_steadying(node.all_input_nodes[0])
+    if node.target is aten.sub.Tensor and not node.kwargs and len(node.all_input_nodes) == 2:
+        scores, largest = node.all_input_nodes
+        if largest.target is operator.getitem and largest.args[1] == 0:
+            largest = largest.all_input_nodes[0]
+        last = node.meta["val"].dim() - 1
+        along_rows = [(scores, dim, True) for dim in (-1, last, [-1], [last])]
+        if largest.target in (aten.amax.default, aten.max.dim) and largest.args in along_rows:
+            return _before_steadying(scores)
+    return node
+
+
+def _kept_and_extra(joined: fx.Node, kept: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The two parts of `joined`, if `kept` slices out just the columns of one."""
+    parts: Any = joined.args[0]
+    last = (-1, joined.meta["val"].dim() - 1)
+    if len(parts) != 2 or (*joined.args, 0)[1] not in last or any(p.meta["val"].dim() < 2 for p in parts):
+        return None
+    if kept.target is not aten.slice.Tensor or len(kept.args) != 4:
+        return None
+    dim, start = kept.args[1:3]
+    if dim not in (-1, kept.meta["val"].dim() - 1):
+        return None
+    for offset, (scores, extra) in ((0, parts), (parts[0].meta["val"].shape[-1], parts[::-1])):
+        if (
+            isinstance(start, int)
+            and _alike(start, offset)
+            and _same_width(kept.meta["val"], scores.meta["val"])
+        ):
+            return scores, extra
+    return None
