@@ -14,7 +14,7 @@ import sympy
 
 from pto_inductor import chip
 from pto_inductor.ir.types import DType
-from pto_inductor.lowering.expr import COLUMN, ROW, Expr, postorder
+from pto_inductor.lowering.expr import COLUMN, COMPARISONS, ROW, Expr, postorder
 from pto_inductor.scheduler.symbols import Size, round_up
 
 REDUCTIONS = ("row_max", "row_sum")
@@ -158,7 +158,7 @@ def worth_keeping(stores: Mapping[Tile, Expr]) -> list[Expr]:
             cost = sum(_WORTH_KEEPING + 1 if each.op in SLOW_OPS else 1 for each in again if each not in kept)
             if node in seen and cost > _WORTH_KEEPING:
                 kept.append(node)
-        seen.update(nodes)
+        seen.update(node for node in nodes if node.op not in COMPARISONS)  # a tile cannot hold a mask
     return kept
 
 

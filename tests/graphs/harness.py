@@ -15,6 +15,10 @@ from tests.graphs.evaluator import evaluate
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float64: 1e-5}
 
 
+class Inaccurate(AssertionError):
+    """A finite result is further from the exact one than eager's error allows."""
+
+
 @dataclass
 class Run:
     """What one compiled call did."""
@@ -65,22 +69,33 @@ def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
     )
 
 
-def check(function, make_inputs, *, grad=False, kernels=False, seed=0, precision=None, **options):
+def check(function, make_inputs, *, grad=False, kernels=False, draws=1, precision=None, **options):
     """Compares the compiled function with eager, gradients too if asked, and tells what it ran.
 
     `make_inputs` is called afresh for each run, since a function may write to its inputs. `precision` is the
-    narrowest type inside the function, where that is narrower than its results.
+    narrowest type inside the function, where that is narrower than its results. With several `draws` of the
+    inputs, a row's error is its largest in any of them.
     """
-    expected = _call(function, make_inputs, seed, grad)
-    exact = _call(_in_float64(function), make_inputs, seed, grad, widen=True, like=expected)
+    seeds = range(draws)
+    expected = [_call(function, make_inputs, seed, grad) for seed in seeds]
+    wide = _in_float64(function)
+    exact = [_call(wide, make_inputs, seed, grad, widen=True, like=expected[seed]) for seed in seeds]
     with recording(kernels) as run:
-        actual = _call(function, make_inputs, seed, grad, compile_with=options)
+        actual = [_call(function, make_inputs, seed, grad, compile_with=options) for seed in seeds]
+    actual, expected, exact = map(_side_by_side, (actual, expected, exact))
     assert len(actual) == len(expected)
-    # Some gradients are zero but for rounding, as a key bias's is. The others give them a scale.
-    floor = 0.05 * max(_largest(each) for each in exact) if grad else 0
+    # A gradient may be small through cancellation, or zero, as a key bias's is. The others give it a scale.
+    largest = max(map(_largest, exact)) if grad else 0
     for each in zip(actual, expected, exact, strict=True):
-        assert_like_eager(*each, precision=precision, floor=floor)
+        is_zero = _largest(each[2]) < 1e-9 * largest
+        assert_like_eager(*each, precision=precision, floor=largest if is_zero else 0.05 * largest)
     return run
+
+
+def _side_by_side(draws):
+    if len(draws) == 1:
+        return draws[0]
+    return [torch.cat(torch.atleast_1d(each), -1).contiguous() for each in zip(*draws, strict=True)]
 
 
 def _largest(tensor):
@@ -146,6 +161,5 @@ def assert_like_eager(actual, eager, exact, precision=None, floor=0):
     allowed = 2 * theirs.amax(-1) + max(TOLERANCE[eager.dtype], TOLERANCE.get(precision, 0)) * max(
         floor, _largest(exact)
     )
-    assert (ours.amax(-1) <= allowed).all(), (
-        f"off by {ours.max():.3g}, where eager is off by {theirs.max():.3g}"
-    )
+    if not (ours.amax(-1) <= allowed).all():
+        raise Inaccurate(f"off by {ours.max():.3g}, where eager is off by {theirs.max():.3g}")

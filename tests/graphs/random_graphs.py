@@ -10,8 +10,9 @@ import traceback
 import torch
 import torch.nn.functional as F
 
-from tests.graphs.harness import check
+from tests.graphs.harness import Inaccurate, check
 
+DRAWS = 16
 SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 33)
 UNARY = (
     "-{0}",
@@ -200,7 +201,12 @@ def main(first, count, target="evaluator"):
     for seed in range(int(first), int(first) + int(count)):
         program = Program(seed)
         try:
-            program.check(**options)
+            try:
+                program.check(**options)
+            except Inaccurate as error:
+                # Where terms cancel, both results are rounding noise, and eager's can be tiny by chance.
+                program.check(draws=DRAWS, **options)
+                print(f"seed {seed}: {error}, but within the bound over {DRAWS} draws", flush=True)
         except Exception as error:
             failures += 1
             print(

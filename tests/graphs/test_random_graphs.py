@@ -5,7 +5,7 @@ import pytest
 from tests.graphs.random_graphs import Program
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", [*range(14), 197, 536])
 def test_through_the_evaluator(seed):
     Program(seed).check()
 

@@ -239,3 +239,16 @@ def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why():
     assert "too small" in reasons["aten.tanh"]
     assert "its bias" in reasons["aten.addmm"]
     assert "under 16 rows" in reasons["aten.mm"]
+
+
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+def test_a_costly_condition_that_two_sweeps_need(target):
+    def centred(x, w):
+        chosen = (x @ w).tanh() > 0.3
+        y = torch.where(chosen, x, 2.0)
+        return torch.where(chosen, y - y.mean(-1, True), -1.0)
+
+    run = check(
+        centred, lambda: [torch.randn(5, 7), torch.randn(7, 7)], kernels=True, target=target, preload=1
+    )
+    assert len(run.report.kernels) == 1
