@@ -24,7 +24,7 @@ from pto_inductor.scheduler.symbols import TILE_K, TILE_M, TILE_N, Size, ceil_di
 def split_spans(design: Design, split: Size, other: Size, align: int) -> tuple[Size, Size]:
     """The physical extents of a vector core's half of the axis `split`, and of the whole axis `other`."""
     align = max(align, chip.FRACTAL_ROWS)
-    half = round_up(ceil_div(split, chip.VECTOR_CORES_PER_BLOCK), align)
+    half = round_up(ceil_div(split, design.style.sharers), align)
     half = design.define(str(split).replace("TILE", "HALF"), half, "each vector core's share")
     if align > chip.FRACTAL_ROWS:
         other = design.define(
@@ -39,7 +39,7 @@ def design_attention(group: AttentionGroup, sizes: Sizes, style: Style) -> Desig
     dtype = DTYPES[query.dtype]
     align = elements_per_block(loaded_operands([group.scores, group.weight_scale]))
     half, keys = split_spans(design, TILE_M, TILE_N, align)
-    queries = half * chip.VECTOR_CORES_PER_BLOCK
+    queries = half * style.sharers
     width = design.define("WIDTH", sizes.width, "of the values, padded")
     score_frame = Frame(True, half, keys, "core_rows", "columns", "core_start", "column_start")
     output_frame = dataclasses.replace(score_frame, column_span=width, columns="width")

@@ -44,6 +44,7 @@ class Style:
     depth: int  # of the buffers that only one core uses
     single_tile: bool  # one tile spans a whole row of a row group, or the whole head of attention
     for_chip: bool  # tuned for the chip's pipes, not for a CPU's caches
+    sharers: int  # the vector cores among which a matmul's result is split
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ class Design:
     ) -> Tile:
         """Returns the tile to write: `over`, if that may be overwritten. It lands in L1 once per turn."""
         lines, lanes = frame.shape(Varies.BY_BOTH)
-        whole = (lines, lanes * chip.VECTOR_CORES_PER_BLOCK)
+        whole = (lines, lanes * self.style.sharers)
         slots = max(self.style.preload, 2) if self.style.preload else 1
         landings = tuple(f"{name}_turned_l1" if turned else f"{name}_l1" for turned in turns)
         self.handoffs[name] = Handoff(name, stage, slots, dtype, whole, landings)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from pto_inductor import chip
 from pto_inductor.lowering.expr import ROW, Expr, postorder
 from pto_inductor.lowering.groups import KEY_GRADIENT, QUERY_GRADIENT, VALUE_GRADIENT, AttentionGradientGroup
 from pto_inductor.scheduler.attention import split_spans
@@ -32,7 +31,7 @@ def design_gradient(group: AttentionGradientGroup, sizes: Sizes, style: Style) -
     half, queries = split_spans(
         design, TILE_N, TILE_M, elements_per_block(loaded_operands([weights, gradient]))
     )
-    keys = half * chip.VECTOR_CORES_PER_BLOCK
+    keys = half * style.sharers
     width = design.define("WIDTH", sizes.width, "of the values, padded")
     frame = Frame(False, queries, half, "rows", "core_columns", "row_start", "core_start")
 

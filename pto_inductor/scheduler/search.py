@@ -95,7 +95,16 @@ def _candidates(
         if reduces and handoff == "workspace" != options.handoff and sizes.columns > LONGEST_RESIDENT_ROW:
             continue
         single_tile = (reduces and tile[1] >= sizes.columns) if rows else tile[2] >= sizes.depths[0]
-        yield Style(handoff, preload, vector, depth, single_tile, for_chip), order, tile
+        sharers = _sharers(group, tile, for_chip)
+        yield Style(handoff, preload, vector, depth, single_tile, for_chip, sharers), order, tile
+
+
+def _sharers(group: Group, tile: tuple[int, int, int], for_chip: bool) -> int:
+    """A CPU runs the vector cores in turn, and one full register is much faster there than two halves."""
+    if for_chip or isinstance(group, RowGroup):
+        return chip.VECTOR_CORES_PER_BLOCK
+    lanes = tile[0] if isinstance(group, AttentionGroup) else tile[1]
+    return 1 if lanes <= chip.REGISTER_BYTES // 4 else chip.VECTOR_CORES_PER_BLOCK
 
 
 def _tiles(

@@ -36,7 +36,7 @@ def _enter_vector_stage(module: Module, code: Code, stage: int) -> None:
     for name in _PASSED_ON:
         if module.plan.slots.get(name, 1) > 1:
             code.let(name, f"{name}_tiles[task % {module.plan.slots[name]}]")
-    handoffs.share(code, "row", along_n=True)
+    handoffs.share(module, code, "row", along_n=True)
 
 
 def _weigh(module: Module) -> Code:

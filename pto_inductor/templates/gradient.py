@@ -38,7 +38,7 @@ def _differentiate(module: Module) -> Code:
     code = Code()
     routine = module.plan.design.routines["differentiate"]
     handoffs.take_slots(module, code, 1)
-    handoffs.share(code, "column", along_n=True)
+    handoffs.share(module, code, "column", along_n=True)
     with code.block("if core_columns > 0"):
         for name in _handed(module, to_vector=True):
             handoffs.receive_on_vector(module, code, name, routine.frame, along_n=True)

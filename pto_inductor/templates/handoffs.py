@@ -9,10 +9,14 @@ from pto_inductor.templates.code import Code, listed
 from pto_inductor.templates.module import Module, load
 
 
-def share(code: Code, axis: str, along_n: bool) -> None:
+def share(module: Module, code: Code, axis: str, along_n: bool) -> None:
     """Defines this vector core's part of `axis`, "row" or "column", just as the hardware splits a tile."""
     count = f"{axis}s"
-    code.let("half", f"({count} + 31) // 32 * 16" if along_n else f"({count} + 1) // 2")
+    if module.plan.design.style.sharers == 1:
+        code.line("# The first vector core takes the whole tile.")
+        code.let("half", f"({count} + 15) // 16 * 16")
+    else:
+        code.let("half", f"({count} + 31) // 32 * 16" if along_n else f"({count} + 1) // 2")
     code.let("core_offset", "pl.get_subblock_idx() * half")
     code.let("core_start", f"{axis}_start + core_offset")
     code.let(f"core_{count}", f"pl.min(half, pl.max({count}, core_offset) - core_offset)")
@@ -30,8 +34,9 @@ def _region(module: Module, name: str, line: str = "0", lane: str = "0") -> tupl
 def send_to_vector(module: Module, code: Code, name: str, along_n: bool) -> None:
     if module.plan.design.on_chip:
         module.pick(code, name)
-        mode = f"acc_to_vec_mode=pl.AccToVecMode.DualModeSplit{'N' if along_n else 'M'}"
-        code.call("pl.move", name, f"{name}_acc", mode)
+        split = "DualModeSplitN" if along_n else "DualModeSplitM"
+        mode = "SingleModeVec0" if module.plan.design.style.sharers == 1 else split
+        code.call("pl.move", name, f"{name}_acc", f"acc_to_vec_mode=pl.AccToVecMode.{mode}")
     else:
         workspace, offsets = _region(module, name)
         code.call("pl.store", workspace, f"{name}_acc", offsets)

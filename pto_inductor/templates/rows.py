@@ -38,7 +38,7 @@ def _multiply(module: Module) -> Code:
 def _share(module: Module) -> Code:
     code = Code()
     handoffs.take_slots(module, code, 1)
-    handoffs.share(code, "row", along_n=False)
+    handoffs.share(module, code, "row", along_n=False)
     with code.block("if core_rows > 0"):
         code.extend(_compute(module, CORE_ROWS))
     return code

@@ -42,7 +42,7 @@ def test_golden(name, request):
 def every_source(dtypes):
     for make in samples.SAMPLES:
         for dtype in dtypes:
-            for options in ({}, {"vector": "tile", "handoff": "workspace"}):
+            for options in ({}, {"vector": "tile", "handoff": "workspace"}, {"for_chip": False}):
                 yield source_for(make(200, 300, dtype), tile={"m": 64, "n": 128}, **options)
 
 
