@@ -13,8 +13,9 @@ import torch
 from pto_inductor import chip, report
 from pto_inductor.loader import load
 from pto_inductor.lowering.expr import Expr
-from pto_inductor.lowering.groups import AttentionGroup, Group
+from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup, Group
 from pto_inductor.options import Options
+from pto_inductor.replay import Replay
 from pto_inductor.scheduler import Unfit
 from pto_inductor.scheduler.key_ranges import KeyRanges, excluded_keys
 from pto_inductor.scheduler.plan import Plan
@@ -74,7 +75,10 @@ class FusedKernel:
             if excluded not in self._key_ranges:
                 self._key_ranges[excluded] = KeyRanges(group, excluded, self._part)
             return self._key_ranges[excluded], work
-        return load(self._plan(settings, sizes, args), settings).launch, work
+        module = load(self._plan(settings, sizes, args), settings)
+        if settings.target == "cpu" and not isinstance(group, AttentionGradientGroup):  # it zeroes a result
+            return Replay(module, [operand.name for operand in group.operands]), work
+        return module.launch, work
 
     def _plan(self, settings: Settings, sizes: Sizes, args: Sequence[Any]) -> Plan:
         planned = bucket(self.group, sizes, self.static_columns)

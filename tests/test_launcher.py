@@ -96,3 +96,16 @@ def test_meta_tensors_get_the_source_of_real_ones():
         for args in (sample.args, [arg.to("meta") for arg in sample.args]):
             FusedKernel(sample.group, Options(target="sim"))(*args)
     assert [kernel.launches for kernel in report.kernels] == [2]
+
+
+def test_a_repeated_launch_follows_new_tensors_strides_and_scalars():
+    def scaled(x, w, scale):
+        return (x @ w / scale).sigmoid()
+
+    compiled = torch.compile(scaled, backend="pto", dynamic=True, options={"strict": True, "preload": 0})
+    with pto_inductor.explain() as report:
+        cases = [(12, 2.0), (12, 2.0), (15, 2.0), (12, 3.0), (12, 2.0)]
+        inputs = [(torch.randn(7, pitch)[:, :9], torch.randn(9, 5), scale) for pitch, scale in cases]
+        results = [compiled(*each) for each in inputs]
+    assert sum(kernel.launches for kernel in report.kernels) == len(cases)
+    torch.testing.assert_close(results, [scaled(*each) for each in inputs])

@@ -68,6 +68,16 @@ class Compiled:
         else:
             report.record_launch(self, self._runner("sim").run(blocks, args, settings))
 
+    def bind_on_cpu(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
+        runner: Any = self._runner("cpu")
+        launch = runner.bind(blocks, args)
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            launch(tensors)
+            report.record_launch(self, None)
+
+        return run
+
     def _devices(self, args: Sequence[Any]) -> list[torch.device]:
         return [args[index].device for index in self._pointers if args[index] is not None]
 

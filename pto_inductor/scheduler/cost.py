@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from pto_inductor import chip
-from pto_inductor.lowering.groups import RowGroup
+from pto_inductor.lowering.groups import AttentionGroup, RowGroup
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.workload import Loop, Matmul, VectorWork, workload
 
@@ -16,6 +16,7 @@ _VECTOR_START, _VECTOR_LATENCY = 50, 8
 _OVERLAPPING_OPS = 12
 _VECTOR_GM_BYTES_PER_CYCLE = 45
 _ROWS_FOR_ALL_THREADS = 1024
+_NEAR_ELEMENTS = 2**14  # a larger tile of scores pushes the keys and values out of L2
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 
 
@@ -116,7 +117,8 @@ def _issue_cycles(loop: Loop) -> float:
 def _on_cpu(plan: Plan) -> float:
     """For a core with two 16-lane FMA ports. Narrower ones rank plans alike."""
     design, work = plan.design, workload(plan)
-    cycles = 600.0 * design.stages
+    sharers = design.style.sharers if design.products else 1
+    cycles = 300.0 * design.stages * design.style.sharers
     lanes = next(routine.lanes for routine in work.vector if routine.name != "prepare")
     narrow = 1 + 0.4 * (math.ceil(lanes / _LANES) * _LANES / lanes - 1)  # the micro-kernel is a register wide
     for matmul in work.matmuls:
@@ -128,14 +130,17 @@ def _on_cpu(plan: Plan) -> float:
             matmul.n * matmul.k * (0.15 if cached else 0.6) if right.operand and not right.resident else 0
         )
         spilled = 0 if design.on_chip else matmul.m * matmul.n * design.passes
-        cycles += (arithmetic + packing + spilled + matmul.loaded_bytes / 64) * work.fill * matmul.share
+        loading = matmul.loaded_bytes / 64
+        if isinstance(design.group, AttentionGroup):  # each vector core's part is multiplied by itself
+            loading = loading * sharers + max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) / 8
+        cycles += (arithmetic + packing + spilled + loading) * work.fill * matmul.share
     for routine in work.vector:
         vectors = routine.lines * routine.lanes * work.fill / 16
         each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)
         each += routine.tile_instructions
         rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
         copies = (routine.loaded_bytes + routine.stored_bytes) * work.fill / 24
-        cycles += (vectors * each + rows + copies) * routine.share * (2 if design.products else 1)
+        cycles += (vectors * each + rows + copies) * routine.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
     idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes.rows, 1) if "prepare" in design.routines else 1
     return work.tasks * cycles * idle

@@ -125,13 +125,14 @@ class _Sweep:
         return with_cuts([root], self.flow, policy, self._worthwhile_kernel)
 
     def _worthwhile_kernel(self, region: Region) -> Kernel:
-        cost.require_something_to_fuse(region)
+        cost.require_something_to_fuse(region, self.graph, self.weigh_cpu_cost)
         kernel = row_kernel(region, self.graph)
         if self.weigh_cpu_cost:
             try:
                 cost.require_gain_on_cpu(kernel, region, self.graph)
             except Cut as cut:
-                self.refusals[cut.value.origin] = str(cut)
+                if not isinstance(cut, cost.Apart):
+                    self.refusals[cut.value.origin] = str(cut)
                 raise
             except Declined as refusal:
                 # A part of a kernel that loses would lose too, so none is tried.

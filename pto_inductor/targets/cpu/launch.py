@@ -82,8 +82,23 @@ class CompiledKernel:
         if failure := self._launch(self.request(blocks, args)):
             self._raise(_Failure.from_address(failure))
 
+    def bind(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
+        """The same launch, for other tensors that are laid out like those among `args`."""
+        words, addresses = self._words(blocks, args), slice(4, 4 + 2 * len(self._pointers), 2)
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            filled = words.copy()
+            filled[3], filled[addresses] = threads(), [each.data_ptr() for each in tensors]
+            if failure := self._launch(self._pack(*filled)):
+                self._raise(_Failure.from_address(failure))
+
+        return run
+
     def request(self, blocks: int, args: Sequence[Any]) -> bytes:
         """A `Request` of runtime/launch.cpp."""
+        return self._pack(*self._words(blocks, args))
+
+    def _words(self, blocks: int, args: Sequence[Any]) -> list[Any]:
         words = [*self._head, blocks, threads()]
         for index in self._pointers:
             tensor = args[index]
@@ -96,7 +111,7 @@ class CompiledKernel:
             scalars = [
                 item for value in scalars for item in (value if isinstance(value, Sequence) else (value,))
             ]
-        return self._pack(*words, *scalars)
+        return words + scalars
 
     def _raise(self, failure: _Failure) -> NoReturn:
         message = failure.message.decode().format(*failure.values)

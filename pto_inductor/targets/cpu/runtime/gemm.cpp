@@ -75,7 +75,8 @@ void multiply_bands(Packs& packs, const View& a, const View& b, const Target& ta
   bool panels_stay = b.constant && b.cols > PANEL && b.rows * b.cols * 4 <= PackCache::SMALL_BYTES;
   if (!panels_stay || a.cols < DEEP_FROM) return multiply_panels(packs, a, b, target, accumulate);
   for (int row = 0, rows; row < a.rows; row += rows) {
-    rows = min(BAND, (row < target.split ? min(target.split, a.rows) : a.rows) - row);
+    rows = (row < target.split ? min(target.split, a.rows) : a.rows) - row;
+    if (rows > BAND + BAND / 4) rows = BAND;  // a few more rows are not worth a band of their own
     multiply_panels(packs, a.part(row, 0, rows, a.cols), b, target.from(row, 0), accumulate);
   }
 }

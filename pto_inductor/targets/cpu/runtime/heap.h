@@ -3,15 +3,22 @@
 #include "simd.h"
 
 extern "C" void* aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__) noexcept;
+extern "C" int madvise(void*, __SIZE_TYPE__, int) noexcept;
 extern "C" void free(void*) noexcept;
 
 namespace pto {
 
 struct OutOfMemory {};
 
+// A large block asks for huge pages: scattered small ones miss the TLB, and crowd some sets of L2.
 inline char* allocate(i64 bytes) {
-  void* memory = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
+  constexpr int HUGE_PAGE = 2 << 20, MADV_HUGEPAGE = 14;
+  int unit = bytes >= HUGE_PAGE / 4 ? HUGE_PAGE : CACHE_LINE;
+  void* memory = aligned_alloc(unit, round_up(bytes, unit));
   if (!memory) throw OutOfMemory();
+#if defined(__linux__)
+  if (unit == HUGE_PAGE) madvise(memory, round_up(bytes, unit), MADV_HUGEPAGE);
+#endif
   return (char*)memory;
 }
 

@@ -142,8 +142,19 @@ template <int VECTORS = PANEL_VECTORS>
 void multiply_vectors(Pass& pass, const float* a, int rows, int vectors, float* c, i64 pitch) {
   if constexpr (VECTORS > 1)
     if (vectors < VECTORS) return multiply_vectors<VECTORS - 1>(pass, a, rows, vectors, c, pitch);
+  if (rows > STRIP && rows % 2) {
+    // One row alone takes as long as four. So the last strip starts a row early, and that row is put back.
+    int last = rows % STRIP == 5 ? STRIP : 4, first = rows - last;
+    float* shared = c + first * pitch;
+    Floats kept[VECTORS];
+    multiply_vectors<VECTORS>(pass, a, first + 1, vectors, c, pitch);
+    UNROLL for (int v = 0; v < VECTORS; v++) kept[v] = read<Floats>(shared + v * LANES);
+    multiply_vectors<VECTORS>(pass, a + first * pass.a_row, last, vectors, shared, pitch);
+    UNROLL for (int v = 0; v < VECTORS; v++) write(shared + v * LANES, kept[v]);
+    return;
+  }
   // Eight rows go faster as four and four than as six and two.
-  int whole = rows / STRIP - (rows > STRIP && rows % STRIP / 2 == 1), rest = rows - whole * STRIP;
+  int whole = rows / STRIP - (rows > STRIP && rows % STRIP == 2), rest = rows - whole * STRIP;
   take_strips<STRIP, VECTORS>(pass, a, whole, c, pitch);
   take_strips<4, VECTORS>(pass, a, rest / 4, c, pitch);
   take_strips<1, VECTORS>(pass, a, rest % 4, c, pitch);
