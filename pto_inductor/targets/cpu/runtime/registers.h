@@ -13,6 +13,11 @@ using Register = Words[STRIPS];
 
 #define EACH_STRIP UNROLL for (int s = 0; s < STRIPS; s++)
 
+// Keeps the compiler from interleaving two groups, which would not fit the registers.
+INLINE void end_group() {
+  if constexpr (GROUP < STRIPS) asm volatile("");
+}
+
 // The number, within its register, of the `SIZE`-byte lane at `byte` of each word of strip `s`.
 template <int SIZE> INLINE Ints lanes_at(int s, int byte) {
   return lane_numbers() * (4 / SIZE) + (s * VECTOR_BYTES + byte) / SIZE;

@@ -65,6 +65,7 @@ class Versions:
                 to, name = code.let("to", self._destination(op)), held[op]
                 with code.block("UNROLL for (int s = 0; s < GROUP; s++)"):
                     code.call("write", f"{to} + (g + s) * sizeof *{name}", f"{name}[s]")
+            code.line("end_group();")
 
     def narrow(self, ops: list[Op]) -> None:
         """For masks within the first strip, as in decoding. Constant indices keep sums out of memory."""
