@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def run(tmp_path, contents, *arguments, options=()):
 
 
 @pytest.mark.parametrize("target", ["sim", "cpu"])
-@pytest.mark.parametrize("name", ["add_tail", "matmul_softmax", "matmul_softmax_vf"])
+@pytest.mark.parametrize("name", ["add_tail", "matmul", "matmul_softmax", "matmul_softmax_vf"])
 def test_a_guide_program_runs_unchanged(name, target, capsys):
     if not GUIDES.is_dir():
         pytest.skip("the vendor's guide programs are not next to this checkout")
@@ -70,6 +71,20 @@ def test_a_kernel_error_shows_only_the_users_lines(tmp_path, capsys):
     error = capsys.readouterr().err
     assert "out[0] = n ** 2" in error and "kernel[None, 1]" in error
     assert [line for line in error.splitlines() if "File " in line and "脚 本.py" not in line] == []
+
+
+def test_the_checker_can_be_turned_off_and_a_run_drawn(tmp_path, capsys):
+    tile = (
+        "pl.make_tile(pl.TileType(shape=[1, 8], dtype=pl.DT_INT64, target_memory=pl.MemorySpace.Vec), addr=0)"
+    )
+    unwritten = SCRIPT.replace("out[0] = n * 2", f"out[0] = pl.getval({tile}, 0)")
+    assert run(tmp_path, unwritten, "1") == 1
+    assert "UninitializedError" in capsys.readouterr().err
+    plot, trace = tmp_path / "run.png", tmp_path / "run.json"
+    assert (
+        run(tmp_path, unwritten, "1", options=["--no-check", "--plot", str(plot), "--trace", str(trace)]) == 0
+    )
+    assert plot.read_bytes().startswith(b"\x89PNG") and json.loads(trace.read_text())["traceEvents"]
 
 
 def test_a_module_and_its_exit_status(tmp_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """Matmuls fuse with what follows them, and what lies between matmuls fuses too."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from pto_inductor.lowering.expr import postorder
 from pto_inductor.lowering.groups import Order
-from pto_inductor.scheduler.grouping import region
+from pto_inductor.scheduler.grouping import cost, processor, region
 from tests.graphs.harness import check, compiled, recording
 
 ROWS, K, N = 10, 8, 12
@@ -229,7 +230,23 @@ def test_a_rounding_that_the_user_asks_for_is_kept():
         assert torch.equal(compiled(lambda x: x - x.half().float())(x), x - x.half().float())
 
 
-def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why():
+def on_processor(monkeypatch, name, *features, threads=2):
+    found = {"cpu_name": name, **dict.fromkeys(features, True)}
+    host = SimpleNamespace(
+        cpu=SimpleNamespace(get_capabilities=lambda: found),
+        backends=SimpleNamespace(
+            cpu=SimpleNamespace(get_cpu_capability=lambda: "AVX512"),
+            mkl=SimpleNamespace(is_available=lambda: True),
+        ),
+        float32=torch.float32,
+    )
+    monkeypatch.setattr(processor, "torch", host)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+
+def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why(monkeypatch):
+    on_processor(monkeypatch, "Intel Xeon")
+
     def mixed(small, large, w, wide):
         return small.tanh() * 2, large.tanh() * 2 + 1, F.linear(large, w, w[0]), (small @ wide).relu()
 
@@ -239,6 +256,49 @@ def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why():
     assert "too small" in reasons["aten.tanh"]
     assert "its bias" in reasons["aten.addmm"]
     assert "under 16 rows" in reasons["aten.mm"]
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "dtype", "activation", "kernels"),
+    [
+        ("AMD EPYC", [], torch.float32, torch.nn.Identity(), 1),
+        ("Intel Xeon", [], torch.float32, torch.nn.Identity(), 0),
+        ("Intel Xeon", [], torch.bfloat16, torch.nn.Identity(), 1),
+        ("AMD EPYC", ["avx512_bf16"], torch.bfloat16, torch.relu, 1),
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], torch.bfloat16, torch.relu, 0),
+    ],
+)
+def test_on_the_cpu_a_large_matmul_goes_where_it_is_faster(
+    monkeypatch, name, features, dtype, activation, kernels
+):
+    on_processor(monkeypatch, name, *features)
+    x, w = (torch.empty(512, 512, dtype=dtype, device="meta") for _ in range(2))
+    with recording() as run:
+        compiled(lambda x, w: activation(x @ w), target="cpu")(x, w)
+    assert len(run.groups) == kernels and bool(run.left("mm")) == (not kernels)
+
+
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+def test_a_bare_matmul_in_a_kernel(monkeypatch, target):
+    on_processor(monkeypatch, "AMD EPYC")
+    monkeypatch.setattr(cost, "LARGE_MATMUL", 1)
+    run = check(
+        lambda a, b: (a.mT @ b).mT.contiguous(),
+        tensors((2, 35, 19), (2, 35, 21)),
+        kernels=True,
+        target=target,
+    )
+    assert bool(run.left("mm")) == (target == "sim") and len(run.report.kernels) == (target == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("threads", "names"), [(1, ["matmul_layer_norm"]), (8, ["matmul_bias", "layer_norm"])]
+)
+def test_on_the_cpu_a_norm_leaves_a_matmul_with_few_rows_for_each_thread(monkeypatch, threads, names):
+    on_processor(monkeypatch, "AMD EPYC", threads=threads)
+    make_inputs = tensors((200, 384), (384, 384), (384,))
+    run = check(lambda x, w, b: F.layer_norm(F.linear(x, w, b) + x, [384]), make_inputs, target="cpu")
+    assert run.names == names
 
 
 @pytest.mark.parametrize("target", ["sim", "cpu"])

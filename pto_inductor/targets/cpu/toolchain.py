@@ -27,8 +27,14 @@ RUNTIME = Path(__file__).with_name("runtime")
 BUILD_SECONDS = 300
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
-# By `torch.backends.cpu.get_cpu_capability()`. Any other processor gets its compiler's baseline: NEON on Arm.
-_INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")}
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Any other processor gets its compiler's baseline: NEON on Arm.
+_INSTRUCTION_SETS = {
+    "AVX2": _AVX2,
+    "AVX512": _AVX512,
+    "AVX512 with bf16": (*_AVX512, "-DBF16_DOT_PRODUCTS"),
+    "NEON with bf16": ("-DBF16_DOT_PRODUCTS",),
+}
 _FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
@@ -114,9 +120,18 @@ def _find(chosen: str, path: str, capability: str) -> Toolchain:
         if found := shutil.which(program, path=path):
             command = (os.path.abspath(found), *arguments)
             version = _run([(*command, "--version")], None).partition("\n")[0]
-            baseline = "NEON" if platform.machine() in ("aarch64", "arm64") else "portable"
-            return Toolchain(command, version, capability if capability in _INSTRUCTION_SETS else baseline)
+            return Toolchain(command, version, _instruction_set(capability))
     raise CompilerMissing(f"There is no C++ compiler{f' at CXX={chosen}' if words else ''}. {_INSTALL}")
+
+
+def _instruction_set(capability: str) -> str:
+    features = torch.cpu.get_capabilities()
+    if platform.machine() in ("aarch64", "arm64"):
+        # Apple's and Intel's bf16 dot products are no faster than two multiply-adds in fp32.
+        return "NEON with bf16" if features.get("bf16") and sys.platform == "linux" else "NEON"
+    if capability == "AVX512" and features.get("avx512_bf16") and features["cpu_name"].startswith("AMD"):
+        return "AVX512 with bf16"
+    return capability if capability in _INSTRUCTION_SETS else "portable"
 
 
 @functools.cache

@@ -295,3 +295,11 @@ def check_tails_and_strides():
     )
     for lengths in ((1, 1), (131, 90)):
         running.check(running.launchers(source)[1], samples.masked_attention(*lengths, F32))
+
+
+def check_bf16_products():
+    check_matmul(load(matmul_source(BF16)), BF16)
+    for make in (samples.attention, samples.attention_gradient):
+        launch = running.launchers(running.source_for(make(70, 91, BF16), for_chip=False))[1]
+        for lengths in ((1, 1), (131, 91)):
+            running.check(launch, make(*lengths, BF16))

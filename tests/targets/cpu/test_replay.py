@@ -14,7 +14,8 @@ import torch
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.launch import CompiledKernel
 from tests.targets.cpu import programs
-from tests.targets.cpu.programs import F16, F32
+from tests.targets.cpu.programs import BF16, F16, F32
+from tests.targets.cpu.support import load
 
 
 class Launch(NamedTuple):
@@ -70,7 +71,8 @@ def test_tails_and_strides_are_clean_under_the_sanitizers(launches, tmp_path):
     if "clang" in found.version:
         pytest.skip("needs g++, which comes with its sanitizers")
     programs.check_tails_and_strides()
-    sanitizers = ("-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
+    sanitizers = ("-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DBF16_DOT_PRODUCTS=0")
     # The search for leaks needs ptrace, which containers often forbid.
     replay(
         launches,
@@ -87,5 +89,6 @@ def test_tails_and_strides_are_clean_under_the_sanitizers(launches, tmp_path):
 def test_neon(launches, tmp_path):
     programs.check_tails_and_strides()
     programs.check_casts(F32, F16)
-    arm = toolchain.Toolchain(("aarch64-linux-gnu-g++", "-static"), "g++", "NEON")
+    programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
+    arm = toolchain.Toolchain(("aarch64-linux-gnu-g++", "-static"), "g++", "NEON with bf16")
     replay(launches, tmp_path, (*arm.command, *arm.flags), ("qemu-aarch64",))

@@ -1,8 +1,11 @@
 """Other instruction sets, other compilers, and compilers that do not work."""
 
+import dataclasses
 import platform
 import shutil
+import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +29,20 @@ def test_narrower_instruction_sets(monkeypatch, capability, name):
     programs.check_tails_and_strides()
     programs.check_tile_ops(BF16)
     programs.check_casts(F32, F16)
+
+
+def test_the_path_for_bf16_dot_products(monkeypatch):
+    """With plain arithmetic in the place of the instruction."""
+    monkeypatch.setenv("CXX", f"{toolchain.find().command[0]} -UBF16_DOT_PRODUCTS -DBF16_DOT_PRODUCTS=0")
+    programs.check_bf16_products()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+def test_the_widest_instructions_build_on_any_x86(tmp_path):
+    widest = dataclasses.replace(toolchain.find(), instruction_set="AVX512 with bf16")
+    command = [*widest.command, *widest.flags, "-c", toolchain.RUNTIME / "gemm.cpp", "-save-temps"]
+    subprocess.run([each for each in command if each != "-pipe"], cwd=tmp_path, check=True)
+    assert "vdpbf16ps" in (tmp_path / "gemm.s").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
@@ -86,5 +103,8 @@ def test_another_instruction_set_never_loads_this_ones_library(monkeypatch, tmp_
     assert "缓存 folder" in first._name
 
 
-def test_the_peak_is_a_plausible_rate():
-    assert 1e8 < peak.peak_flops(rounds=3) < 1e15
+def test_the_peak_is_the_work_of_all_threads_in_the_fastest_round(monkeypatch):
+    lanes, sums = {"AVX512": (16, 24), "AVX2": (8, 12)}.get(NATIVE, (4, 12))
+    work = 2 * lanes * sums * 200_000 * torch.get_num_threads()
+    monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=iter([0, 4, 10, 12, 20, 23]).__next__))
+    assert peak.peak_flops(rounds=3) == work / 2

@@ -25,14 +25,25 @@ void multiply_panel(Pass& pass, const float* a, int rows, int cols, float* c, i6
   }
 }
 
+// Rows a large power of two apart would share a few sets of L1.
+INLINE i64 spread_pitch(int cols) { return round_up(cols, LANES) + (round_up(cols, LANES) % 128 ? 0 : LINE_FLOATS); }
+
+// The left operand as words that each hold two steps along K.
+View broadcastable_pairs(PackCache& cache, const View& view) {
+  int depth = (view.cols + 1) / 2;
+  if (view.col_stride == 1 && (view.cols | view.row_stride | (u64)view.data / 2) % 2 == 0)
+    return {view.data, view.row_stride / 2, 1, view.rows, depth, Format::FLOAT};
+  i64 pitch = spread_pitch(view.rows);
+  return {(const char*)cache.packed(view.transposed().in_pairs(), pitch), 1, pitch, view.rows, depth, Format::FLOAT};
+}
+
 // The left operand as fp32, in place unless its rows or columns lie so far apart that they crowd the caches.
 View broadcastable(PackCache& cache, const View& view, int uses) {
   bool turned = view.col_stride != 1;
   View rows = turned ? view.transposed() : view;
   bool scattered = rows.row_stride > 2 * rows.cols && (turned || rows.cols < DEEP_FROM);
   if (view.format == Format::FLOAT && !(scattered && view.constant && uses >= PANEL)) return view;
-  i64 pitch = round_up(rows.cols, LANES);
-  if (pitch % 128 == 0) pitch += LINE_FLOATS;  // or they would share a few sets of L1
+  i64 pitch = spread_pitch(rows.cols);
   View dense{(const char*)cache.packed(rows, pitch), pitch, 1, rows.rows, rows.cols, Format::FLOAT};
   return turned ? dense.transposed() : dense;
 }
@@ -44,21 +55,24 @@ bool is_ready(const View& panel, int rows) {
   return rows <= 2 * STRIP || (is_dense && (u64)panel.data % VECTOR_BYTES == 0);
 }
 
-NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate) {
-  View a = broadcastable(packs.left, left, b.cols);
+NOINLINE void multiply_panels(Packs& packs, const View& left, const View& right, const Target& target,
+                              bool accumulate) {
+  bool pairs = HAS_DOT_PRODUCTS && left.format == Format::BFLOAT && right.format == Format::BFLOAT;
+  View a = pairs ? broadcastable_pairs(packs.left, left) : broadcastable(packs.left, left, right.cols);
+  View b = pairs ? right.in_pairs() : right;
   int upper_rows = min(target.split, a.rows);
   for (int col = 0; col < b.cols; col += PANEL) {
     View panel = b.part(0, col, b.rows, min(PANEL, b.cols - col));
-    Pass pass{a.row_stride, a.col_stride, (const float*)panel.data, panel.row_stride, a.cols, accumulate};
+    Pass pass{a.row_stride, a.col_stride, (const float*)panel.data, panel.row_stride, a.cols, accumulate, pairs};
     if (!is_ready(panel, a.rows)) {
       bool is_new = !packs.right.find(panel), is_last = col + PANEL >= b.cols;
       pass.b_step = round_up(panel.cols, LANES);
-      pass.b = packs.right.packed(panel, pass.b_step, b.rows * b.cols * 4 > PackCache::SMALL_BYTES);
+      pass.b = packs.right.packed(panel, pass.b_step, a.cols * b.cols * 4 > PackCache::SMALL_BYTES);
       // After the last panel, guess that the next product goes on where this one ends.
       if (b.constant && a.cols >= DEEP_FROM && (is_new || !is_last)) {
         View next = panel;
         next.data = (const char*)((u64)panel.data + PANEL * b.col_stride * size_of(b.format));
-        if (const float* kept = packs.right.find(next)) next = {(const char*)kept, PANEL, 1, b.rows, PANEL};
+        if (const float* kept = packs.right.find(next)) next = {(const char*)kept, PANEL, 1, a.cols, PANEL};
         pass.ahead = Lookahead(next);
       }
     }

@@ -85,8 +85,9 @@ class Worker final : public Block {
   void borrow(Place to, int pitch, Place owner, const View& from) override {
     Piece piece{from, 0, 0, bytes[owner.storage][owner.core]};
     // Sharing makes the next writer copy all that it does not overwrite, so a small part is copied now.
-    bool is_most = 2 * 4 * from.rows * from.cols > storage_of(owner).end - storage_of(owner).begin;
-    if (is_most && from.format == Format::FLOAT) put(to, pitch, piece);
+    bool is_most = 2 * size_of(from.format) * from.rows * from.cols > storage_of(owner).end - storage_of(owner).begin;
+    bool stays_narrow = HAS_DOT_PRODUCTS && from.format == Format::BFLOAT;  // a copy would be in fp32
+    if (stays_narrow || (is_most && from.format == Format::FLOAT)) put(to, pitch, piece);
     else put_owned(to, pitch, snapshot(pool, piece));
   }
 

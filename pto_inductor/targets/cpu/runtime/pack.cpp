@@ -40,6 +40,38 @@ template <class T> void pack_columns(float* to, i64 pitch, const T* from, i64 st
       pack_square(to + r * pitch + c, pitch, from + c * stride + r, stride, rows - r, cols - c);
 }
 
+// The first `count` elements as words, then zeros.
+INLINE Floats load_pairs(const bfloat* from, int count) {
+  if (count >= 2 * LANES) return read<Floats>(from);
+  Floats padded = {};
+  copy_few(&padded, from, count * sizeof(bfloat));
+  return padded;
+}
+
+// Interleaves each two rows. An odd last one is paired with zeros.
+void pack_row_pairs(float* to, i64 pitch, const bfloat* from, i64 stride, int rows, int cols) {
+  for (int r = 0; r < rows; r += 2, to += pitch, from += 2 * stride)
+    for (int c = 0; c < cols; c += LANES) {
+      Words high = r + 1 < rows ? (Words)load_floats(from + stride + c, cols - c) : Words{};
+      write(to + c, (Words)load_floats(from + c, cols - c) >> 16 | high);
+    }
+}
+
+// Along a column the pairs are adjacent already, so this transposes words.
+void pack_column_pairs(float* to, i64 pitch, const bfloat* from, i64 stride, int rows, int cols) {
+  for (int c = 0; c < cols; c += LANES)
+    for (int r = 0; r < rows; r += 2 * LANES) {
+      Floats square[LANES], turned[LANES];
+      UNROLL for (int i = 0; i < LANES; i++) {
+        const bfloat* column = from + min(c + i, cols - 1) * stride + r;
+        square[i] = c + i < cols ? load_pairs(column, rows - r) : Floats{};
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++) turned[i] = square[i];
+      for (int i = 0; i < min(LANES, (rows - r + 1) / 2); i++) write(to + (r / 2 + i) * pitch + c, turned[i]);
+    }
+}
+
 template <class T> void transpose_as(T* to, int to_pitch, const T* from, int from_pitch, int rows, int cols) {
   for (int r = 0; r < rows; r += LANES)
     for (int c = 0; c < cols; c += LANES) {
@@ -63,6 +95,10 @@ void transpose_tile(char* to, int to_pitch, const char* from, int from_pitch, in
 
 // Every view has a stride of one along its rows or its columns, since the chip loads nothing else.
 void pack(float* to, i64 pitch, const View& view) {
+  if constexpr (HAS_DOT_PRODUCTS)
+    if (auto* from = (const bfloat*)view.data; view.format == Format::PAIRS)
+      return view.col_stride == 1 ? pack_row_pairs(to, pitch, from, view.row_stride, view.rows, view.cols)
+                                  : pack_column_pairs(to, pitch, from, view.col_stride, view.rows, view.cols);
   with_elements(view, [&](auto* from) {
     if (view.col_stride == 1) pack_rows(to, pitch, from, view.row_stride, view.rows, view.cols);
     else pack_columns(to, pitch, from, view.col_stride, view.rows, view.cols);

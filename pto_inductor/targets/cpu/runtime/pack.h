@@ -1,11 +1,11 @@
-// Copies of matmul operands as dense fp32, and the cache that keeps them.
+// Dense copies of matmul operands, and the cache that keeps them.
 #pragma once
 #include "heap.h"
 #include "view.h"
 
 namespace pto {
 
-// Writes `view` as fp32 rows that are `pitch` apart, padded with zeros to whole vectors.
+// Writes `view` as rows of fp32, or of PAIRS, that are `pitch` apart, padded with zeros to whole vectors.
 void pack(float* to, i64 pitch, const View& view);
 
 // `to` gets `cols` rows. Pitches count elements of `size` bytes. A whole vector may be read at a row's tail.
@@ -31,7 +31,7 @@ class PackCache {
   // `of_many`: it is part of an operand that the small ring cannot hold.
   NOINLINE const float* packed(const View& view, i64 pitch, bool of_many = false) {
     if (const float* found = view.constant ? find(view) : nullptr) return unused = 0, found;
-    i64 bytes = round_up(view.rows * pitch * 4, CACHE_LINE);
+    i64 bytes = round_up(view.packed_rows() * pitch * 4, CACHE_LINE);
     float* data = (float*)(view.constant ? admit(view, bytes, of_many) : passing.reserve(bytes));
     pack(data, pitch, view);
     return data;

@@ -43,6 +43,11 @@ struct bfloat { u16 bits; };
 
 constexpr int LANES = VECTOR_BYTES / 4;
 constexpr int CACHE_LINE = 64;
+#if defined(BF16_DOT_PRODUCTS)
+constexpr bool HAS_DOT_PRODUCTS = true;
+#else
+constexpr bool HAS_DOT_PRODUCTS = false;
+#endif
 constexpr float INF = __builtin_inff();
 
 template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };

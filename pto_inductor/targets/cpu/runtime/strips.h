@@ -53,6 +53,7 @@ struct Pass {
   i64 b_step;
   int depth;
   bool accumulate;
+  bool pairs;  // each word of the operands holds two steps along K, in bf16
   Lookahead ahead;
 };
 
@@ -71,8 +72,19 @@ INLINE void add_product(Floats& sum, Floats x, Floats y) {
 #endif
 }
 
+INLINE void add_pair_products(Floats& sum, Floats x, Floats y) {
+#if defined(__AVX512F__) && BF16_DOT_PRODUCTS
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+#elif defined(__aarch64__) && BF16_DOT_PRODUCTS
+  asm(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(x), "w"(y));
+#else  // what they mean. With BF16_DOT_PRODUCTS=0, any processor can test the rest
+  sum += from_bfloat((Words)x) * from_bfloat((Words)y);
+  sum += from_bfloat((Words)x >> 16) * from_bfloat((Words)y >> 16);
+#endif
+}
+
 // With a `B_STEP`, that and a stride of one in the left operand are built in. With 0, any strides will do.
-template <int ROWS, int VECTORS, int B_STEP = 0, bool ALONG_ROWS = false>
+template <int ROWS, int VECTORS, bool PAIRS, int B_STEP = 0, bool ALONG_ROWS = false>
 NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, float* c, i64 pitch) {
   constexpr bool DOWN_COLUMNS = B_STEP && !ALONG_ROWS;
   // The processor's own prefetcher keeps up with one adjacent line for each step.
@@ -93,7 +105,9 @@ NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, floa
         UNROLL for (int r = 0; r < ROWS; r++) {
           if (r && !DOWN_COLUMNS) offsets[r] = opaque(offsets[r]);
           Floats down = splat(a[offsets[r] + (ALONG_ROWS ? k : 0)]);
-          UNROLL for (int v = 0; v < VECTORS; v++) add_product(sums[r][v], down, across[v]);
+          UNROLL for (int v = 0; v < VECTORS; v++)
+            if constexpr (PAIRS) add_pair_products(sums[r][v], down, across[v]);
+            else add_product(sums[r][v], down, across[v]);
         }
         if (!ALONG_ROWS) a = opaque(a + a_step);
       }
@@ -121,18 +135,25 @@ NOINLINE void multiply_strips(Pass& pass, const float* a_strip, int strips, floa
   }
 }
 
+template <int ROWS, int VECTORS, bool PAIRS> INLINE auto micro_kernel(const Pass& pass) {
+  if constexpr (VECTORS == PANEL_VECTORS && ROWS > 1) {
+    constexpr int IN_PLACE = PAIRS ? PANEL : REGISTER_ROW;  // pairs are always packed
+    bool along_rows = pass.a_step == 1;
+    if (pass.b_step == PANEL)
+      return along_rows ? multiply_strips<ROWS, VECTORS, PAIRS, PANEL, true>
+                        : multiply_strips<ROWS, VECTORS, PAIRS, PANEL>;
+    if (pass.b_step == IN_PLACE)
+      return along_rows ? multiply_strips<ROWS, VECTORS, PAIRS, IN_PLACE, true>
+                        : multiply_strips<ROWS, VECTORS, PAIRS, IN_PLACE>;
+  }
+  return multiply_strips<ROWS, VECTORS, PAIRS>;
+}
+
 // Takes `strips` strips off the front of `a` and `c`.
 template <int ROWS, int VECTORS>
 INLINE void take_strips(Pass& pass, const float*& a, int strips, float*& c, i64 pitch) {
-  auto multiply = multiply_strips<ROWS, VECTORS>;
-  if constexpr (VECTORS == PANEL_VECTORS && ROWS > 1) {
-    bool along_rows = pass.a_step == 1;
-    if (pass.b_step == PANEL)
-      multiply = along_rows ? multiply_strips<ROWS, VECTORS, PANEL, true> : multiply_strips<ROWS, VECTORS, PANEL>;
-    else if (pass.b_step == REGISTER_ROW)
-      multiply = along_rows ? multiply_strips<ROWS, VECTORS, REGISTER_ROW, true>
-                            : multiply_strips<ROWS, VECTORS, REGISTER_ROW>;
-  }
+  auto multiply = pass.pairs ? micro_kernel<ROWS, VECTORS, HAS_DOT_PRODUCTS>(pass)
+                             : micro_kernel<ROWS, VECTORS, false>(pass);
   if (strips) multiply(pass, a, strips, c, pitch);
   a += strips * ROWS * pass.a_row, c += strips * ROWS * pitch;
 }

@@ -4,7 +4,8 @@
 
 namespace pto {
 
-enum class Format : u8 { FLOAT, HALF, BFLOAT };
+// PAIRS is bf16 that stays so when it is packed: each word holds a column's elements from two rows.
+enum class Format : u8 { FLOAT, HALF, BFLOAT, PAIRS };
 
 INLINE int size_of(Format format) { return format == Format::FLOAT ? 4 : 2; }
 
@@ -22,6 +23,8 @@ struct View {
     return {at(row, col), row_stride, col_stride, part_rows, part_cols, format, constant};
   }
   INLINE View transposed() const { return {data, col_stride, row_stride, cols, rows, format, constant}; }
+  INLINE View in_pairs() const { return {data, row_stride, col_stride, rows, cols, Format::PAIRS, constant}; }
+  INLINE int packed_rows() const { return format == Format::PAIRS ? (rows + 1) / 2 : rows; }
   bool steps_like(const View& other) const {
     return row_stride == other.row_stride && col_stride == other.col_stride && format == other.format;
   }
