@@ -17,6 +17,7 @@ from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup,
 from pto_inductor.options import Options
 from pto_inductor.replay import Replay
 from pto_inductor.scheduler import Unfit
+from pto_inductor.scheduler.chunks import Chunks, needs_chunks
 from pto_inductor.scheduler.key_ranges import KeyRanges, excluded_keys
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import best_plan
@@ -70,6 +71,8 @@ class FusedKernel:
         cores = torch.get_num_threads() if settings.target == "cpu" else chip.CHIPS[settings.chip].blocks
         if (parts := count_parts(group, sizes, cores)) > 1:
             return functools.partial(self._split_keys, parts), work
+        if needs_chunks(group, sizes):
+            return self._chunks, work
         if excluded := excluded_keys(group, sizes, tensors, self.static_columns):
             assert isinstance(group, AttentionGroup)
             if excluded not in self._key_ranges:
@@ -98,6 +101,11 @@ class FusedKernel:
     def _split_keys(self) -> SplitKeys:
         assert isinstance(self.group, AttentionGroup)
         return SplitKeys(self.group, self._part)
+
+    @functools.cached_property
+    def _chunks(self) -> Chunks:
+        assert isinstance(self.group, AttentionGroup)
+        return Chunks(self.group, self._part)
 
     def _part(self, group: Group) -> Run:
         """One of the kernels that this group is run as. Pinned tiles are meant for the attention itself."""

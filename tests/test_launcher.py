@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import pto_inductor
 from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
+from pto_inductor.scheduler import chunks
 from tests.graphs.harness import assert_like_eager, check
 from tests.templates import samples
 
@@ -27,6 +28,25 @@ def test_decoding_splits_the_keys_over_blocks(make):
     assert [kernel.name for kernel in report.kernels] == ["attention_kernel", "merge_attention_kernel"]
     assert actual.transpose(1, 2).is_contiguous()
     assert_like_eager(actual.contiguous(), *sample.expected(), *sample.expected(torch.float64))
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("sim", torch.bfloat16), ("cpu", torch.float32)])
+def test_a_wide_loss_trains_in_chunks(monkeypatch, target, dtype):
+    monkeypatch.setattr(chunks, "_CHUNK_ROWS", 32)
+    monkeypatch.setattr(chunks, "_CHUNK_ELEMENTS", 32 * 20)
+
+    def make_inputs():
+        x, w, bias = torch.randn(33, 1030), torch.randn(45, 1030) / 32, torch.randn(45)
+        return x.to(dtype), w.to(dtype), bias.to(dtype), torch.randint(45, (33,))
+
+    def loss(x, w, bias, labels):
+        return F.cross_entropy(F.linear(x, w, bias), labels)
+
+    run = check(loss, make_inputs, grad=True, kernels=True, target=target)
+    assert "chunk_of_weights_kernel" in kernel_names(run) and not run.left("mm", "softmax", "chained")
+    assert all(
+        each.numel() != 33 * 45 for launch in run.arguments for each in launch if torch.is_tensor(each)
+    )
 
 
 def _padded(length=300):

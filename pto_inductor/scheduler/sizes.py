@@ -74,8 +74,6 @@ def measure(group: Group, shapes: Sequence[Sequence[int]]) -> Sizes:
         raise Unfit("a tensor is empty, so there is nothing to launch")
     if max(max(each) for each in shapes) >= LONGEST_AXIS:
         raise Unfit(f"an axis has {LONGEST_AXIS} or more elements, and kernels count positions in fp32")
-    if width > WIDEST_HEAD:
-        raise Unfit(f"the second matmul is {width} wide, and at most {WIDEST_HEAD} columns stay on chip")
     return Sizes(batch, lengths.get(ROW, 1), lengths.get(COLUMN, 1), depths, width)
 
 
@@ -94,6 +92,8 @@ def bucket(group: Group, sizes: Sizes, static_columns: bool) -> Sizes:
         if group.prologue:  # whole rows of the left factor stay on chip
             depths = tuple(_round_up(depth, 64) for depth in sizes.depths)
         return Sizes(1, _MATRIX, _column_bucket(group, sizes.columns, static_columns), depths)
+    if sizes.width > WIDEST_HEAD:
+        raise Unfit(f"the values are {sizes.width} wide, and at most {WIDEST_HEAD} columns stay on chip")
     decoding = isinstance(group, AttentionGroup) and sizes.rows <= FEW_ROWS
     depth, width = (_round_up(size, chip.FRACTAL_ROWS) for size in (sizes.depths[0], sizes.width))
     return Sizes(32, FEW_ROWS if decoding else _SEQUENCE, _SEQUENCE, (depth,), width)

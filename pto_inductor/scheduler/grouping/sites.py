@@ -16,7 +16,6 @@ from pto_inductor.lowering.values import Matmul, Opaque, Value, is_copy, is_roun
 from pto_inductor.scheduler.grouping.dataflow import Dataflow
 
 aten = torch.ops.aten
-DEEPEST_LOSS = 1024  # no kernel holds a longer row of the hidden state, so deeper losses keep their logits
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
 _MATMULS = (aten.mm.default, aten.bmm.default)
 SAVED_COPIES = (aten.detach.default, aten.alias.default)
@@ -76,8 +75,6 @@ class SiteFinder:
         return Site(softmax, backward, recomputed, product, gradient) if gradient else None
 
     def _loss_site(self, softmax: fx.Node, backward: fx.Node, inner: Value) -> Site | None:
-        if self.graph.hint(inner.source.shape[-1]) > DEEPEST_LOSS:
-            return None
         recomputed = self._ancestors([softmax], inner)
         scores = [node for node in (*recomputed, *self._casts_of(softmax)) if self._is_scores(node, inner)]
         is_unstored = all(self._is_only_reduced(node, scores) for node in scores)
