@@ -1,8 +1,8 @@
 """A thin launch path for `cpu`.
 
-A generated module's `launch` checks layouts, allocates results and works out the kernel's scalars. Between two
-large kernels that Python runs from cold caches, and takes a tenth of a millisecond. What it does depends only on
-sizes, strides and scalars, so it is recorded once for each, and later calls only fill in new addresses.
+A generated module's `launch` checks layouts, allocates results and works out the kernel's scalars. Between
+two large kernels that Python runs from cold caches, and takes a tenth of a millisecond. What it does depends
+only on sizes, strides and scalars, so it is recorded once for each, and later calls fill in new addresses.
 """
 
 from __future__ import annotations

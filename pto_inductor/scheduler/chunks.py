@@ -1,6 +1,6 @@
 """Two chained matmuls that are too wide to share a kernel, as the gradients of a large model's loss are.
 
-What lies between them is still never stored whole: a kernel writes one chunk of it, and another multiplies that.
+What lies between them is never stored whole: a kernel writes one chunk of it, and another multiplies that.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """What a compiled graph promises whatever it fuses: eager's semantics, fallbacks, and a readable report."""
 
+import cProfile
 import inspect
 import logging
-import sys
 import warnings
 import weakref
 
@@ -203,7 +203,7 @@ def test_users_names_and_strings_never_reach_the_generated_python(caplog):
     assert "def run" in caplog.text and "层" not in caplog.text
 
 
-def test_compile_work_grows_linearly_with_the_graph():
+def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
     def calls_to_compile(layers):
         graph = torch.fx.Graph()
         x, w = graph.placeholder("x"), graph.placeholder("w")
@@ -214,16 +214,12 @@ def test_compile_work_grows_linearly_with_the_graph():
         graph.output([x])
         for node in graph.nodes:
             node.meta["val"] = torch.empty(4, 4)
-        module, calls = torch.fx.GraphModule({}, graph), iter(range(10**9))
-        sys.setprofile(lambda *event: next(calls))
-        try:
+        module = torch.fx.GraphModule({}, graph)
+        with cProfile.Profile() as profile:
             backend._compile_aten_graph(module, [], options=Options(strict=True), on_cpu=False)
-        finally:
-            sys.setprofile(None)
-        return next(calls)
+        return sum(each.callcount for each in profile.getstats())
 
-    # Both graphs are longer than the largest region that one kernel is grown to.
-    assert calls_to_compile(120) < 2.2 * calls_to_compile(60)
+    assert calls_to_compile(2500) < 11 * calls_to_compile(250)  # a layer is four nodes
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from pto_inductor.scheduler.grouping.binding import Binder, Grid, length, merge,
 from pto_inductor.scheduler.grouping.dataflow import Dataflow
 from pto_inductor.scheduler.grouping.kernel import Kernel
 from pto_inductor.scheduler.grouping.reader import Access, Contraction, Reader, Run, indices_of, with_splits
-from pto_inductor.scheduler.grouping.region import Declined, Policy, Region, with_cuts
+from pto_inductor.scheduler.grouping.region import MAX_VALUES, Declined, Policy, Region, with_cuts
 from pto_inductor.scheduler.grouping.weights import expose_mask, holds, is_multiple
 
 
@@ -72,6 +72,8 @@ def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list
     originals = [flow.original(factor) for each in inner for factor in each.sources]
     uses, waiting, seen = [], list(inner), set(inner)
     while waiting:
+        if len(seen) > MAX_VALUES or len(uses) > 3:
+            raise Declined("it is not a gradient of attention")
         value = waiting.pop()
         for reader in flow.readers[value]:
             if not isinstance(reader, Matmul):
