@@ -63,6 +63,13 @@ class OpFunction(KernelOnly):
         super().__init__(record.name, record.summary, inspect.Signature(list(map(_parameter, record.params))))
         self.record = record
 
+    def bind(self, args: Sequence[Value], kwargs: Mapping[str, Value]) -> dict[str, Value]:
+        for param in self.record.params:
+            if param.refuses_keyword and param.name in kwargs:
+                message = f"{self.spelling}: the vendor's compiler does not take `{param.name}` as a keyword"
+                raise KernelError(message, hint="pass it by position")
+        return super().bind(args, kwargs)
+
 
 class Verbatim(str):
     """A default that a signature shows as it is written in a kernel."""

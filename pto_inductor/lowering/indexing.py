@@ -30,11 +30,6 @@ class Index:
     def step(self, axis: Axis) -> Size:
         return next((step for each, step in self.steps if each == axis), 0)
 
-    def without(self, axes: Iterable[Axis]) -> Index:
-        """This index at position 0 of `axes`."""
-        dropped = set(axes)
-        return Index(frozenset(pair for pair in self.steps if pair[0] not in dropped), self.offset)
-
 
 class NeedsSplit(Exception):
     """An index would be affine if `axis` were two loops, the inner one of length `inner`."""

@@ -50,6 +50,7 @@ TILE = "t = pl.make_tile(kind(), addr=0)\n"
     [
         ("pl.tanh(t, t)", "has no `tanh`"),
         ("pl.exp(t, t, fast=True)", "unexpected keyword argument `fast`"),
+        ("pl.matmul(t, t, t, bias_tile=t)", "does not take `bias_tile` as a keyword"),
         ("pl.add(t, t)", "missing a required argument: 'rhs'"),
         ("pl.exp(t, x)", "must be a tile, not a tensor"),
         ("pl.cast(t, t, mode=1)", "pl.RoundMode.CAST_RINT"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pto_inductor import chip
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import (
@@ -98,7 +100,7 @@ RECORDS = (
         "matmul",
         "`dst = lhs @ rhs`, plus a `[1, N]` bias if given. Takes FP16, BF16, FP32, INT8, FP8 or HF8.",
         *_FACTORS,
-        tile("bias_tile", Space.Bias, default=None),
+        replace(tile("bias_tile", Space.Bias, default=None), refuses_keyword=True),
     ),
     _record("matmul_acc", "`dst = acc + lhs @ rhs`.", _ACC, *_FACTORS),
     _record("matmul_mx", "`dst = lhs @ rhs` in FP8 or FP4, with one scale per 32 of K.", *_FACTORS, *_SCALES),

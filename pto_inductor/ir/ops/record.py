@@ -43,6 +43,7 @@ class Param:
     spaces: tuple[Space, ...] = ()  # where a tile may be; empty for anywhere
     default: Any = REQUIRED
     keyword_only: bool = False
+    refuses_keyword: bool = False  # the vendor's signature names it, but its parser takes it only by position
     variadic: bool = False
     choices: type[Enum] | tuple[Any, ...] | None = None  # the legal values of an option
 

@@ -70,7 +70,8 @@ def _is_other(value: Value, inner: list[Value]) -> bool:
 def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list[_Use]:
     """The matmuls that take a function of the `inner` ones, and share their other factor with one of them."""
     originals = [flow.original(factor) for each in inner for factor in each.sources]
-    uses, waiting, seen = [], list(inner), set(inner)
+    uses: list[_Use] = []
+    waiting, seen = list(inner), set(inner)
     while waiting:
         if len(seen) > MAX_VALUES or len(uses) > 3:
             raise Declined("it is not a gradient of attention")
