@@ -49,6 +49,19 @@ def test_a_wide_loss_trains_in_chunks(monkeypatch, target, dtype):
     )
 
 
+def test_chunks_of_weights_vary_along_an_axis_that_only_the_value_has():
+    def chain(q, k, v):
+        heads = torch.arange(len(v))[:, None, None]
+        return (q.expand(len(v), -1, -1) @ k.expand(len(v), -1, -1).mT + heads).relu() @ v
+
+    compiled = torch.compile(chain, backend="pto", dynamic=True, options={"strict": True, "target": "sim"})
+    with pto_inductor.explain() as report:
+        for width in (24, 520):
+            inputs = torch.randn(1, 33, 16), torch.randn(1, 65, 16), torch.randn(3, 65, width)
+            torch.testing.assert_close(compiled(*inputs), chain(*inputs), atol=1e-3, rtol=1e-4)
+    assert "chunk_of_weights_kernel" in [kernel.name for kernel in report.kernels]
+
+
 def _padded(length=300):
     """Right padding, left padding, and a sequence that is all padding."""
     positions = torch.arange(length)

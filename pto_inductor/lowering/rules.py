@@ -234,6 +234,8 @@ def _add_matmul(out: Result, bias: Value, *factors: Any, beta: Any = 1, alpha: A
     result = _matmul(out, *factors)
     if bias.dtype != result.dtype:
         raise Unsupported(f"it adds {bias.dtype} to a product in {result.dtype}")
+    if alpha == 0:
+        raise Unsupported("with alpha=0, ATen does not multiply at all")
     if beta == 0:  # the addend is not read, so its NaNs do not spread
         return pointwise(operator.mul, result, alpha)
     return pointwise(lambda p, b, alpha, beta: p * alpha + b * beta, result, bias, alpha, beta)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from pto_inductor.lowering.inserter import Inserter
@@ -95,7 +96,9 @@ def _scaled_matmul(node: Any) -> tuple[fx.Node, float] | None:
 
 def _join(total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_scale: float) -> None:
     x, y, result = (each.meta["val"] for each in (first, second, total))
+    term = total.all_input_nodes[0]
     fits = str(x.shape) == str(y.shape) and x.dtype == y.dtype == result.dtype
+    fits = fits and term.meta["val"].dim() == result.dim() and is_contiguous_or_false(result)
     if not fits or not _alike(x.numel(), result.numel()) or optimization_hint(x.shape[-2]) <= FEW_QUERIES:
         return
     if abs(second_scale) > abs(scale):  # a factor is only ever made smaller, so it cannot overflow
@@ -108,7 +111,7 @@ def _join(total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_
     product = insert(
         first.target, insert(aten.cat.default, [a, c], -1), insert(aten.transpose.int, keys, -1, -2)
     )
-    joined = insert(aten.view.default, product, insert.shape(total.all_input_nodes[0]))
+    joined = insert(aten.view.default, product, insert.shape(term))
     total.replace_all_uses_with(insert(aten.mul.Tensor, joined, scale) if scale != 1 else joined)
     total.graph.erase_node(total)
 
@@ -123,6 +126,11 @@ def _separate_extra_columns(softmax: fx.Node) -> None:
     weights, product = _only_reader(kept, _keeps_rows) if parts else (kept, None)
     if not parts or not product or product.target not in _MATMULS or product.args[1] is weights:
         return
+    node = weights
+    while node is not joined:  # a rounding that an fp32 result would show must stay
+        if node.meta["val"].itemsize < product.meta["val"].itemsize:
+            return
+        node = node.all_input_nodes[0]
     insert = Inserter(product)
     scores, extra = (insert.cast(insert.cast(each, joined.meta["val"].dtype)) for each in parts)
 
@@ -165,11 +173,15 @@ def _before_steadying(node: fx.Node) -> fx.Node:
     return node
 
 
+def _has_columns(part: fx.Node) -> bool:
+    return part.meta["val"].dim() > 1 and statically_known_true(part.meta["val"].shape[-1] > 0)
+
+
 def _kept_and_extra(joined: fx.Node, kept: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The two parts of `joined`, if `kept` slices out just the columns of one."""
     parts: Any = joined.args[0]
     last = (-1, joined.meta["val"].dim() - 1)
-    if len(parts) != 2 or (*joined.args, 0)[1] not in last or any(p.meta["val"].dim() < 2 for p in parts):
+    if len(parts) != 2 or (*joined.args, 0)[1] not in last or not all(map(_has_columns, parts)):
         return None
     if kept.target is not aten.slice.Tensor or len(kept.args) != 4:
         return None

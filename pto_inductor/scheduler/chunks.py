@@ -37,6 +37,7 @@ class Chunks:
         group, (output,) = self._group, self._group.outputs
         query, key, value, *others = args[: len(group.operands)]
         batch = torch.broadcast_shapes(*(each.shape[:-2] for each in (query, key, value, *others)))
+        query = query.expand(*batch, -1, -1)  # the weights may vary along an axis that only the value has
         rows, columns = query.shape[-2], key.shape[-2]
         layout = [*(output.nesting or range(len(batch) + 1)), len(batch) + 1]
         shape = (*batch, rows, value.shape[-1])

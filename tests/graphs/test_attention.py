@@ -180,6 +180,35 @@ def test_extra_terms_and_columns_that_are_stored_leave_no_softmax_in_aten(functi
     assert not check(function, with_extras(queries=3), grad=grad).left("softmax")
 
 
+def test_summed_matmuls_of_another_rank_or_layout():
+    def broadcast(q, k, v, a, b):
+        return (q[0, 0] @ k[0, 0].T + a[0, :1] @ b[0, 0]).softmax(-1).sum(0)
+
+    def channels_last(q, k, v, a, b):
+        scores = (q @ k.mT).contiguous(memory_format=torch.channels_last) + a @ b
+        return scores.permute(0, 2, 3, 1).softmax(-1)
+
+    check(broadcast, with_extras())
+    check(channels_last, with_extras())
+
+
+def test_a_sink_beside_a_number_of_keys_that_turns_out_to_be_zero():
+    def attend(q, k, v):
+        k, v = (each[0, 0][k[0, 0, :, 0] > 100] for each in (k, v))
+        return torch.cat([q[0, 0] @ k.T, q[0, 0, :, :1]], -1).softmax(-1)[:, : k.shape[0]] @ v
+
+    check(attend, inputs(), fullgraph=True)
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_rounding_of_the_weights_that_fp32_shows_is_kept(extra):
+    def attend(q, k, v):
+        scores = torch.cat([q @ k.mT, q[..., :1]], -1) if extra else q @ k.mT
+        return scores.softmax(-1)[..., :T].bfloat16().float() @ v
+
+    check(attend, inputs())
+
+
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 def test_a_sink_that_is_not_finite(value):
     check(lambda q, k, v: sink(q, k, v, q.new_full((1, 1), value)), inputs())

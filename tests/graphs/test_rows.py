@@ -312,3 +312,9 @@ def test_a_costly_condition_that_two_sweeps_need(target):
         centred, lambda: [torch.randn(5, 7), torch.randn(7, 7)], kernels=True, target=target, preload=1
     )
     assert len(run.report.kernels) == 1
+
+
+def test_a_product_with_alpha_zero_spreads_no_nan():
+    check(
+        lambda x, w, b: torch.addmm(b, x * math.nan, w, alpha=0).relu(), tensors((20, 20), (20, 20), (20, 1))
+    )

@@ -3,6 +3,7 @@
 import ast
 import copy
 import random
+import re
 from pathlib import Path
 
 import pto_inductor.language as pl
@@ -73,7 +74,7 @@ def mutate(source, seed):
             (parent, field, index if isinstance(value, list) else None, child)
             for parent in inside
             for field, value in ast.iter_fields(parent)
-            if parent is not function or field == "body"
+            if (parent is not function or field == "body") and not isinstance(parent, ast.JoinedStr)
             for index, child in enumerate(value if isinstance(value, list) else [value])
             if isinstance(child, ast.stmt | ast.keyword)
             or (isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store))
@@ -94,7 +95,8 @@ def _replacements(rng, node, names):
     if isinstance(node, ast.stmt):
         block = ast.parse(rng.choice(BLOCKS)).body[0]
         block.body = [node]
-        text = rng.choice(STATEMENTS).replace("N", name).replace("X", rng.choice([*names, *EXPRESSIONS]))
+        fillers = {"N": name, "X": rng.choice([*names, *EXPRESSIONS])}
+        text = re.sub(r"\b[NX]\b", lambda found: fillers[found[0]], rng.choice(STATEMENTS))
         return rng.choice(
             [[ast.Pass()], [node, copy.deepcopy(node)], [block], [node, ast.parse(text).body[0]]]
         )

@@ -106,7 +106,8 @@ def grow(roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx
                     factors.add(source)
             elif value in factors and (len(value.sources) == 1 or flow.base[source].numel != 1):
                 factors.add(source)
-            if value in precise and not isinstance(value, Matmul):
+            is_fp32_factor = source in policy.computed_factors and source.dtype.itemsize == 4
+            if value in precise and (is_fp32_factor or not isinstance(value, Matmul)):
                 precise.add(source)
             if source not in queued:
                 queued.add(source)
