@@ -31,7 +31,7 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Compiled:
-    """Compiles a graph that Dynamo captured. This is what `backend="pto"` names."""
+    """Compiles a graph that Dynamo captured."""
     parsed = Options.parse(mode, options)
     # The target is read now: a backward graph is compiled later, perhaps on another thread.
     on_cpu = _runs_on_cpu(parsed, example_inputs)
