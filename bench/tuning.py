@@ -2,10 +2,12 @@
 
 python bench/tuning.py [cpu|sim] [generated|handwritten]
 
-The exhaustive search is the same search with no budget and no early stop, so it takes several minutes.
+The exhaustive search is the same search with no budget, no pruning by cost and no early stop.
+A generated kernel has up to thousands of plans, so allow an hour for the whole table.
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import tempfile
@@ -109,6 +111,8 @@ def compare(target, kind):
             mock.patch.object(search, "BUDGET_SECONDS", 1e9),
             mock.patch.object(search, "_OPENING", 10**9),
             mock.patch.object(generated, "_HOPELESS", 1e9),
+            # On `sim`, checking an answer is a run of its own, and only the best time is wanted here.
+            mock.patch.object(generated._Subject, "check") if target == "sim" else contextlib.nullcontext(),
         ):
             seconds["exhaustive"] = first_call_seconds(calls["exhaustive"])
         times = median_seconds(calls, 5) if target == "cpu" else modelled_seconds(calls)
