@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import aot_module_simplified, default_partition
 from torch import fx
 
 from pto_inductor import runtime
@@ -20,6 +19,7 @@ from pto_inductor.options import Options
 from pto_inductor.report import is_recording, record_fallback
 from pto_inductor.scheduler.grouping import group, join_prologues, recompute_scores
 from pto_inductor.targets import cpu, settings
+from pto_inductor.torch_private import aot_module_simplified, default_partition
 from pto_inductor.wrapper import write_wrapper
 
 Compiled = Callable[..., Any]

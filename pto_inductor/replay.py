@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from pto_inductor.language.kernels import JitKernel
+from pto_inductor.torch_private import empty_strided_cpu
 
 _REMEMBERED_LAYOUTS = 16
-_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Replay:
             if len(self._recordings) >= _REMEMBERED_LAYOUTS:
                 self._recordings.clear()
             recording = self._recordings[layout] = self._record(args)
-        tensors += [_allocate(*each) for each in recording.allocations]
+        tensors += [empty_strided_cpu(*each) for each in recording.allocations]
         recording.run([tensors[number] for number in recording.passed])
         return tuple([tensors[number] for number in recording.returned])
 

@@ -16,7 +16,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.printers import PythonPrinter
 
 from pto_inductor import report, runtime
 from pto_inductor.launcher import FusedKernel
@@ -26,9 +25,9 @@ from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Opaque, Value
 from pto_inductor.options import Options
 from pto_inductor.scheduler.grouping import Argument, Grouping, Kernel, Result, Window, kernel_position
+from pto_inductor.torch_private import PythonPrinter, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)
-_quick_as_strided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -49,7 +48,7 @@ class _Writer:
         self.namespace: dict[str, Any] = {
             "math": math,
             "torch": torch,
-            "window": _quick_as_strided,
+            "window": reinterpret_tensor,
             "is_recording": report.is_recording,
             "runtime": runtime,
         }
@@ -169,7 +168,7 @@ class _Writer:
         arguments = [self._literal(each, self._refer) for each in node.args]
         if node.kwargs:
             arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
-        function = node.target._op if isinstance(node.target, torch._ops.OpOverload) else node.target
+        function = quickest_call(node.target)
         self.statements.append(f"{self._name(node)} = {self._constant(function)}({', '.join(arguments)})")
         return self.variables[node]
 

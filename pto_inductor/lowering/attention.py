@@ -12,9 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from pto_inductor.lowering.values import KERNEL_FLOATS
+from pto_inductor.torch_private import (
+    DisableAutocast,
+    TransformGetItemToIndex,
+    is_any_autocast_enabled,
+    is_traceable_wrapper_subclass,
+    optimization_hint,
+    safe_softmax,
+    statically_known_true,
+)
 
 
 def replace_attention(node: fx.Node) -> bool:
@@ -38,7 +46,7 @@ def replace_attention(node: fx.Node) -> bool:
 
 def can_write_out(tensor: Tensor) -> bool:
     """Subclasses such as DTensor have their own rules for SDPA, and what cannot fuse is best left whole."""
-    is_plain = not torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
+    is_plain = not is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
     has_kernel_type = tensor.dtype in (*KERNEL_FLOATS, torch.bool)
     return is_plain and has_kernel_type and not any(statically_known_true(size == 0) for size in tensor.shape)
 
@@ -92,13 +100,13 @@ def written_out_sdpa(
     order: Sequence[int],
 ) -> Tensor:
     # `dtype` already holds what autocast chose. The ops are in fp32 so that they are right unfused, too.
-    if attn_mask is not None and attn_mask.is_floating_point() and torch._C._is_any_autocast_enabled():
+    if attn_mask is not None and attn_mask.is_floating_point() and is_any_autocast_enabled():
         attn_mask = attn_mask.to(dtype)
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         query, key, value = (each.to(dtype).float() for each in (query, key, value))
         if enable_gqa:
             key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
-        weights = torch._safe_softmax(masked_scores(query, key, attn_mask, is_causal, scale), -1)
+        weights = safe_softmax(masked_scores(query, key, attn_mask, is_causal, scale), -1)
         if dropout_p > 0:
             weights = F.dropout(weights, dropout_p)
         return laid_out((weights @ value).to(dtype), order)
@@ -118,9 +126,7 @@ def _flex_attention(
     dtype: torch.dtype,
     order: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         query, key, value = (each.to(dtype).float() for each in (query, key, value))
         key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
         scores = masked_scores(query, key, None, False, scale)

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims.rng_prims import run_with_rng_state
-from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pto_inductor.lowering.nodes import base_of, has_effect
 from pto_inductor.lowering.scores import simplify_scores
+from pto_inductor.torch_private import is_contiguous_or_false, run_with_rng_state, statically_known_true
 
 aten = torch.ops.aten
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pto_inductor.lowering.attention import (
     can_write_out,
@@ -24,6 +23,7 @@ from pto_inductor.lowering.attention import (
     scale_of,
     softmax_in_steps,
 )
+from pto_inductor.torch_private import statically_known_true
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}

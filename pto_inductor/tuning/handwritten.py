@@ -114,7 +114,7 @@ class TunedKernel:
         if name not in self._variants:
             self._variants[name] = self._kernel.with_constants(config)
         stream, blocks, *keys = grid
-        return self._variants[name][stream, blocks(dict(config)) if callable(blocks) else blocks, *keys]
+        return self._variants[name][(stream, blocks(dict(config)) if callable(blocks) else blocks, *keys)]
 
     def _choose(self, grid: tuple[Any, ...], args: dict[str, Any], bucket: str, settings: Settings) -> Config:
         texts, constants = _dependencies(self._kernel.__wrapped__)

@@ -54,7 +54,8 @@ def test_an_internal_failure_warns_once_and_falls_back(failing_kernels):
     inputs, function = qkv(), compiled(attend, strict=False)
     with pytest.warns(RuntimeWarning, match="a bug"):
         torch.testing.assert_close(function(*inputs), attend(*inputs))
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         torch.testing.assert_close(function(*inputs), attend(*inputs))
 
 

@@ -17,6 +17,7 @@ from pto_inductor.ir.types import DType
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.program import translate
 from pto_inductor.targets.settings import Settings, Unsupported
+from pto_inductor.torch_private import extension_file
 
 _BOUNDS, _INVALID, _REFUSED, _MEMORY = range(1, 5)  # `Fault` in runtime/block.h
 
@@ -33,7 +34,7 @@ class _Failure(ctypes.Structure):
 @functools.cache
 def parallel_entry() -> int:
     """The address of `GOMP_parallel` in the OpenMP library that torch has loaded, or 0."""
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(extension_file), "GOMP_parallel", None)
     return ctypes.cast(entry, ctypes.c_void_p).value or 0 if entry else 0
 
 

@@ -22,6 +22,7 @@ import torch
 
 from pto_inductor import cache
 from pto_inductor.targets.settings import CompilerMissing
+from pto_inductor.torch_private import cpu_capabilities
 
 RUNTIME = Path(__file__).with_name("runtime")
 BUILD_SECONDS = 300
@@ -125,7 +126,7 @@ def _find(chosen: str, path: str, capability: str) -> Toolchain:
 
 
 def _instruction_set(capability: str) -> str:
-    features = torch.cpu.get_capabilities()
+    features = cpu_capabilities()
     if platform.machine() in ("aarch64", "arm64"):
         # Apple's and Intel's bf16 dot products are no faster than two multiply-adds in fp32.
         return "NEON with bf16" if features.get("bf16") and sys.platform == "linux" else "NEON"

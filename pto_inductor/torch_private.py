@@ -1,0 +1,133 @@
+"""Every private name of torch that we use, and what serves where a release of torch lacks it.
+
+A name is looked up when it is first imported from here. If it is missing and has no substitute, calling it
+raises `MissingName`: that costs the feature that needs it, and never an import.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class MissingName(RuntimeError):
+    """This release of torch lacks a private name."""
+
+
+def as_strided_from(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """A view whose offset counts from the tensor's own."""
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+
+def _empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _is_contiguous_or_false(tensor: torch.Tensor) -> bool:
+    known, expected = _find("statically_known_true"), 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not known(size == 1) and not known(stride == expected):
+            return False
+        expected = expected * size
+    return True
+
+
+def _optimization_hint(size: Any) -> int:
+    return size if isinstance(size, int) else _symbol_hint(size.node.shape_env, size.node.expr)
+
+
+def _symbol_hint(shape_env: Any, expression: Any) -> int:
+    hint = shape_env.size_hint(expression, allow_none=True)
+    return 8192 if hint is None else int(hint)  # torch's own guess for a size that depends on data
+
+
+@functools.cache
+def _cpu_capabilities() -> dict[str, Any]:
+    """Linux has the same names for the instructions. Elsewhere none is known."""
+    path = Path("/proc/cpuinfo")
+    lines = [line.partition(":") for line in (path.read_text() if path.exists() else "").splitlines()]
+    facts = {name.strip(): text.strip() for name, _, text in lines}
+    instructions = facts.get("flags", facts.get("Features", "")).split()
+    return {"cpu_name": facts.get("model name", ""), **dict.fromkeys(instructions, True)}
+
+
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
+_PLACES = {
+    # Tracing.
+    "aot_module_simplified": "functorch.compile:aot_module_simplified",
+    "default_partition": "functorch.compile:default_partition",
+    "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
+    "TransformGetItemToIndex": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    "is_traceable_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "DisableAutocast": "torch._C:_DisableAutocast",
+    "parse_to": "torch._C:_nn._parse_to",
+    # Ops, and the dispatcher.
+    "OperatorBase": "torch._ops:OperatorBase",
+    "OpOverload": "torch._ops:OpOverload",
+    "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
+    "safe_softmax": "torch:_safe_softmax",
+    "DispatchKey": "torch._C:DispatchKey",
+    "registered_at": "torch._C:_dispatch_get_registrations_for_dispatch_key",
+    # Symbolic sizes.
+    "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "free_unbacked_symbols": f"{_SHAPES}:free_unbacked_symbols",
+    "statically_known_true": f"{_SHAPES}:statically_known_true",
+    "optimization_hint": f"{_SHAPES}:optimization_hint",
+    "symbol_hint": f"{_SHAPES}:ShapeEnv.optimization_hint",
+    "is_contiguous_or_false": "torch._prims_common:is_contiguous_or_false",
+    # Running.
+    "extension_file": "torch._C:__file__",
+    "cpu_capabilities": "torch.cpu:get_capabilities",
+    "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
+    "reinterpret_tensor": "torch._C:_dynamo.guards._reinterpret_tensor",
+    "record_function": "torch._C:_profiler._RecordFunctionFast",
+    "storage_use_count": "torch._C:_storage_Use_Count",
+}
+_SUBSTITUTES = {
+    "OpOverload": type(torch.ops.aten.add.Tensor),
+    "optimization_hint": _optimization_hint,
+    "symbol_hint": _symbol_hint,
+    "is_contiguous_or_false": _is_contiguous_or_false,
+    "extension_file": None,
+    "cpu_capabilities": _cpu_capabilities,
+    "empty_strided_cpu": _empty_strided_cpu,
+    "reinterpret_tensor": as_strided_from,
+    "record_function": torch.profiler.record_function,
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _find(name)
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(_PLACES[name])
+    except (ImportError, AttributeError):
+        return _SUBSTITUTES[name] if name in _SUBSTITUTES else _missing(_PLACES[name])
+
+
+def _missing(place: str) -> type:
+    """A class, so that `isinstance` can be asked of it."""
+
+    class Missing:
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            raise MissingName(f"torch {torch.__version__} has no {place.replace(':', '.')}")
+
+    return Missing
+
+
+def quickest_call(op: Any) -> Any:
+    """What calls an op with the least Python in between."""
+    return getattr(op, "_op", op) if isinstance(op, _find("OpOverload")) else op
