@@ -3,42 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import time
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from pto_inductor import chip
+from pto_inductor.compat.streams import Event, Stream, Streams
 from pto_inductor.targets.settings import Settings
 
 SOC_VERSION = 260  # torch_npu's number for the Ascend 950
 FORMAT_ND, FORMAT_NZ = 2, 29
+_WITHOUT_EFFECT = (
+    "init",
+    "set_device",
+    "set_compile_mode",
+    "synchronize",
+    "empty_cache",
+    "manual_seed",
+    "manual_seed_all",
+)
 
 
-class Stream:
-    """Launches finish before they return, so a stream has nothing to order."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.npu_stream = 0
-
-    def synchronize(self) -> None:
-        pass
-
-
-class Event:
-    """Measures the host's clock, which says nothing of the chip's speed."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._seconds = 0.0
-
-    def record(self, stream: Stream | None = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, end: Event) -> float:
-        return (end._seconds - self._seconds) * 1000
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    cube_core_num: int
+    vector_core_num: int
+    L2_cache_size: int = chip.L2_BYTES
 
 
 class Options(contextlib.ContextDecorator, contextlib.nullcontext[None]):
@@ -85,27 +78,28 @@ def format_cast(tensor: torch.Tensor, npu_format: int) -> torch.Tensor:
 
 
 def contents(settings: Settings) -> dict[str, dict[str, Any]]:
-    stream = Stream()
+    blocks = chip.CHIPS[settings.chip].blocks
+    properties = DeviceProperties(f"Ascend{settings.chip}", blocks, blocks * chip.VECTOR_CORES_PER_BLOCK)
+    streams = Streams(blocks)
 
     def nothing(*args: Any, **kwargs: Any) -> None:
         pass
 
     npu = {
-        **dict.fromkeys(
-            ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"), nothing
-        ),
+        **dict.fromkeys(_WITHOUT_EFFECT, nothing),
+        **{name: getattr(streams, name) for name in vars(Streams) if not name.startswith("_")},
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
-        "get_device_name": lambda device=None: f"Ascend{settings.chip}",
+        "get_device_name": lambda device=None: properties.name,
+        "get_device_properties": lambda device=None: properties,
         "get_soc_version": lambda: SOC_VERSION,
-        "current_stream": lambda device=None: stream,
-        "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
         "Stream": Stream,
         "Event": Event,
+        "config": SimpleNamespace(allow_internal_format=False),
     }
     return {
         "pypto": {"options": Options},

@@ -65,3 +65,23 @@ def test_a_kernel_stores_an_nz_tensor_that_format_cast_reads_back():
         assert torch.equal(torch_npu.npu_format_cast(out, 2), x @ x)
         with pytest.raises(ValueError, match="fractals"):
             torch_npu.npu_format_cast(torch.zeros(3, 5), 29)
+
+
+@pytest.mark.parametrize(("chip", "blocks"), [("950PR_958x", 32), ("950PR_957x", 28)])
+def test_the_device_has_properties(chip, blocks):
+    with compat.stand_ins(Settings("sim", chip=chip)):
+        properties = torch.npu.get_device_properties(0)
+        assert (properties.cube_core_num, properties.vector_core_num) == (blocks, 2 * blocks)
+        assert properties.name == torch.npu.get_device_name()
+
+
+def test_a_streams_limit_goes_before_the_devices():
+    with compat.stand_ins(Settings("sim")):
+        npu, stream = torch.npu, torch.npu.Stream()
+        npu.set_device_limit(0, vector_num=20)
+        npu.set_stream_limit(stream, cube_num=4)
+        with npu.stream(stream):
+            assert npu.get_stream_limit(npu.current_stream()) == {"cube_core_num": 4, "vector_core_num": 20}
+        assert npu.get_stream_limit(npu.current_stream())["cube_core_num"] == 32
+        npu.reset_stream_limit(stream)
+        assert npu.get_stream_limit(stream) == npu.get_device_limit(0)
