@@ -9,13 +9,18 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pto_inductor.lowering import rules
 from pto_inductor.lowering.nodes import SYMBOLIC, is_size_query, op_name
 from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
 from pto_inductor.lowering.values import Opaque, Unsupported, Value
+from pto_inductor.torch_private import (
+    OperatorBase,
+    OpOverload,
+    free_unbacked_symbols,
+    symbol_hint,
+    unset_fake_temporarily,
+)
 
 _CHIP_LACKS = dict.fromkeys(("sin", "cos", "tan"), "the chip has no instruction for it") | dict.fromkeys(
     ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_weight_int8pack_mm"),
@@ -46,7 +51,7 @@ class Graph:
         if isinstance(size, torch.SymInt):
             expression = without_exact_divisions(size.node.shape_env.simplify(expression))
         for symbol in expression.free_symbols - self._hints.keys():
-            self._hints[symbol] = size.node.shape_env.optimization_hint(symbol)
+            self._hints[symbol] = symbol_hint(size.node.shape_env, symbol)
         return plain(expression) if isinstance(size, torch.SymInt) else expression
 
     def hint(self, size: Size) -> int:
@@ -83,10 +88,10 @@ class Graph:
         example: Any = node.meta.get("val")
         if node.op == "get_attr":
             return {node: self._constant(node)}
-        if not isinstance(node.target, torch._ops.OperatorBase):
+        if not isinstance(node.target, OperatorBase):
             raise Unsupported
         name = op_name(node)
-        if name not in rules.RULES or not isinstance(node.target, torch._ops.OpOverload):
+        if name not in rules.RULES or not isinstance(node.target, OpOverload):
             raise Unsupported(_CHIP_LACKS.get(name, "generated kernels have no form of this op"))
         self._check_tensors(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._argument)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._prims_common import is_contiguous_or_false
+
+from pto_inductor.torch_private import enable_python_dispatcher, is_contiguous_or_false
 
 aten = torch.ops.aten
 

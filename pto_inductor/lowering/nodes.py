@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.sizes import Size, product
+from pto_inductor.torch_private import OpOverload
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -32,7 +33,7 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 def op_name(node: fx.Node) -> str:
     """`softmax` for any overload of ATen's or prims' `softmax`. Other ops keep their namespace."""
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         namespace, name = node.target.namespace, node.target.overloadpacket.__name__
         return name if namespace in ("aten", "prims") else f"{namespace}.{name}"
     return str(getattr(node.target, "__name__", node.target))
@@ -47,7 +48,7 @@ def is_alias(node: fx.Node) -> bool:
     """Whether a node's result is another look at the memory of its first input."""
     if node.target is operator.getitem:
         return is_alias(node.all_input_nodes[0])
-    return isinstance(node.target, torch._ops.OpOverload) and (
+    return isinstance(node.target, OpOverload) and (
         node.target.is_view or node.target is aten._unsafe_view.default
     )
 
@@ -75,9 +76,7 @@ def source_line(node: fx.Node) -> str | None:
 
 def display_name(node: fx.Node) -> str:
     """An op as the report names it, such as `aten.addmm`."""
-    return (
-        str(node.target.overloadpacket) if isinstance(node.target, torch._ops.OpOverload) else op_name(node)
-    )
+    return str(node.target.overloadpacket) if isinstance(node.target, OpOverload) else op_name(node)
 
 
 def matmul_flops(node: fx.Node, size: Callable[[Any], Size]) -> Size:

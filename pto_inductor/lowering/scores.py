@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from pto_inductor.lowering.inserter import Inserter
 from pto_inductor.lowering.values import KERNEL_FLOATS
+from pto_inductor.torch_private import is_contiguous_or_false, optimization_hint, statically_known_true
 
 aten = torch.ops.aten
 FEW_QUERIES = 8  # with no more, storing their scores costs less than copying the keys

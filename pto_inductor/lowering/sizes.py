@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
+
+from pto_inductor.torch_private import FloorDiv
 
 Size = Any  # an int, or a SymPy expression of the graph's size symbols
 

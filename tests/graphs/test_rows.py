@@ -233,7 +233,6 @@ def test_a_rounding_that_the_user_asks_for_is_kept():
 def on_processor(monkeypatch, name, *features, threads=2):
     found = {"cpu_name": name, **dict.fromkeys(features, True)}
     host = SimpleNamespace(
-        cpu=SimpleNamespace(get_capabilities=lambda: found),
         backends=SimpleNamespace(
             cpu=SimpleNamespace(get_cpu_capability=lambda: "AVX512"),
             mkl=SimpleNamespace(is_available=lambda: True),
@@ -241,6 +240,7 @@ def on_processor(monkeypatch, name, *features, threads=2):
         float32=torch.float32,
     )
     monkeypatch.setattr(processor, "torch", host)
+    monkeypatch.setattr(processor, "cpu_capabilities", lambda: found)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._prims_common import is_contiguous_or_false
 
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import base_of, is_alias
 from pto_inductor.lowering.values import Matmul, Opaque, Value, is_copy, is_rounding, is_view
 from pto_inductor.scheduler.grouping.dataflow import Dataflow
+from pto_inductor.torch_private import InputMutationAOTOutput, is_contiguous_or_false
 
 aten = torch.ops.aten
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
