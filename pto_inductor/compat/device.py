@@ -13,8 +13,10 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pto_inductor.torch_private import parse_to
+
 _NPU = re.compile(r"npu(:\d+)?")
-_MOVES = (torch.Tensor.to, torch._C._nn._parse_to)
+_MOVES = (torch.Tensor.to, parse_to)
 
 
 def _is_npu(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -87,6 +88,7 @@ class Core:
         self.results: tuple[Any, ...] = ()  # of the latest op that has any
         self.site: Site
         self._locks: tuple[int, ...] = ()
+        self._held: dict[tuple[int, ...], list[Mutex]] = {}  # by `_locks`
         self.program: Iterator[None] | None = None
 
     def __str__(self) -> str:
@@ -144,11 +146,20 @@ class Core:
                 if other is not lane:
                     self.submit(other, Step(self.site, lambda other=other: other.learn(clock)))  # type: ignore[misc]
 
-    def issue(self, action: Callable[[Lane, Site], None], gate: Gate | None = None) -> None:
-        """One instruction on the pipe of the current site, under its mutexes."""
-        site, lane, locks = self.site, self.lane, self._locks
-        mutexes = [self.mutex(number) for number in (set(locks) if len(locks) > 1 else locks)]
-        tickets = [mutex.take_ticket() for mutex in mutexes]
+    def issue(self, action: Callable[..., None], gate: Gate | None = None, *details: Any) -> None:
+        """One instruction, `action(lane, site, *details)`, on the current site's pipe, under its mutexes."""
+        site = self.site
+        lane, mutexes = self.lanes[site.pipe], self._held.get(self._locks)  # type: ignore[index]
+        if mutexes is None:
+            mutexes = self._held[self._locks] = [self.mutex(number) for number in set(self._locks)]
+        held_back: object = lane.queue or self.launch.shuffled or (gate and gate.obstacle())
+        for mutex in mutexes:
+            held_back = held_back or mutex.serving != mutex.tickets
+            mutex.tickets += 1
+        if not held_back:
+            self._run(lane, site, mutexes, gate, action, details)
+            return
+        tickets = [mutex.tickets - 1 for mutex in mutexes]
 
         def obstacle() -> str | None:
             for mutex, ticket in zip(mutexes, tickets, strict=True):
@@ -156,23 +167,32 @@ class Core:
                     return f"mutex {mutex.number}"
             return gate.obstacle() if gate else None
 
-        def run() -> None:
-            for mutex in mutexes:
-                if mutex.holder is not lane:
-                    self.learn(lane, mutex.clock)
-            if gate:
-                gate.enter(lane)
-            lane.started += 1
-            action(lane, site)
-            if gate:
-                gate.leave(lane)
-            if mutexes:
-                clock = lane.signal()
-                for mutex in mutexes:
-                    mutex.release(lane, clock)
-
+        run = partial(self._run, lane, site, mutexes, gate, action, details)
         overlaps = lane.pipe in _COPY_PIPES and not mutexes  # a release waits for all earlier copies too
         self.submit(lane, Step(site, run, obstacle if mutexes or gate else None, overlaps))
+
+    def _run(
+        self,
+        lane: Lane,
+        site: Site,
+        mutexes: list[Mutex],
+        gate: Gate | None,
+        action: Callable[..., None],
+        details: tuple[Any, ...],
+    ) -> None:
+        for mutex in mutexes:
+            if mutex.holder is not lane:
+                self.learn(lane, mutex.clock)
+        if gate:
+            gate.enter(lane)
+        lane.started += 1
+        action(lane, site, *details)
+        if gate:
+            gate.leave(lane)
+        if mutexes:
+            clock = lane.signal()
+            for mutex in mutexes:
+                mutex.release(lane, clock)
 
     def execute(
         self,
@@ -183,7 +203,7 @@ class Core:
         gate: Gate | None = None,
     ) -> None:
         """Issues `out = function(*sources)`, or a copy. `spread` says where poison goes, if not in place."""
-        self.issue(lambda lane, site: self.perform(lane, site, out, function, sources, spread), gate)
+        self.issue(self.perform, gate, out, function, sources, spread)
 
     def perform(
         self,
@@ -194,10 +214,13 @@ class Core:
         sources: Sequence[Region],
         spread: Spread | None,
     ) -> None:
-        for region in (out, *sources):
-            if 0 in region.shape:
+        if 0 in out.shape:
+            return
+        values = []
+        for source in sources:
+            if 0 in source.shape:
                 return
-        values = [source.read() for source in sources]
+            values.append(source.read())
         result = function(*values) if function else values[0]
         if self.checker:
             self.checker.instruction(lane, site, out, sources, values, result, spread)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from pto_inductor import chip
 from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Slot
 from pto_inductor.ir.types import DType, Layout, Space
-from pto_inductor.targets.sim.regions import RAW, Geometry, Region, Shape, lay_out
+from pto_inductor.targets.sim.regions import RAW, Footprint, Geometry, Region, Shape, lay_out
 
 NEVER_WRITTEN = 255  # as a poison code; as data, it is a NaN in most float formats
 _CACHED_REGIONS = 256
@@ -26,6 +27,21 @@ class Memory:
         self.name = name
         self.data = data
         self.poison = poison
+        # Parts that are known to hold no poison, and need no search. Whatever writes poison empties it.
+        self.clean: set[Footprint | Geometry] = set()
+
+    def is_clean(self, footprints: Sequence[Footprint]) -> bool:
+        if self.poison is not None and not self.clean.issuperset(footprints):
+            if any(np.count_nonzero(each.of(self.poison)) for each in footprints):
+                return False
+            self.clean.update(footprints)
+        return True
+
+    def cleanse(self, footprints: Sequence[Footprint]) -> None:
+        if self.poison is not None and not self.clean.issuperset(footprints):
+            for each in footprints:
+                each.of(self.poison).fill(0)
+            self.clean.update(footprints)
 
 
 class Buffer(Memory):
@@ -35,6 +51,7 @@ class Buffer(Memory):
 
     def clear(self) -> None:
         self.data.fill(NEVER_WRITTEN)
+        self.clean.clear()
         if self.poison is not None:
             self.poison.fill(NEVER_WRITTEN)
 
@@ -162,7 +179,7 @@ class Argument(NamedTuple):
             raise BoundsError(f"`{self.name}` is None, but the kernel uses it")
         region = Region(self.name, self.memory, geometry, dtype, shape, turned)
         start, stop = region.footprint.start - self.start, region.footprint.stop - self.start
-        if all(shape) and (start < 0 or stop > self.stop - self.start):
+        if (start < 0 or stop > self.stop - self.start) and all(shape):
             raise BoundsError(
                 f"{list(shape)} elements in bytes {start} to {stop} are outside `{self.name}`, "
                 f"which has {self.stop - self.start} bytes",
@@ -181,7 +198,7 @@ class Tensor(NamedTuple):
     strides: tuple[int, ...]
 
     def address(self, offsets: Sequence[int]) -> int:
-        elements = sum(offset * stride for offset, stride in zip(offsets, self.strides, strict=True))
+        elements = sum(map(operator.mul, offsets, self.strides))
         # A pointer to 4-bit elements steps by whole bytes, so their offsets count pairs.
         return self.argument.start + self.byte_offset + elements * max(1, self.dtype.bits // 8)
 

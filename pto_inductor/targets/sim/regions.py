@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,6 +15,14 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, int]
 RAW = {4: DType.UINT4, 8: DType.UINT8, 16: DType.UINT16, 32: DType.UINT32, 64: DType.UINT64}
+
+_NATIVE = (DType.UINT16, DType.FP32, DType.UINT32, DType.UINT8, DType.INT32, DType.UINT64)
+
+
+@cache
+def opaque(size: int) -> np.dtype:
+    """An element of `size` bytes."""
+    return np.dtype(f"V{size}")
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -31,6 +40,9 @@ class Footprint(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + (self.runs - 1) * self.stride + self.length
+
+    def of(self, memory: np.ndarray) -> np.ndarray:
+        return np.ndarray((self.runs, self.length), np.uint8, memory, self.start, (self.stride, 1))
 
 
 class Geometry(NamedTuple):
@@ -58,33 +70,40 @@ class Geometry(NamedTuple):
 class Grid:
     """A strided NumPy view of the elements of a `Geometry`, as unsigned integers."""
 
-    __slots__ = ("view", "width")
+    __slots__ = ("blocks", "view", "width")
 
     def __init__(self, memory: np.ndarray, geometry: Geometry) -> None:
         start, lines, self.width, size, line_stride, pitch = geometry
         shape: tuple[int, ...] = (lines, self.width)
         strides: tuple[int, ...] = (line_stride, size)
+        self.blocks: np.ndarray | None = None  # a fractal block as one element, which NumPy moves far faster
         if pitch:
             block = line_stride // size
             shape, strides = (lines, -(-self.width // block), block), (line_stride, pitch, size)
+            self.blocks = np.ndarray(shape[:2], opaque(line_stride), memory, start, strides[:2])
         self.view: np.ndarray = np.ndarray(shape, UNSIGNED[8 * size], memory, start, strides)
 
     def get(self) -> np.ndarray:
-        view = self.view
-        return view if view.ndim == 2 else view.reshape(len(view), -1)[:, : self.width]
+        if self.blocks is None:
+            return self.view
+        elements = self.blocks.copy().view(self.view.dtype)
+        return elements if elements.shape[1] == self.width else elements[:, : self.width]
 
     def put(self, elements: np.ndarray) -> None:
-        view = self.view
-        if view.ndim == 2:
+        view, blocks = self.view, self.blocks
+        if blocks is None:
             view[...] = elements
             return
         lines, _, block = view.shape
         whole, rest = divmod(self.width, block)
         if elements.shape != (lines, self.width):
             elements = np.broadcast_to(elements, (lines, self.width))
-        view[:, :whole] = elements[:, : whole * block].reshape(lines, whole, block)
+        if elements.strides[1] != view.itemsize or elements.dtype != view.dtype:
+            elements = np.ascontiguousarray(elements, view.dtype)
         if rest:
             view[:, whole, :rest] = elements[:, whole * block :]
+            blocks, elements = blocks[:, :whole], elements[:, : whole * block]
+        blocks[...] = elements.view(blocks.dtype)
 
 
 class Region:
@@ -92,6 +111,7 @@ class Region:
 
     __slots__ = (
         "_data",
+        "_native",
         "_poison",
         "address",
         "dtype",
@@ -118,12 +138,16 @@ class Region:
         self.address = geometry.start  # of the whole tile
         self.extent = shape  # the rows and columns of the tile up to its far corner
         self.valid: Shape | None = None  # the part inside the tile's valid shape, unless that is all of it
+        # NumPy's type for the elements, if they are computed on as they are stored.
+        self._native = dtype.numpy if dtype in _NATIVE else None
         self._data: Grid | None = None
         self._poison: Grid | None = None
 
     def read(self) -> np.ndarray:
         """The values, which may be a view of the memory."""
-        bits = self._data_grid().get()
+        bits = (self._data or self._data_grid()).get()
+        if self._native is not None:
+            return bits.view(self._native).T if self.turned else bits.view(self._native)
         if self.dtype.bits == 4:
             bits = np.stack((bits & 15, bits >> 4), -1).reshape(len(bits), -1)[
                 :, : self.shape[not self.turned]
@@ -132,7 +156,11 @@ class Region:
         return values.T if self.turned else values
 
     def write(self, values: np.ndarray) -> None:
-        self._data_grid().put(self._stored(values))
+        grid = self._data or self._data_grid()
+        if values.dtype is self._native:
+            grid.put((values.T if self.turned else values).view(grid.view.dtype))
+        else:
+            grid.put(self._stored(values))
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether writing `values` would change no bit."""
@@ -147,15 +175,12 @@ class Region:
 
     def poison(self) -> np.ndarray | None:
         """A copy of each element's poison code, or None if all of them are good."""
-        if self.memory.poison is None:
-            return None
-        start, stop = self.footprint.start, self.footprint.stop
-        if stop - start <= 4 * self.footprint.length * self.footprint.runs and not np.count_nonzero(
-            self.memory.poison[start:stop]
-        ):
+        memory = self.memory
+        if memory.poison is None or self.geometry in memory.clean:
             return None
         codes = self._poison_grid().get()
-        if not codes.any():
+        if not np.count_nonzero(codes.view(np.uint8)):
+            memory.clean.add(self.geometry)
             return None
         for shift in (32, 16, 8):
             if codes.itemsize * 8 > shift:  # any poisoned byte spoils its element
@@ -166,18 +191,19 @@ class Region:
         return (codes.T if self.turned else codes).copy()
 
     def set_poison(self, codes: np.ndarray | None) -> None:
-        if self.memory.poison is None:
+        memory, geometry = self.memory, self.geometry
+        if memory.poison is None:
             return
-        grid = self._poison_grid()
         if codes is None:
-            if (
-                self.footprint.runs == 1
-                and self.footprint.length == self.shape[0] * self.shape[1] * grid.view.itemsize
-            ):
-                self.memory.poison[self.footprint.start : self.footprint.stop] = 0
-            else:
-                grid.put(np.zeros((), np.uint8))
+            if geometry not in memory.clean:
+                if geometry.pitch and geometry.width * geometry.size % geometry.line_stride:
+                    self._poison_grid().put(np.zeros((), np.uint8))
+                else:
+                    self.footprint.of(memory.poison).fill(0)
+                memory.clean.add(geometry)
             return
+        memory.clean.clear()
+        grid = self._poison_grid()
         codes = codes.T if self.turned else codes
         if self.dtype.bits == 4:
             codes = np.maximum(*self._in_pairs(codes))

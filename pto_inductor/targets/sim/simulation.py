@@ -72,7 +72,10 @@ class Simulation:
             )
 
         try:
-            with np.errstate(all="ignore"), progress_bar(self.kernel.name, blocks) as on_block:
+            with (
+                np.errstate(all="ignore"),
+                progress_bar(self.kernel.name, blocks) as on_block,
+            ):
                 if settings.shuffle is None:
                     Scheduler(launch, start, on_block).run()
                 else:

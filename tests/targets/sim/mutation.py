@@ -51,9 +51,10 @@ class Launch:
         args = [_copy(arg) if torch.is_tensor(arg) else arg for arg in self.args]
         outputs = _pointers(self.kernel, Access.WRITE) - _pointers(self.kernel, Access.READ)
         with (
-            warnings.catch_warnings(action="ignore", category=KernelWarning),
+            warnings.catch_warnings(),
             mock.patch.object(functions, "compile_function", self._compile_once),
         ):
+            warnings.simplefilter("ignore", KernelWarning)
             simulation.run(self.blocks, args, Settings("sim", **settings))
         pairs = zip(self.kernel.params, args, strict=True)
         return [_bytes(arg).numpy().tobytes() for param, arg in pairs if param in outputs and arg is not None]

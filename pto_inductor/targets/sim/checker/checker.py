@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -41,7 +43,7 @@ class Checker:
         self._races = shared.races
         self._histories: dict[Memory, BufferHistory | TensorHistory] = dict(shared.histories)
         # For each buffer, by tile address: the latest write, which laid those bytes out.
-        self._latest: dict[Memory, dict[int, tuple[Site, Region]]] = {}
+        self._latest: dict[Memory, dict[int, tuple[Site, Region]]] = defaultdict(dict)
         # By buffer and tile: what the cube last handed over. The receiver's valid shape is its own affair.
         self._handed: dict[tuple[Memory, str], Region] = {}
 
@@ -55,18 +57,21 @@ class Checker:
         result: np.ndarray,
         spread: Spread | None,
     ) -> None:
-        atomic = out in sources and not isinstance(out.memory, Buffer)
-        fresh = [self._fresh_part(source) for source in sources]
+        on_chip = isinstance(out.memory, Buffer)
+        found = []
         for source in sources:
+            found.append(self.poison.of(source, site, source.valid and self._fresh_part(source)))
             if source is not out:
                 self.access(lane, site, source.name, source.memory, source.footprint, False)
             if source.geometry.pitch:
                 self._check_pitch(site, source)
-        self.access(lane, site, out.name, out.memory, out.footprint, True, atomic, lambda: out.holds(result))
-        if isinstance(out.memory, Buffer):
-            self._latest.setdefault(out.memory, {})[out.address] = (site, out)
-            self._note_handoff(site, out, fills=not sources)
-        self.poison.flow(site, out, sources, fresh, values, spread)
+        atomic = not on_chip and out in sources
+        self.access(lane, site, out.name, out.memory, out.footprint, True, atomic, partial(out.holds, result))
+        if on_chip:
+            self._latest[out.memory][out.address] = (site, out)
+            if lane.pipe is Pipe.FIX or not sources:
+                self._note_handoff(site, out, fills=not sources)
+        self.poison.flow(site, out, sources, found, values, spread)
 
     def access(
         self,
@@ -94,24 +99,23 @@ class Checker:
         """A tail from the cube leaves the rest of an earlier, larger result behind in the tile."""
         if fills:
             self._handed.pop((out.memory, out.name), None)
-        elif site.pipe is Pipe.FIX:
+        else:
             earlier, self._handed[out.memory, out.name] = self._handed.get((out.memory, out.name)), out
             if earlier and not _covers(out, earlier):
                 self.poison.spoil(earlier, site, f"all of `{out.name}`, so a part of it is an older result")
 
     def _fresh_part(self, region: Region) -> Shape | None:
         """The part inside the tile's valid shape or its latest write, or None if that is all of `region`."""
-        if region.valid is None:
-            return None
+        assert region.valid
         rows, columns = region.valid
-        _, written = self._latest.get(region.memory, {}).get(region.address, (None, None))
+        _, written = self._latest[region.memory].get(region.address, (None, None))
         if written is not None and written.name == region.name:
             rows = max(rows, written.extent[0] - region.extent[0] + region.shape[0])
             columns = max(columns, written.extent[1] - region.extent[1] + region.shape[1])
         return None if rows >= region.shape[0] and columns >= region.shape[1] else (rows, columns)
 
     def _check_pitch(self, site: Site, region: Region) -> None:
-        writer, written = self._latest.get(region.memory, {}).get(region.address, (site, region))
+        writer, written = self._latest[region.memory].get(region.address, (site, region))
         ours, theirs = region.geometry, written.geometry
         if (
             theirs.pitch not in (0, ours.pitch)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pto_inductor.chip import DATA_BLOCK_BYTES
 from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged
 from pto_inductor.targets.sim.memory import Memory
 from pto_inductor.targets.sim.pipes import Lane
@@ -89,28 +90,37 @@ class _Users(NamedTuple):
 
 
 class TensorHistory:
-    def __init__(self, memory: Memory, granule: int, races: Races, shared_clock: bool) -> None:
+    def __init__(self, memory: Memory, element_bytes: int, races: Races, shared_clock: bool) -> None:
         self._memory = memory
-        self._granule = granule
+        self._element_bytes = element_bytes
+        # Whole data blocks, until an access cuts one. Splitting them would touch every page of a huge tensor.
+        self._granule = DATA_BLOCK_BYTES if len(memory.data) < _LAZY_BYTES else element_bytes
         self._races = races
         self._shared_clock = shared_clock
         self._users = [_Users()]
-        self._indices = zeros(-(-len(memory.data) // granule), np.int32)  # into `_users`, by element
+        self._indices = zeros(-(-len(memory.data) // self._granule), np.int32)  # into `_users`, by granule
 
     def record(self, access: Access, footprint: Footprint, unchanged: Unchanged) -> None:
-        start, length, stride = (value // self._granule for value in footprint[:3])
+        start, length, stride, runs = footprint
+        if (start | length | stride) % self._granule and self._granule != self._element_bytes:
+            self._indices = self._indices.repeat(self._granule // self._element_bytes)
+            self._granule = self._element_bytes
+        granule = self._granule
         indices: np.ndarray = np.ndarray(
-            (footprint.runs, length), np.int32, self._indices, 4 * start, (4 * stride, 4)
+            (runs, length // granule),
+            np.int32,
+            self._indices,
+            start // granule * 4,
+            (stride // granule * 4, 4),
         )
-        first = int(indices[0, 0])
-        if not np.count_nonzero(indices != first):
-            indices.fill(self._follow(first, access, footprint, indices, unchanged))
+        flat = indices.ravel()
+        changes = (flat[1:] != flat[:-1]).nonzero()[0]
+        if not len(changes):
+            indices.fill(self._follow(flat.item(0), access, footprint, indices, unchanged))
             return
-        distinct, inverse = np.unique(indices, return_inverse=True)
-        followers = [
-            self._follow(index, access, footprint, indices, unchanged) for index in distinct.tolist()
-        ]
-        indices[...] = np.array(followers, np.int32)[inverse.reshape(indices.shape)]
+        distinct = sorted({flat.item(-1), *flat[changes].tolist()})
+        followers = [self._follow(index, access, footprint, indices, unchanged) for index in distinct]
+        indices[...] = np.array(followers, np.int32)[np.searchsorted(distinct, indices)]
 
     def _follow(
         self, index: int, access: Access, footprint: Footprint, indices: np.ndarray, unchanged: Unchanged

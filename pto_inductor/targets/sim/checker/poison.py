@@ -50,11 +50,11 @@ class Poison:
         site: Site,
         out: Region,
         sources: Sequence[Region],
-        fresh: Sequence[Shape | None],
+        found: Sequence[np.ndarray | None],
         values: Sequence[np.ndarray],
         spread: Spread | None,
     ) -> None:
-        found = [self.of(source, site, part) for source, part in zip(sources, fresh, strict=True)]
+        """`found` is what `of` gave for each source."""
         poisoned = [codes for codes in found if codes is not None]
         if self._stores:
             for source in sources:  # a tensor that the kernel reads back is a workspace, not yet a result

@@ -8,7 +8,6 @@ from pto_inductor.ir.nodes import Op, VectorFunction
 from pto_inductor.ir.types import Space
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.pipes import Lane, Site
-from pto_inductor.targets.sim.regions import Footprint
 from pto_inductor.targets.sim.vector import CoreState, compile_function
 
 
@@ -20,14 +19,12 @@ def vector_function(node: VectorFunction) -> tuple[Run, tuple[Any, ...]]:
         ub = core.block.hardware.buffer(Space.Vec, core.number)
 
         def action(lane: Lane, site: Site) -> None:
-            reads, writes = function.run(ub.data, ub.poison, core.state_of(CoreState), *values)
+            usage = function.run(ub, core.state_of(CoreState), *values)
             if core.checker:
-                for ranges, written in ((reads, False), (writes, True)):
-                    for each in ranges:
-                        footprint = (
-                            Footprint(each[0], each[1] - each[0]) if len(each) == 2 else Footprint(*each)
-                        )
-                        core.checker.access(lane, site, "a tile", ub, footprint, written)
+                for fault in usage.faults:
+                    raise fault
+                for slot, footprint, writes in usage.touches:
+                    core.checker.access(lane, site, slot.name, ub, footprint, writes)
 
         core.issue(action)
 

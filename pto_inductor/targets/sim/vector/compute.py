@@ -25,6 +25,7 @@ from pto_inductor.targets.sim.vector.frame import (
     spread,
 )
 from pto_inductor.targets.sim.vector.scalars import evaluator
+from pto_inductor.targets.sim.vector.tape import apply
 
 Read = Callable[[Frame], tuple[np.ndarray, Any]]
 
@@ -40,7 +41,7 @@ def reader(operand: Any, dtype: Any) -> Read:
 
         return read_register
     evaluate = evaluator(operand)
-    return lambda frame: (np.asarray(evaluate(frame.values)).astype(dtype)[..., None], None)
+    return lambda frame: (evaluate(frame.values).astype(dtype)[..., None], None)
 
 
 def writer(op: Op, size: int, index: int = 0) -> Callable[[Frame, Value], None]:
@@ -62,7 +63,7 @@ def _elementwise(op: Op, operands: list[Any], dtype: Any, meaning: Any) -> Step:
 
     def step(frame: Frame) -> None:
         lanes, poisons = zip(*[read(frame) for read in reads], strict=True)
-        write(frame, Value(meaning(*lanes), merge(*poisons)))
+        write(frame, Value(apply(meaning, *lanes), merge(*poisons)))
 
     return step
 
@@ -151,9 +152,10 @@ def _identity(meaning: Any, dtype: np.dtype) -> Any:
 
 def _sum_in_pairs(groups: np.ndarray) -> np.ndarray:
     sums = groups.astype(np.float32) if groups.dtype == np.float16 else groups
-    while sums.shape[-1] > 1:
-        sums = sums[..., ::2] + sums[..., 1::2]
-    return sums[..., 0].astype(groups.dtype)
+    sums = sums.reshape(-1)
+    for _ in range(groups.shape[-1].bit_length() - 1):
+        sums = sums[::2] + sums[1::2]
+    return sums.reshape(groups.shape[:-1]).astype(groups.dtype, copy=False)
 
 
 def reduce(op: Op) -> Step:
@@ -168,20 +170,22 @@ def reduce(op: Op) -> Step:
     def grouped(array: np.ndarray) -> np.ndarray:
         return array.reshape(*array.shape[:-1], -1, width)
 
+    def reduced(source: np.ndarray) -> np.ndarray:
+        groups = grouped(source)
+        if meaning is np.add:
+            return _leading(_sum_in_pairs(groups), lanes)
+        places = groups.argmax(-1) if meaning is np.maximum else groups.argmin(-1)
+        data = _leading(np.take_along_axis(groups, places[..., None], -1)[..., 0], lanes)
+        if width == lanes:
+            data.view(UNSIGNED[size])[..., 1] = places[..., 0]
+        return data
+
     def step(frame: Frame) -> None:
         value = choose(frame.register(mask), size, frame.register(source), identity)
-        groups = grouped(value.data.view(dtype))
-        if meaning is np.add:
-            data = _leading(_sum_in_pairs(groups), lanes)
-        else:
-            places = groups.argmax(-1) if meaning is np.maximum else groups.argmin(-1)
-            data = _leading(np.take_along_axis(groups, places[..., None], -1)[..., 0], lanes)
-            if width == lanes:
-                data.view(UNSIGNED[size])[..., 1] = places[..., 0]
         poison = value.lane_poison(size)
         if poison is not None:
-            poison = spread(_leading(grouped(poison).max(-1), lanes), size)
-        frame.values[result] = Value(data, poison)
+            poison = spread(apply(_leading, grouped(poison).max(-1), lanes), size)
+        frame.values[result] = Value(apply(reduced, value.data.view(dtype)), poison)
 
     return step
 
@@ -193,33 +197,33 @@ def _resized(op: Op, compute: Callable[..., np.ndarray], operands: list[Any]) ->
     source_size, target_size = source.bits * pairs // 8, target.bits * pairs // 8
     wide, position = max(source_size, target_size), op.options["layout"].value
     picked = slice(position if source_size < wide else 0, None, wide // source_size)
-    placed = slice(position if target_size < wide else 0, None, wide // target_size)
     mask, result = key(op.operands["mask"]), key(op.results[0])
     scalars = [reader(operand, source.numpy) for operand in operands if not isinstance(operand, Register)]
     registers = [key(operand) for operand in operands if isinstance(operand, Register)]
 
-    def elements(value: Value) -> np.ndarray:
-        slots = np.require(value.data.view(UNSIGNED[source_size])[..., picked], requirements=("C", "W"))
+    def elements(data: np.ndarray) -> np.ndarray:
+        slots = np.ascontiguousarray(data.view(UNSIGNED[source_size])[..., picked])
         if source.bits == 4:
             slots = np.stack((slots & 15, slots >> 4), -1).reshape(*slots.shape[:-1], -1)
         return decode(slots, source)
 
+    def converted(*operands: np.ndarray) -> np.ndarray:
+        count = len(registers)
+        results = np.ascontiguousarray(compute(*map(elements, operands[:count]), *operands[count:]))
+        if target.bits == 4:
+            nibbles = results.view(np.uint8)
+            results = (nibbles[..., ::2] & 15) | (nibbles[..., 1::2] << 4)
+        return results.view(UNSIGNED[target_size])
+
     def place(slots: np.ndarray) -> np.ndarray:
         if target_size == wide:
             return slots
-        lanes = np.zeros((*slots.shape[:-1], REGISTER_BYTES // target_size), slots.dtype)
-        lanes[..., placed] = slots
-        return lanes
+        lanes = slots.astype(UNSIGNED[slots.dtype.itemsize * wide // target_size], order="C")
+        return (lanes << 8 * slots.dtype.itemsize * position if position else lanes).view(slots.dtype)
 
     def step(frame: Frame) -> None:
         values, governing = [frame.register(name) for name in registers], frame.register(mask)
-        converted = np.ascontiguousarray(
-            compute(*map(elements, values), *(read(frame)[0] for read in scalars))
-        )
-        if target.bits == 4:
-            nibbles = converted.view(np.uint8)
-            converted = (nibbles[..., ::2] & 15) | (nibbles[..., 1::2] << 4)
-        slots = converted.view(UNSIGNED[target_size])
+        slots = apply(converted, *(value.data for value in values), *(read(frame)[0] for read in scalars))
         poison = merge(*(value.lane_poison(source_size) for value in values))
         active = governing.active(source_size)
         if active is not None:

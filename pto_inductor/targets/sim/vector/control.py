@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pto_inductor.chip import REGISTER_BYTES
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.nodes import Assign, Body, Element, For, If, Jump, Op, Statement, While, walk
 from pto_inductor.ir.ops.vf.enums import MergeMode
 from pto_inductor.targets.sim.vector import compute, dependences, shuffles, transfers
 from pto_inductor.targets.sim.vector.frame import Frame, Step, Turn, Value, choose, identity, key, merge
 from pto_inductor.targets.sim.vector.scalars import evaluator
+from pto_inductor.targets.sim.vector.tape import apply
 
 REGISTER_FORMS = compute.FORMS | shuffles.FORMS
 COUNTER_LIMIT = 1 << 16
@@ -240,6 +242,16 @@ class _Loop:
         return True
 
 
+def _reduce_in_order(
+    meaning: Any, shape: tuple[int, ...], total: np.ndarray, *terms: np.ndarray
+) -> np.ndarray:
+    stacked = np.empty((1 + shape[0] * len(terms), *shape[1:]), total.dtype)
+    stacked[0] = total
+    for number, each in enumerate(terms):
+        stacked[1 + number :: len(terms)] = each
+    return meaning.reduce(stacked, 0, total.dtype)
+
+
 def _folded(total: Value, terms: list[tuple[Op, Value, Value]], count: int, depth: int) -> Value | None:
     op, _, mask = terms[0]
     meaning: Any = op.record.meaning
@@ -251,17 +263,13 @@ def _folded(total: Value, terms: list[tuple[Op, Value, Value]], count: int, dept
             return None  # a lane that is cleared midway forgets what came before
         sources = [source for _, source, _ in terms]
     else:
-        neutral = Value(np.full_like(total.data.view(dtype), -0.0)) if meaning is np.add else total
+        neutral = Value(np.full(REGISTER_BYTES // size, -0.0).astype(dtype)) if meaning is np.add else total
         sources = [choose(each, size, source, neutral) for _, source, each in terms]
     lanes = [source.data.view(dtype) for source in sources]
     shape = np.broadcast_shapes(
         (count, *[1] * (depth + 1)), total.data.view(dtype).shape, *(each.shape for each in lanes)
     )
-    stacked = np.empty((1 + count * len(lanes), *shape[1:]), dtype)
-    stacked[0] = total.data.view(dtype)
-    for number, each in enumerate(lanes):
-        stacked[1 + number :: len(lanes)] = each
     poisons = [source.poison for source in sources if source.poison is not None]
     poison = merge(total.poison, *(each.max(0) if each.ndim > depth + 1 else each for each in poisons))
-    result = Value(meaning.reduce(stacked, 0, dtype), poison)
+    result = Value(apply(_reduce_in_order, meaning, shape, total.data.view(dtype), *lanes), poison)
     return choose(mask, size, result) if zeroing else result

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pto_inductor.chip import REGISTER_BYTES
-from pto_inductor.errors import Span
+from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import For, Op, Var
+from pto_inductor.targets.sim.vector.tape import Traced, apply, contiguous
 
 UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 UNWRITTEN = 255  # the poison of a register that nothing wrote
@@ -26,28 +27,30 @@ class Value:
     __slots__ = ("_active", "data", "poison")
 
     def __init__(self, lanes: np.ndarray, poison: np.ndarray | None = None) -> None:
-        self.data = np.ascontiguousarray(lanes).view(np.uint8)
-        self.poison = None if poison is None else np.ascontiguousarray(poison).view(np.uint8)
+        self.data = contiguous(lanes).view(np.uint8)
+        self.poison = None if poison is None else contiguous(poison).view(np.uint8)
         self._active: dict[int, np.ndarray | None] = {}
 
     def active(self, size: int) -> np.ndarray | None:
         """Which lanes of `size` bytes this mask turns on, or None for all of them."""
         if size not in self._active:
             lanes = self.data[..., ::size].view(np.bool_)
-            self._active[size] = None if lanes.all() else np.ascontiguousarray(lanes)
+            self._active[size] = None if not isinstance(lanes, Traced) and lanes.all() else contiguous(lanes)
         return self._active[size]
 
     def lane_poison(self, size: int) -> np.ndarray | None:
         """One byte for each lane, not 0 where any byte of the lane is poisoned."""
-        if self.poison is None:
-            return None
-        lanes = self.poison[..., ::size]
-        for byte in range(1, size):
-            lanes = np.maximum(lanes, self.poison[..., byte::size])
-        return lanes
+        return None if self.poison is None else apply(_largest_bytes, self.poison, size)
 
     def shadow(self) -> np.ndarray:
         return np.zeros(REGISTER_BYTES, np.uint8) if self.poison is None else self.poison
+
+
+def _largest_bytes(poison: np.ndarray, size: int) -> np.ndarray:
+    lanes = poison[..., ::size]
+    for byte in range(1, size):
+        lanes = np.maximum(lanes, poison[..., byte::size])
+    return lanes
 
 
 def merge(*poisons: np.ndarray | None) -> np.ndarray | None:
@@ -118,7 +121,9 @@ class Access:
     loops: tuple[For, ...]  # those around it whose iterations did not run strictly in order
     writes: bool = False
     starts: np.ndarray | None = None  # [..., pieces]
-    lengths: Any = 0  # broadcasts against `starts`
+    lengths: Any = 0  # broadcasts against `starts`, as `slot` does
+    slot: Any = 0  # the index into the slots of the op's tile
+    width: int = 0  # of each piece. A load takes that many bytes even where its tile ends sooner
 
 
 @dataclass
@@ -141,6 +146,7 @@ class Frame:
     batched: tuple[For, ...] = ()  # one for each axis, outermost first
     reordered: tuple[For, ...] = ()
     accesses: list[Access] = field(default_factory=list)
+    faults: list[KernelError] = field(default_factory=list)  # that the chip would run through
 
     def register(self, key: str) -> Value:
         value = self.values.get(key)

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pto_inductor.errors import RaceError
+from pto_inductor.errors import KernelError, RaceError
+from pto_inductor.ir.nodes import Slot
 from pto_inductor.ir.ops.vf.enums import MemBarMode
+from pto_inductor.targets.sim.regions import Footprint
 from pto_inductor.targets.sim.vector.frame import Access, Unbatchable
 
 STORE_TO_LOAD = (MemBarMode.VST_VLD, MemBarMode.VV_ALL)
-Ranges = tuple[tuple[int, int], ...]
+
+
+class Touch(NamedTuple):
+    slot: Slot
+    footprint: Footprint
+    writes: bool
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """Sorted, disjoint `(start, stop)` ranges of UB."""
+class Usage:
+    """What one call does with UB."""
 
-    reads: Ranges
-    writes: Ranges
-    race: tuple[str, Access] | None = None  # a load of bytes that this call stored, with no barrier between
-
-    def raise_race(self) -> None:
-        if self.race:
-            message, load = self.race
-            raise RaceError(
-                message, load.op.span, "put vf.mem_bar(mode=pl.MemBarMode.VST_VLD) between the two"
-            )
+    touches: tuple[Touch, ...] = ()  # a tile's loads and its stores, in the order in which each began
+    loaded: tuple[Footprint, ...] = ()  # all that reaches a register, from beyond a tile's end too
+    stored: tuple[Footprint, ...] = ()
+    faults: tuple[KernelError, ...] = ()  # for the checker to report
 
 
 def signature(accesses: list[Access]) -> Hashable:
@@ -47,40 +49,56 @@ def signature(accesses: list[Access]) -> Hashable:
     )
 
 
-def _table(accesses: list[Access]) -> tuple[np.ndarray, np.ndarray]:
+def _slots(access: Access) -> tuple[Slot, ...]:
+    operands: Any = access.op.operands
+    return (operands.get("tile") or operands["container"]).slots
+
+
+def _table(accesses: list[Access], slots: dict[Slot, int]) -> tuple[np.ndarray, np.ndarray]:
     """One column for each piece, in the order of execution.
 
-    The first table has its access, start and length. The second has its place in the program: the position
-    and iteration of each loop around it, and then its own position.
+    The first table has its access, start, length and the number that it gives its slot in `slots`. The second
+    has its place in the program: the position and iteration of each loop around it, then its own position.
     """
     depth = max(len(each.turns) for each in accesses)
     tables = []
     for number, each in enumerate(accesses):
         starts = np.zeros(1, np.int64) if each.starts is None else each.starts
         counts = [turn.together for turn in reversed(each.turns) if turn.together is not None]
-        table = np.zeros((4 + 2 * depth, *counts, starts.shape[-1]), np.int64)
+        table = np.zeros((5 + 2 * depth, *counts, starts.shape[-1]), np.int64)
         table[0], table[1], table[2] = number, starts, each.lengths
+        if each.starts is not None:
+            table[3] = np.array([slots.setdefault(slot, len(slots)) for slot in _slots(each)])[each.slot]
         axes = 0
         for level, turn in enumerate(each.turns):
-            table[3 + 2 * level], table[4 + 2 * level] = turn.position, turn.first
+            table[4 + 2 * level], table[5 + 2 * level] = turn.position, turn.first
             if turn.together is not None:
                 axes += 1
-                table[4 + 2 * level] = np.arange(turn.together).reshape(-1, *[1] * axes)
-        table[3 + 2 * len(each.turns)] = each.position
+                table[5 + 2 * level] = np.arange(turn.together).reshape(-1, *[1] * axes)
+        table[4 + 2 * len(each.turns)] = each.position
         tables.append(table.reshape(len(table), -1))
     whole = np.concatenate(tables, 1)
-    return whole[:3], whole[3:]
+    return whole[:4], whole[4:]
 
 
-def _merged(starts: np.ndarray, stops: np.ndarray) -> Ranges:
+def _merged(starts: np.ndarray, stops: np.ndarray) -> tuple[Footprint, ...]:
+    """The bytes of all these ranges. Equal runs at equal distances make one footprint."""
     if not len(starts):
         return ()
     order = np.argsort(starts)
     starts, reach = starts[order], np.maximum.accumulate(stops[order])
     gaps = starts[1:] > reach[:-1]
-    return tuple(
-        zip(starts[np.append(True, gaps)].tolist(), reach[np.append(gaps, True)].tolist(), strict=True)
-    )
+    merged: list[Footprint] = []
+    for start, stop in zip(
+        starts[np.append(True, gaps)].tolist(), reach[np.append(gaps, True)].tolist(), strict=True
+    ):
+        if merged and merged[-1].length == stop - start:
+            first, length, stride, runs = merged[-1]
+            if runs == 1 or start == first + runs * stride:
+                merged[-1] = Footprint(first, length, (start - first) // runs, runs + 1)
+                continue
+        merged.append(Footprint(start, stop - start))
+    return tuple(merged)
 
 
 def _last_writers(
@@ -96,18 +114,31 @@ def _last_writers(
     return writers
 
 
-def analyse(accesses: list[Access]) -> Footprint:
+def analyse(accesses: list[Access], ub_bytes: int) -> Usage:
     """Raises `Unbatchable` if some access saw other bytes than it would have in program order."""
     if not accesses:
-        return Footprint((), ())
-    (owners, starts, lengths), places = _table(accesses)
+        return Usage()
+    slots: dict[Slot, int] = {}
+    (owners, starts, lengths, numbers), places = _table(accesses, slots)
     stops, writes = starts + lengths, np.array([each.writes for each in accesses])[owners]
-    loaded, stored = (lengths > 0) & ~writes, (lengths > 0) & writes
-    read_ranges, write_ranges = _merged(starts[loaded], stops[loaded]), _merged(starts[stored], stops[stored])
-    if not write_ranges:
-        return Footprint(read_ranges, write_ranges)
     executed, times = np.arange(len(owners)), np.empty(len(owners), np.int64)
     times[np.lexsort(places[::-1])] = executed
+    loaded, stored = (lengths > 0) & ~writes, (lengths > 0) & writes
+    groups = [
+        (slot, stores, chosen)
+        for slot, number in slots.items()
+        for stores, kind in ((False, loaded), (True, stored))
+        if (chosen := kind & (numbers == number)).any()
+    ]
+    touches = tuple(
+        Touch(slot, footprint, stores)
+        for slot, stores, chosen in sorted(groups, key=lambda group: times[group[2]].min())
+        for footprint in _merged(starts[chosen], stops[chosen])
+    )
+    ends = np.minimum(starts + np.array([each.width for each in accesses])[owners], ub_bytes)
+    usage = Usage(touches, _merged(starts[loaded], ends[loaded]), _merged(starts[stored], stops[stored]))
+    if not usage.stored:
+        return usage
 
     # Cut UB at every end of a piece, so that two pieces share a whole segment or none of it.
     edges = np.unique(np.concatenate((starts, stops)))
@@ -125,13 +156,19 @@ def analyse(accesses: list[Access]) -> Footprint:
     orders = np.array([each.starts is None and each.op.options["mode"] in STORE_TO_LOAD for each in accesses])
     epochs = np.sort(times[orders[owners]]).searchsorted(times)
     racing = np.flatnonzero(~writes[pieces] & (writers >= 0) & (epochs[pieces] == epochs[writers]))
-    for touch in racing:
-        load, store = accesses[owners[pieces[touch]]], accesses[owners[writers[touch]]]
-        if load.op.record.form.startswith("vf.") and store.op.record.form.startswith("vf."):
+    faults = []
+    pairs = owners[pieces[racing]] * len(accesses) + owners[writers[racing]]
+    lines = set()
+    for touch in racing[np.sort(np.unique(pairs, return_index=True)[1])]:
+        load, store = accesses[owners[pieces[touch]]].op, accesses[owners[writers[touch]]].op
+        if load.record.form.startswith("vf.") and store.record.form.startswith("vf.") and load not in lines:
+            lines.add(load)
             start, stop = edges[segments[touch] : segments[touch] + 2]
             message = (
-                f"{load.op.record.name} may run before the store of UB bytes [{start:#x}, {stop:#x}) that "
-                f"it reads, on pipe V at {store.op.span}: {store.op.span.text}"
+                f"{load.record.name} may run before the store of UB bytes [{start:#x}, {stop:#x}) that "
+                f"it reads, on pipe V at {store.span}: {store.span.text}"
             )
-            return Footprint(read_ranges, write_ranges, (message, load))
-    return Footprint(read_ranges, write_ranges)
+            faults.append(
+                RaceError(message, load.span, "put vf.mem_bar(mode=pl.MemBarMode.VST_VLD) between the two")
+            )
+    return replace(usage, faults=tuple(faults))

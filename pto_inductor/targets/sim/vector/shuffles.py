@@ -32,6 +32,7 @@ from pto_inductor.targets.sim.vector.frame import (
     merge,
     spread,
 )
+from pto_inductor.targets.sim.vector.tape import apply
 
 
 def _lanes(size: int) -> np.ndarray:
@@ -55,8 +56,8 @@ def _mask_size(op: Op) -> int:
 def rearrange(function: Callable[..., np.ndarray], *values: Value) -> Value:
     """Poison moves with the bytes."""
     poisoned = any(value.poison is not None for value in values)
-    poison = function(*(value.shadow() for value in values)) if poisoned else None
-    return Value(function(*(value.data for value in values)), poison)
+    poison = apply(function, *(value.shadow() for value in values)) if poisoned else None
+    return Value(apply(function, *(value.data for value in values)), poison)
 
 
 def create_mask(op: Op) -> Step:
@@ -188,11 +189,12 @@ def active_of(mask: Value, size: int) -> np.ndarray:
 def pick(value: Value, indices: np.ndarray, size: int) -> Value:
     """The lanes of `value` at `indices`."""
 
-    def picked(data: np.ndarray) -> np.ndarray:
+    def picked(data: np.ndarray, indices: np.ndarray) -> np.ndarray:
         lanes, places = np.broadcast_arrays(data.view(UNSIGNED[size]), indices)
         return np.take_along_axis(lanes, places, -1)
 
-    return rearrange(picked, value)
+    poison = None if value.poison is None else apply(picked, value.poison, indices)
+    return Value(apply(picked, value.data, indices), poison)
 
 
 def squeeze(op: Op) -> Step:

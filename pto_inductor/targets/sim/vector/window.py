@@ -9,20 +9,37 @@ import numpy as np
 from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Op, TileRef
 from pto_inductor.ir.scalars import ZERO
+from pto_inductor.targets.sim.regions import opaque
 from pto_inductor.targets.sim.vector.frame import Frame, Value
 from pto_inductor.targets.sim.vector.scalars import evaluator
+from pto_inductor.targets.sim.vector.tape import Traced, Untraceable, apply
 
 
-def _rows(memory: np.ndarray, width: int) -> np.ndarray:
-    """Row `i` is the `width` bytes that start at `i`."""
-    return np.ndarray((len(memory) - width + 1, width), np.uint8, memory, 0, (1, 1))
+def _pieces(memory: np.ndarray, piece: np.dtype) -> np.ndarray:
+    """Element `i` is the piece that starts at byte `i`."""
+    return np.ndarray(len(memory) - piece.itemsize + 1, piece, memory, 0, (1,))
 
 
-def _read(memory: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+def _gather(memory: np.ndarray, piece: np.dtype, starts: np.ndarray) -> np.ndarray:
     try:
-        return _rows(memory, width)[starts]
+        return _pieces(memory, piece)[starts].view(np.uint8)
     except IndexError:  # a whole register from the last few bytes
-        return _rows(np.pad(memory, (0, width)), width)[starts]
+        return _pieces(np.pad(memory, (0, piece.itemsize)), piece)[starts].view(np.uint8)
+
+
+def _scatter(memory: np.ndarray, starts: np.ndarray, pieces: np.ndarray) -> None:
+    _pieces(memory, pieces.dtype)[starts] = pieces
+
+
+def _flat(pieces: np.ndarray, shape: tuple[int, ...], chosen: np.ndarray | None) -> np.ndarray:
+    pieces = (pieces if pieces.shape == shape else np.broadcast_to(pieces, shape)).reshape(-1)
+    return pieces if chosen is None else pieces.take(chosen)
+
+
+def _extremes(numbers: np.ndarray) -> tuple[int, int]:
+    if numbers.size == 1:
+        return numbers.item(), numbers.item()
+    return int(numbers.min()), int(numbers.max())
 
 
 class Window:
@@ -41,78 +58,82 @@ class Window:
 
     def read(self, frame: Frame, offsets: Any, width: int, active: np.ndarray | None = None) -> Value:
         """The pieces side by side, with zeros for the inactive ones."""
-        base, places = self._locate(frame, offsets)
+        slot, base, places = self._locate(frame, offsets)
         if active is not None:
             places = places * active
-        starts = base + places
-        self._check(frame, starts, places, 1)
+        starts = np.ascontiguousarray(base + places)
+        self._check(frame, starts, places, 1, slot)
         lengths = np.minimum(width, len(frame.ub) - starts if frame.poison is None else self.bytes - places)
-        frame.log(self.op, self.position, False, starts, lengths if active is None else lengths * active)
+        lengths = lengths.clip(1) if frame.faults else lengths
+        lengths = lengths if active is None else lengths * active
+        frame.log(self.op, self.position, False, starts, lengths, slot, width)
 
         def pieces(memory: np.ndarray) -> np.ndarray:
-            rows = _read(memory, starts, width)
-            if active is not None:
-                rows = rows * active[..., None]
-            return rows.reshape(*rows.shape[:-2], -1)
+            data = apply(_gather, memory, opaque(width), starts)
+            return data if active is None else data * active.repeat(width, -1)
 
         poison = None if frame.poison is None else pieces(frame.poison)
-        return Value(pieces(frame.ub), poison if poison is not None and poison.any() else None)
+        clean = poison is None or not (isinstance(poison, Traced) or np.count_nonzero(poison))
+        return Value(pieces(frame.ub), None if clean else poison)
 
     def write(
         self, frame: Frame, offsets: Any, width: int, value: Value, active: np.ndarray | None = None
     ) -> None:
-        base, places = self._locate(frame, offsets)
-        count = value.data.shape[-1] // width
-        shape = np.broadcast_shapes(places.shape, base.shape, (*value.data.shape[:-1], count))
-        if value.poison is not None:
-            shape = np.broadcast_shapes(shape, (*value.poison.shape[:-1], count))
-        if active is not None:
-            shape = np.broadcast_shapes(shape, active.shape)
-            active = np.broadcast_to(active, shape)
-        starts = base + places
-        if starts.shape != shape:
-            starts = np.broadcast_to(starts, shape)
-        if active is None:
-            self._check(frame, starts, places, width)
-        else:
-            self._check(frame, starts[active], np.broadcast_to(places, shape)[active], width)
-        frame.log(self.op, self.position, True, starts, width if active is None else width * active)
-        for memory, data in ((frame.ub, value.data), (frame.poison, value.poison)):
-            if memory is None:
-                continue
-            rows = np.uint8(0) if data is None else data.reshape(*data.shape[:-1], count, width)
-            if active is None:
-                _rows(memory, width)[starts] = rows
-            else:
-                _rows(memory, width)[starts[active]] = np.broadcast_to(rows, (*shape, width))[active]
+        slot, base, places = self._locate(frame, offsets)
+        piece, starts = opaque(width), base + places
+        data = value.data.view(piece)
+        poison = np.zeros(1, piece) if value.poison is None else value.poison.view(piece)
+        shape = np.broadcast_shapes(
+            starts.shape, data.shape, poison.shape, () if active is None else active.shape
+        )
+        chosen = None if active is None else np.flatnonzero(np.broadcast_to(active, shape))
+        targets = _flat(starts, shape, chosen)
+        self._check(frame, targets, places if active is None else _flat(places, shape, chosen), width, slot)
+        starts = starts if starts.shape == shape else np.broadcast_to(starts, shape)
+        frame.log(self.op, self.position, True, starts, width if active is None else width * active, slot)
+        apply(_scatter, frame.ub, targets, apply(_flat, data, shape, chosen))
+        if frame.poison is not None:
+            if isinstance(poison, Traced) and not isinstance(frame.poison, Traced):
+                raise Untraceable
+            codes = poison if value.poison is None else apply(_flat, poison, shape, chosen)
+            apply(_scatter, frame.poison, targets, codes)
 
-    def _locate(self, frame: Frame, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
-        index, offset = self.index(frame.values), self.offset(frame.values)
-        if ((index < 0) | (index >= len(self.addresses))).any():
-            raise BoundsError(f"{self._name} has no slot {np.max(index)}", self.op.span)
-        if (misaligned := offset % self.alignment).any():
+    def _locate(self, frame: Frame, offsets: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The slot, its address, and each piece's offset in it."""
+        index, offset = np.asarray(self.index(frame.values)), np.asarray(self.offset(frame.values))
+        lowest, highest = _extremes(index)
+        if lowest < 0 or highest >= len(self.addresses):
+            message = f"the group of {self._name(0)} has no slot {lowest if lowest < 0 else highest}"
+            raise BoundsError(message, self.op.span)
+        if np.count_nonzero(misaligned := offset % self.alignment):
             raise BoundsError(
                 f"{self.op.record.name} needs a multiple of {self.alignment} bytes, but is "
-                f"at byte {np.extract(misaligned, offset)[0]} of {self._name}",
+                f"at byte {np.extract(misaligned, offset)[0]} of {self._name(index)}",
                 self.op.span,
                 "pad each row to 32 bytes, or use vf.load and vf.store, which take any address",
             )
-        return np.asarray(self.addresses[index])[..., None], np.asarray(offset)[..., None] + offsets
+        slot = index[..., None]
+        return slot, self.addresses[slot], offset[..., None] + np.asarray(offsets)
 
-    def _check(self, frame: Frame, starts: np.ndarray, places: np.ndarray, width: int) -> None:
-        checked = frame.poison is not None
-        positions, limit = (places, self.bytes) if checked else (starts, len(frame.ub))
-        if not positions.size:
+    def _check(self, frame: Frame, starts: np.ndarray, places: np.ndarray, width: int, slot: Any) -> None:
+        if not starts.size:
             return
-        lowest, highest = int(positions.min()), int(positions.max()) + width - 1
-        if lowest < 0 or highest >= limit:
-            raise BoundsError(
-                f"{self.op.record.name} reaches byte {lowest if lowest < 0 else highest} of "
-                f"{self._name if checked else 'UB'}, which has {limit} bytes",
-                self.op.span,
-                "offsets count elements and ignore the valid shape; mask a tail with vf.update_mask",
-            )
+        overrun = None if frame.poison is None else self._overrun(places, width, self.bytes, slot)
+        if overrun or frame.poison is None:
+            if fatal := self._overrun(starts, width, len(frame.ub), None):
+                raise overrun or fatal
+            frame.faults += [overrun] if overrun else []
 
-    @property
-    def _name(self) -> str:
-        return f"tile `{self.tile.slots[0].name}`"
+    def _overrun(self, positions: np.ndarray, width: int, limit: int, slot: Any) -> BoundsError | None:
+        lowest, highest = _extremes(positions)
+        if lowest >= 0 and highest + width <= limit:
+            return None
+        return BoundsError(
+            f"{self.op.record.name} reaches byte {lowest if lowest < 0 else highest + width - 1} of "
+            f"{'UB' if slot is None else self._name(slot)}, which has {limit} bytes",
+            self.op.span,
+            "offsets count elements and ignore the valid shape; mask a tail with vf.update_mask",
+        )
+
+    def _name(self, slot: Any) -> str:
+        return f"tile `{self.tile.slots[int(np.ravel(slot)[0])].name}`"

@@ -1,5 +1,7 @@
 """Runs the body of a vector function on tiles named as the arrays that are passed."""
 
+import contextlib
+import copy
 import textwrap
 
 import numpy as np
@@ -7,10 +9,13 @@ import torch
 
 import pto_inductor.language as pl
 from pto_inductor.chip import CAPACITY
+from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import VectorFunction, walk
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.settings import Settings
+from pto_inductor.targets.sim.memory import Memory
 from pto_inductor.targets.sim.vector import CompiledFunction, CoreState
+from pto_inductor.targets.sim.vector.calls import CALLS_BEFORE_TAPE
 
 SPACING = 0x8000
 SOURCE = """
@@ -55,7 +60,17 @@ class Function:
         for name, elements in poisoned:
             self._bytes(poison, name).reshape(self.arrays[name].size, -1)[elements] = 7
         self.compiled = CompiledFunction(self.node, batch)
-        self.reads, self.writes = self.compiled.run(ub, poison, state or CoreState())
+        before, state = Memory("UB", ub.copy(), copy.copy(poison)), state or CoreState()
+        entry = copy.copy(state)
+        self.usage = self.compiled.run(Memory("UB", ub, poison), state)
+        if checked and self.usage.faults:
+            raise self.usage.faults[0]
+        self._repeat(before, entry)
+        np.testing.assert_equal((before.data, before.poison, vars(entry)), (ub, poison, vars(state)))
+        self.reads, self.writes = (
+            sorted(each.footprint for each in self.usage.touches if each.writes is writes)
+            for writes in (False, True)
+        )
         if checked:
             self.undefined = {
                 name: self._bytes(poison, name).reshape(array.size, -1).any(1).reshape(array.shape)
@@ -65,6 +80,15 @@ class Function:
             name: self._bytes(ub, name).view(array.dtype).reshape(array.shape)
             for name, array in self.arrays.items()
         }
+
+    def _repeat(self, ub, state):
+        """Runs again, after enough calls on other data that a tape which kept any of that data would show."""
+        with np.errstate(all="ignore"):
+            for turn in range(CALLS_BEFORE_TAPE + 1):
+                poison = None if ub.poison is None else np.roll(ub.poison, 64) * (turn % 2)
+                with contextlib.suppress(BoundsError):  # the other data may be indices
+                    self.compiled.run(Memory("UB", np.roll(ub.data, 40), poison), copy.copy(state))
+            self.compiled.run(ub, state)
 
     def _bytes(self, memory, name):
         return memory[list(self.arrays).index(name) * SPACING :][: self.arrays[name].nbytes]

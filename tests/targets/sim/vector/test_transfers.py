@@ -136,8 +136,8 @@ def test_the_footprint_has_only_active_bytes_inside_the_tiles():
     """
     function = Function(body, x=WORDS, out=WORDS)
     function.run()
-    assert function.reads == ((4000, 4096),)
-    assert function.writes == ((SPACING, SPACING + 12), (SPACING + 32, SPACING + 44))
+    assert function.reads == [(4000, 96, 0, 1)]
+    assert function.writes == [(SPACING, 12, 32, 2)]
 
 
 @pytest.mark.parametrize(
