@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 from pto_inductor import cache
 from pto_inductor.errors import KernelError
@@ -39,6 +40,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--target", choices=("sim", "cpu"), help="where its kernels run (default: sim)")
     run.add_argument(
         "--no-check", action="store_true", help="on sim, do not look for races or unwritten data"
+    )
+    run.add_argument(
+        "--language",
+        choices=("later", "snapshot"),
+        help="read kernels as today's PyPTO does (the default), or as its August 2026 snapshot",
     )
     run.add_argument("--report", action="store_true", help="print each kernel's launches and modelled time")
     run.add_argument("--trace", metavar="F", help="save the modelled timeline for Perfetto")
@@ -68,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(options: argparse.Namespace) -> int:
     from pto_inductor import compat, report
+    from pto_inductor.ir import revisions
     from pto_inductor.targets import settings as target_settings
 
     command = (options.module or []) + options.script
@@ -78,6 +85,12 @@ def _run(options: argparse.Namespace) -> int:
     target = options.target or ("cpu" if os.environ.get("PTO_TARGET") == "cpu" else "sim")
     if target != "sim" and (options.trace or options.plot):
         options.fail("--trace and --plot show modelled time, so they need --target sim")
+    if options.language:
+        options.cleanup.enter_context(mock.patch.dict(os.environ, PTO_LANGUAGE=options.language))
+    try:
+        revisions.chosen()
+    except ValueError as error:
+        options.fail(str(error))
     settings = target_settings.Settings(target, check=not options.no_check)
     wants_report = options.report or options.trace or options.plot
     options.cleanup.enter_context(compat.stand_ins(settings))

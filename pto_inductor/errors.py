@@ -29,6 +29,7 @@ class KernelError(Exception):
         self.message = message
         self.span = span
         self.hint = hint
+        self.callers: list[Span] = []  # the calls of helpers that led to `span`, innermost first
 
     def __str__(self) -> str:
         lines = [self.message]
@@ -36,6 +37,7 @@ class KernelError(Exception):
             lines += [f"  at {self.span}", f"    {self.span.text}"]
         if self.hint:
             lines.append(f"  try: {self.hint}")
+        lines += [f"  called from {span}: {span.text}" for span in self.callers]
         return "\n".join(lines)
 
 
@@ -77,3 +79,7 @@ class PitchError(BoundsError):
 
 class KernelWarning(UserWarning):
     """A kernel breaks a rule that the chip may not enforce."""
+
+
+class RevisionWarning(KernelWarning):
+    """A kernel is refused by one revision of the vendor's PyPTO, or means something else in it."""

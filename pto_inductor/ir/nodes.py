@@ -15,12 +15,14 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from pto_inductor.errors import Span
+from pto_inductor.ir.revisions import LATER, Revision
 from pto_inductor.ir.types import DType, Layout, Side, TileType
 
 if TYPE_CHECKING:
     from pto_inductor.ir.ops.record import OpRecord
 
 # Scalars. They have no side effects, and follow C: `//` and `%` truncate, and integers wrap.
+# `floor_div` and `floor_mod` are Python's `//` and `%`.
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ class Element:
 class Apply:
     """An operator on scalars. The parser has already cast the operands to one type.
 
-    `op` is one of `+ - * / // % & | ^ << >> == != < <= > >= and or min max`, `neg ~ not`, `cast`,
-    `select` (condition, then, else), or `block_idx block_num subblock_idx subblock_num` with no operands.
+    `op` is one of `+ - * / // % floor_div floor_mod & | ^ << >> == != < <= > >= and or min max`,
+    `neg ~ not cast`, `select` (condition, then, else),
+    or `block_idx block_num subblock_idx subblock_num` with no operands.
     As in C, `select`, `and` and `or` evaluate only the operands that they need.
     """
 
@@ -102,7 +105,15 @@ class Slot:
     address: int
     mutex_ids: tuple[int, ...]
     span: Span
-    base: Slot | None = None  # for a view, `tile[a:b, c:d]`, the declared slot whose bytes it sees
+    base: Slot | None = None  # for a slice or a `reinterpret`, the declared slot whose bytes it sees
+    label: str = ""  # as the author would write it: `tile`, or `group[1]`
+
+    def overlaps(self, other: Slot) -> bool:
+        return (
+            self.type.space is other.type.space
+            and self.address < other.address + other.type.bytes
+            and other.address < self.address + self.type.bytes
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +197,7 @@ class If:
 
 @dataclass(frozen=True)
 class For:
-    """`for (var = start; var < stop; var += step)`. The counter is unsigned, as on the chip."""
+    """`for (var = start; var < stop; var += step)`, in the counter's type."""
 
     var: Var
     start: Scalar
@@ -266,6 +277,8 @@ class Kernel:
     sides: frozenset[Side] = field(default_factory=frozenset)  # the kinds of section that it has
     signature: tuple[Pointer | TensorRef | Var | Tiling, ...] = ()  # the parameters as they were declared
     null_flags: tuple[tuple[Var, Pointer], ...] = ()  # the last of `params`: whether each pointer is None
+    revision: Revision = LATER  # that it was read in
+    one_sided: tuple[tuple[str, Span], ...] = ()  # the spellings in it that only one revision has
 
 
 def children(statement: Statement) -> tuple[Body, ...]:

@@ -41,7 +41,7 @@ def expand_pipeline(kernel: Kernel) -> Kernel:
     body: list[Statement] = []
     for statement in kernel.body:
         pipeline = pipelines.pop(id(statement), None)
-        body += _Expansion(pipeline, names).statements() if pipeline else [statement]
+        body += _Expansion(pipeline, names, kernel.revision.counter).statements() if pipeline else [statement]
         if pipeline and pipelines:
             body.append(_op("system.sync_all", statement.span))
     return replace(kernel, body=tuple(body), preloads=())
@@ -63,11 +63,11 @@ def _signal(name: str, event: Event, pipe: Pipe, task: Scalar, span: Span) -> Op
 class _Expansion:
     """In beat `t` each stage runs task `t - delay`. Extra beats after the loops finish the last tasks."""
 
-    def __init__(self, pipeline: Pipeline, names: Names) -> None:
+    def __init__(self, pipeline: Pipeline, names: Names, counter: DType) -> None:
         self.pipeline = pipeline
         self.span = pipeline.loop.span
         self.tasks = Var(names.fresh("tasks"), DType.INT64)  # how many have been started
-        self.beat = Var(names.fresh("beat"), DType.UINT64)
+        self.beat = Var(names.fresh("beat"), counter)
         self.rings = {
             variable: Array(names.fresh(f"saved_{variable.name}"), variable.dtype, step.delay + 1)
             for step in pipeline.steps
@@ -151,7 +151,7 @@ class _Expansion:
             return ()
         beat = binary("+", self.tasks, scalars.signed(self.beat))
         body = tuple(replace(step.section, body=(self._delayed(step, beat, self.tasks),)) for step in late)
-        start, stop, step_size = (scalars.constant(n, DType.UINT64) for n in (0, late[-1].delay, 1))
+        start, stop, step_size = (scalars.constant(n, self.beat.dtype) for n in (0, late[-1].delay, 1))
         return (For(self.beat, start, stop, step_size, body, self.span),)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Address, Array, Assign, Body, Op, Scalar, Statement, TensorRef, TileRef, Var
@@ -11,17 +12,81 @@ from pto_inductor.ir.scalars import reads
 from pto_inductor.ir.types import Side
 
 
-def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
+def rewrite(body: Body, change: Callable[[Statement], Body], enter_vector_functions: bool = True) -> Body:
     """`body` with each statement replaced by what `change` gives for it, innermost first."""
     rebuilt: list[Statement] = []
     for statement in body:
         if isinstance(statement, nodes.If):
-            then, otherwise = rewrite(statement.then, change), rewrite(statement.otherwise, change)
+            then, otherwise = (
+                rewrite(part, change, enter_vector_functions)
+                for part in (statement.then, statement.otherwise)
+            )
             statement = replace(statement, then=then, otherwise=otherwise)
+        elif isinstance(statement, nodes.VectorFunction) and not enter_vector_functions:
+            pass
         elif not isinstance(statement, Assign | Op | nodes.Jump):
-            statement = replace(statement, body=rewrite(statement.body, change))
+            statement = replace(statement, body=rewrite(statement.body, change, enter_vector_functions))
         rebuilt += change(statement)
     return tuple(rebuilt)
+
+
+# The fields of each node that hold its scalars and tiles.
+_COMPUTED: dict[type, tuple[str, ...]] = {
+    nodes.Apply: ("args",),
+    nodes.Element: ("index",),
+    TileRef: ("index", "byte_offset"),
+    TensorRef: ("byte_offset", "shape", "strides"),
+    Address: ("tile", "offset"),
+    Assign: ("target", "value"),
+    Op: ("operands", "locks"),
+    nodes.VectorFunction: ("tiles", "locks"),
+    nodes.If: ("condition",),
+    nodes.While: ("condition",),
+    nodes.For: ("start", "stop", "step"),
+    nodes.Stage: ("inputs",),
+}
+
+
+def _with_parts(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(node, tuple):
+        return tuple(_with_parts(item, kind, change) for item in node)
+    if isinstance(node, dict):
+        return {name: _with_parts(item, kind, change) for name, item in node.items()}
+    if names := _COMPUTED.get(type(node)):
+        node = replace(node, **{name: _with_parts(getattr(node, name), kind, change) for name in names})
+    return change(node) if isinstance(node, kind) else node
+
+
+def with_scalars(statement: Statement, change: Callable[[Scalar], Scalar]) -> Statement:
+    """`statement` with `change` applied to every part of its own scalars, innermost first."""
+    return _with_parts(statement, Scalar, change)
+
+
+def with_slots(kernel: nodes.Kernel, change: Callable[[nodes.Slot], nodes.Slot]) -> nodes.Kernel:
+    """`kernel` with each of its slots replaced, everywhere, by what `change` gives for it."""
+    slots: dict[nodes.Slot, nodes.Slot] = {}
+    for slot in sorted((slot for group in kernel.groups for slot in group.slots), key=lambda s: bool(s.base)):
+        slots[slot] = replace(change(slot), base=slot.base and slots[slot.base])
+
+    def moved(holder: Any) -> Any:
+        return replace(holder, slots=tuple(slots[slot] for slot in holder.slots))
+
+    body = rewrite(kernel.body, lambda statement: (_with_parts(statement, TileRef, moved),))
+    return replace(kernel, groups=tuple(map(moved, kernel.groups)), body=body)
+
+
+def operators_in(body: Body) -> set[str]:
+    """The `op` of every `Apply` in `body`."""
+    found: set[str] = set()
+
+    def note(value: Scalar) -> Scalar:
+        if isinstance(value, nodes.Apply):
+            found.add(value.op)
+        return value
+
+    for statement in nodes.walk(body):
+        with_scalars(statement, note)
+    return found
 
 
 def walk_sides(body: Body, side: Side | None = None) -> Iterator[tuple[Statement, Side | None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from pto_inductor.ir.nodes import Apply, Array, Const, Element, Scalar, Var
 from pto_inductor.ir.types import DType
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+DIVISIONS = ("//", "%", "floor_div", "floor_mod")
 INTEGER_ONLY = ("//", "%", "&", "|", "^", "<<", ">>")
 
 # Constants fold as in Python, although `//` and `%` truncate at run time. The vendor's do the same.
@@ -21,6 +23,8 @@ FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
+    "floor_div": operator.floordiv,
+    "floor_mod": operator.mod,
     "&": operator.and_,
     "|": operator.or_,
     "^": operator.xor,
@@ -35,7 +39,7 @@ FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "min": min,
     "max": max,
 }
-_RIGHT_IDENTITY = {"+": 0, "-": 0, "*": 1, "//": 1}
+_RIGHT_IDENTITY = {"+": 0, "-": 0, "*": 1, "//": 1, "floor_div": 1}
 _LEFT_IDENTITY = {"+": 0, "*": 1}
 
 
@@ -60,13 +64,13 @@ TRUE, FALSE = Const(True, DType.BOOL), Const(False, DType.BOOL)
 def cast(value: Scalar, dtype: DType) -> Scalar:
     if value.dtype is dtype:
         return value
-    if isinstance(value, Const):
+    if isinstance(value, Const) and (dtype.is_float or math.isfinite(value.value)):
         return constant(value.value, dtype)
     return Apply("cast", (value,), dtype)
 
 
 def signed(value: Scalar) -> Scalar:
-    """A loop counter, and what is computed from one, is unsigned until it is stored or given to `min`."""
+    """The snapshot's loop counter, and what comes of one, is unsigned until stored or given to `min`."""
     return cast(value, DType.INT64) if value.dtype is DType.UINT64 else value
 
 
@@ -100,7 +104,7 @@ def binary(op: str, left: Scalar, right: Scalar) -> Scalar:
         dtype = DType.FP32
     if op in INTEGER_ONLY and dtype.is_float:
         raise KernelError(f"`{op}` needs integers, but an operand is {dtype!r}")
-    if op in ("//", "%") and isinstance(right, Const) and right.value == 0:
+    if op in DIVISIONS and isinstance(right, Const) and right.value == 0:
         raise KernelError("division by zero")
     if op in ("<<", ">>") and isinstance(right, Const) and not 0 <= right.value < dtype.bits:
         raise KernelError(f"a shift of a {dtype.bits}-bit integer by {right.value} is undefined")

@@ -11,6 +11,7 @@ from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Body, For, Kernel, Op, Section, Slot, Stage, Statement, TileGroup, walk
 from pto_inductor.ir.ops import pipe_of
 from pto_inductor.ir.ops.record import Access
+from pto_inductor.ir.revisions import HANDOFF_IN_PLACE, Revision
 from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import Pipe, Side, Space
 
@@ -70,7 +71,7 @@ def find_pipelines(kernel: Kernel) -> list[Pipeline]:
         if pipelines and pipelines[-1].outermost is outermost:
             raise KernelError("two pipelined loops cannot share an outer loop", loop.span)
         steps = _steps(loop, preload)
-        pipelines.append(Pipeline(outermost, loop, steps, tuple(_events(kernel.groups, steps))))
+        pipelines.append(Pipeline(outermost, loop, steps, tuple(_events(kernel, steps))))
     return pipelines
 
 
@@ -136,11 +137,11 @@ def _uses(groups: Sequence[TileGroup], steps: Sequence[Step]) -> dict[TileGroup,
     return uses
 
 
-def _events(groups: Sequence[TileGroup], steps: Sequence[Step]) -> Iterator[Event]:
-    uses = _uses(groups, steps)
+def _events(kernel: Kernel, steps: Sequence[Step]) -> Iterator[Event]:
+    uses = _uses(kernel.groups, steps)
     shared = [group for group in uses if group.fwd_ids or group.bwd_ids]
     for group in shared:
-        _check_shared(group, uses[group])
+        _check_shared(group, uses[group], kernel.revision)
         producer, consumer = uses[group]
         if group.fwd_ids:
             for pipe in consumer.pipes:
@@ -159,7 +160,7 @@ def _span(group: TileGroup) -> Span:
     return group.slots[0].span
 
 
-def _check_shared(group: TileGroup, uses: Sequence[Use]) -> None:
+def _check_shared(group: TileGroup, uses: Sequence[Use], revision: Revision) -> None:
     name, count = group.name, len(group.slots)
     if group.slots[0].type.space not in (Space.Vec, Space.Mat):
         message = f"stages hand over tiles only in UB or L1, and `{name}` is in neither"
@@ -172,11 +173,9 @@ def _check_shared(group: TileGroup, uses: Sequence[Use]) -> None:
         users = ", ".join(f"`{use.step.call.name}`" for use in uses)
         message = f"`{name}` must be used by one cube stage and one vector stage, but is used by {users}"
         raise KernelError(message, _span(group), "declare a group for each handoff")
-    # The vendor's compiler derives events from reads and writes, and gets them wrong for any other pattern.
-    for use, access, verb in zip(uses, (Access.WRITE, Access.READ), ("write", "read"), strict=True):
+    for use, access in zip(uses, (Access.WRITE, Access.READ), strict=True):
         if use.accesses != {access}:
-            message = f"`{use.step.call.name}` may only {verb} `{name}`, which is handed from core to core"
-            raise KernelError(message, use.step.call.span, "compute in a tile of the stage's own")
+            revision.admit(HANDOFF_IN_PLACE, use.step.call.span)
     needed = uses[1].step.delay - uses[0].step.delay + 1
     if count < needed:
         message = (
@@ -205,10 +204,7 @@ def _overlaps(
 
 
 def _overlap(left: TileGroup, right: TileGroup) -> bool:
-    return left.slots[0].type.space is right.slots[0].type.space and any(
-        a.address < b.address + b.type.bytes and b.address < a.address + a.type.bytes
-        for a, b in itertools.product(left.slots, right.slots)
-    )
+    return any(a.overlaps(b) for a, b in itertools.product(left.slots, right.slots))
 
 
 def _reuse_events(

@@ -240,6 +240,7 @@ def build(dtype, width, fused):
                     target_memory=pl.MemorySpace.Vec,
                     layout=pl.NZ,
                     valid_shape=[TILE, LANES],
+                    compact=0,
                 ),
                 addrs=5 * SLOT + SLOT // 2,
                 mutex_ids=staging_ids,

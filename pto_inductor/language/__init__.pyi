@@ -12,11 +12,12 @@ import pto_inductor.language.tile_type
 import pto_inductor.language.tiling
 
 TilingKeyField = pto_inductor.language.tiling.TilingKeyField
-def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None) -> Any:
+def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None, sanitizer: Any = False) -> Any:
     """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
     `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
-    `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`."""
+    `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`.
+    `compile_timeout` and `sanitizer` change nothing here: `sim` always checks bounds and races."""
 DT_BOOL: Any
 DT_INT4: Any
 DT_INT8: Any
@@ -675,8 +676,8 @@ def make_tile_group(*, type: Any, addrs: Any, mutex_ids: Any = None, depth: Any 
     """Tiles of one type that take turns: pick one with `.next()`, `.current()`, `.previous()` or `[i]`.
 
     `addrs` is one address for tiles that lie back to back, or one for each. `mutex_ids` has an id, or a list
-    of ids, for each tile; without it give `depth`. `fwd_ids` and `bwd_ids` are the cross-core events with
-    which the auto pipeline says that a tile is full, and that it is free again."""
+    of ids, for each tile; with "auto", or without it, give `depth`. `fwd_ids` and `bwd_ids` are the
+    cross-core events with which the auto pipeline says that a tile is full, and that it is free again."""
 def make_ptr(ptr: Any, dtype: Any = None) -> Any:
     """The address of a tensor or a pointer, as a pointer to `dtype`."""
 def addptr(ptr: Any, offset: Any) -> Any:
@@ -698,7 +699,7 @@ def const(value: Any, dtype: Any, /) -> Any:
 def constexpr(condition: Any, /) -> Any:
     """The condition of an `if`, refused unless it is known at compile time."""
 def range(start: Any, stop: Any = None, step: Any = 1, /) -> Any:
-    """The bounds of a run-time `for` loop. The counter is unsigned, and the loop is not unrolled."""
+    """The bounds of a run-time `for` loop. The step is positive, and the loop is not unrolled."""
 def section_cube() -> Any:
     """`with pl.section_cube():` holds the code that only the cube core runs."""
 def section_vector() -> Any:

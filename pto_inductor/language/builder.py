@@ -20,6 +20,7 @@ from pto_inductor.ir.nodes import (
     TileRef,
     Var,
 )
+from pto_inductor.ir.revisions import ONE_SIDED, Revision, spelling_of
 from pto_inductor.ir.types import DType, Side
 from pto_inductor.language.values import Value, map_scalars
 
@@ -36,8 +37,15 @@ class Region(Enum):
 
 class Builder:
     def __init__(
-        self, span: Span, specialised: Mapping[str, Value], preload: int | None, auto_mutex: bool
+        self,
+        span: Span,
+        specialised: Mapping[str, Value],
+        preload: int | None,
+        auto_mutex: bool,
+        revision: Revision,
     ) -> None:
+        self.revision = revision
+        self.one_sided: dict[tuple[str, Span], None] = {}  # in source order
         self.specialised = specialised  # tiling-key fields and dtype names, which every function sees
         self.preload = preload
         self.auto_mutex = auto_mutex
@@ -66,6 +74,18 @@ class Builder:
         if self._steps > MAX_STEPS:
             message = f"with its functions inlined, the kernel has more than {MAX_STEPS:,} parts"
             raise LimitError(message, hint="use loops rather than repeated calls")
+
+    def uses(self, spelling: str) -> None:
+        """Notes a spelling, if only one revision of the language has it."""
+        if spelling in ONE_SIDED and (spelling, self.span) not in self.one_sided:
+            self.one_sided[spelling, self.span] = None
+            self.revision.admit(spelling, self.span)
+
+    def calls(self, name: str, arguments: Mapping[str, Value]) -> None:
+        self.uses(spelling_of(name))
+        for keyword, value in arguments.items():
+            if value is not None:
+                self.uses(spelling_of(name, keyword))
 
     def declare(self, description: Hashable, make: Callable[[str], TileGroup]) -> TileGroup:
         key = self.call_path, self.span, self.place, description

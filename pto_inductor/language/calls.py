@@ -22,6 +22,7 @@ from pto_inductor.ir.nodes import (
     TileRef,
 )
 from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
+from pto_inductor.ir.revisions import spelling_of
 from pto_inductor.ir.types import DType, spell
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder, Region
@@ -32,7 +33,7 @@ class KernelOnly:
     """A function of `pl` that means something only to the parser."""
 
     def __init__(self, name: str, doc: str | None, signature: inspect.Signature) -> None:
-        self.spelling = name if name.startswith("vf.") else f"pl.{name}"
+        self.name, self.spelling = name, spelling_of(name)
         self.__name__ = name.rpartition(".")[2]
         self.__doc__ = doc
         self.__signature__ = signature
@@ -88,13 +89,18 @@ def _parameter(param: Param) -> inspect.Parameter:
 
 
 def did_you_mean(name: str, choices: Sequence[str]) -> str | None:
-    close = difflib.get_close_matches(name, choices, n=3)
+    """Only a name that is a slip of the fingers away: a short one shares letters with many by chance."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = [
+        by_lower_case[each] for each in difflib.get_close_matches(name.lower(), by_lower_case, cutoff=0.8)
+    ]
     return " or ".join(f"`{choice}`" for choice in close) or None
 
 
 def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) -> Op:
     """The call of `record` with `arguments` by parameter name. It has no results yet, and is not emitted."""
     _check_region(builder.region, record)
+    builder.calls(record.name, arguments)
     operands: dict[str, Operand] = {}
     options: dict[str, Any] = {}
     for param in record.params:
@@ -109,7 +115,10 @@ def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) 
             operands[param.name] = _operand(param, value, what)
         elif param.default is not None:
             operands[param.name] = _operand(param, param.default, what)
-    return Op(record, operands, options, builder.span)
+    op = Op(record, operands, options, builder.span)
+    for spelling in record.depends_on(op) if record.depends_on else ():
+        builder.uses(spelling)
+    return op
 
 
 def _check_region(region: Region, record: OpRecord) -> None:
@@ -160,7 +169,7 @@ def _operand(param: Param, value: Value, what: str) -> Operand:
     ):
         return value
     if isinstance(value, values.Number) and param.name == "scale":
-        return Const(float(value), DType.FP32)  # the vendor passes its bits, so all digits survive
+        return Const(float(value), DType.FP32)
     if isinstance(value, Scalar | values.Number) and Kind.SCALAR in kinds:
         return values.to_scalar(value, what)
     if isinstance(value, Struct | StructItem) and Kind.SCALARS in kinds:

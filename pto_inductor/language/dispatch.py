@@ -10,9 +10,12 @@ from typing import Any, Protocol
 
 import torch
 
-from pto_inductor import report
+from pto_inductor import chip, report
 from pto_inductor.errors import LaunchError
+from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel, Pointer
+from pto_inductor.ir.rewrite import operators_in
+from pto_inductor.ir.types import Side
 from pto_inductor.language.source import Definition
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings, Unsupported
@@ -46,11 +49,41 @@ class Compiled:
         self._npu: Any = None
         self._not_on_cpu: str | None = None
 
+    def default_blocks(self, args: Sequence[Any]) -> int:
+        """The blocks of a bare `kernel(...)`."""
+        if not self.kernel.revision.bare_launch_fills_chip:
+            return 1
+        if self._asks_for_its_block:
+            settings = self._home.settings()
+            if self._target(settings, args) == "npu":
+                from pto_inductor.targets import npu
+
+                blocks = npu.platform_info().cube_core_num
+            else:
+                blocks = chip.CHIPS[settings.chip].blocks
+            return blocks * (1 if Side.CUBE in self.kernel.sides else chip.VECTOR_CORES_PER_BLOCK)
+        return 1
+
+    @functools.cached_property
+    def _asks_for_its_block(self) -> bool:
+        """Warns, once, if it does not."""
+        if operators_in(self.kernel.body) & {"block_idx", "block_num"}:
+            return True
+        revisions.warn(
+            f"a bare launch of `{self.name}` runs one block here, since it never asks for its block; later "
+            f"PyPTO would run a copy on every core: write {self.name}[None, 1](...)",
+            self.kernel.span,
+        )
+        return False
+
+    def _target(self, settings: Settings, args: Sequence[Any]) -> str:
+        if settings.target != "auto":
+            return settings.target
+        return "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
+
     def run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
         settings = self._home.settings()
-        target = settings.target
-        if target == "auto":
-            target = "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
+        target = self._target(settings, args)
         if target == "npu":
             self._on_npu(stream, blocks, args)
             return

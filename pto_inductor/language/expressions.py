@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from pto_inductor.errors import KernelError, LimitError
-from pto_inductor.ir import scalars
+from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.nodes import Address, Const, If, Register, Scalar, Statement, TileRef
 from pto_inductor.language import access, constants, intrinsics, namespaces, threads, values
 from pto_inductor.language.builder import Region
@@ -111,7 +111,11 @@ class Evaluator:
         if op == "**":
             raise KernelError("`**` works only on compile-time constants", hint="multiply, or shift with <<")
         what = f"an operand of `{op}`"
-        return scalars.binary(op, values.to_scalar(left, what), values.to_scalar(right, what))
+        left, right = values.to_scalar(left, what), values.to_scalar(right, what)
+        revision = self.builder.revision
+        if op in ("//", "%") and (left.dtype.is_float or right.dtype.is_float):
+            self.builder.uses(revisions.FLOAT_DIVISION)
+        return scalars.binary({"//": revision.quotient, "%": revision.remainder}.get(op, op), left, right)
 
     def _address(self, base: TileRef | Address, offset: Value) -> Address:
         if self.builder.region is not Region.VECTOR:
@@ -268,7 +272,7 @@ class Evaluator:
                 return replace(source, dtype=intrinsics.dtype_of(arguments.get("dtype")))
             return emit_op(self.builder, function.record, arguments)
         if isinstance(function, intrinsics.Intrinsic):
-            function.bind(args, kwargs)
+            self.builder.calls(function.name, function.bind(args, kwargs))
             result = function.handler(self.builder, *args, **kwargs)
             return self._inline(result, result.args) if isinstance(result, threads.Launch) else result
         if isinstance(function, access.Turn) and not args and not kwargs:

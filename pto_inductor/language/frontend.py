@@ -8,11 +8,15 @@ from types import FunctionType
 from typing import Any
 
 from pto_inductor.errors import KernelError, LimitError
+from pto_inductor.ir.literals import round_literals
+from pto_inductor.ir.mutex_ids import assign_mutex_ids
 from pto_inductor.ir.nodes import Kernel, walk
+from pto_inductor.ir.revisions import Revision
 from pto_inductor.ir.rewrite import prune, variables_read
 from pto_inductor.ir.verify import verify
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder
+from pto_inductor.language.decorators import PipelineConfig
 from pto_inductor.language.parameters import Parameter, ir_params
 from pto_inductor.language.source import Definition, visible_names
 from pto_inductor.language.spelling import check_annotations, check_pipeline
@@ -28,7 +32,12 @@ class Source:
     definition: Definition
     captured: dict[str, Any]
     auto_mutex: bool
-    preloads: tuple[int, ...]
+    pipeline: PipelineConfig | None
+    revision: Revision
+
+    @property
+    def preloads(self) -> tuple[int, ...]:
+        return self.pipeline.preloads if self.pipeline else ()
 
     @property
     def names(self) -> Mapping[str, Any]:
@@ -38,11 +47,10 @@ class Source:
 def build_kernel(
     source: Source, parameters: Sequence[Parameter], statics: Sequence[Any], specialised: Mapping[str, Any]
 ) -> Kernel:
-    builder = Builder(
-        source.definition.span, specialised, max(source.preloads, default=None), source.auto_mutex
-    )
+    preload = max(source.preloads, default=None)
+    builder = Builder(source.definition.span, specialised, preload, source.auto_mutex, source.revision)
     try:
-        kernel = _parse(builder, source, parameters, statics)
+        kernel = assign_mutex_ids(_parse(builder, source, parameters, statics))
         verify(kernel)
     except KernelError as error:
         error.span = error.span or builder.span
@@ -56,7 +64,9 @@ def _parse(
     builder: Builder, source: Source, parameters: Sequence[Parameter], statics: Sequence[Any]
 ) -> Kernel:
     check_annotations(source.definition, parameters)
-    if source.preloads:
+    if source.pipeline and source.pipeline.sync_only:
+        builder.uses("PipelineConfig(sync_only=)")
+    if source.pipeline and source.revision.pipeline_reads_text:
         check_pipeline(source.definition, source.names)
     parser = FunctionParser(builder, source.definition, source.names)
     signature, pointers = [], []
@@ -67,7 +77,7 @@ def _parse(
         if isinstance(value, values.Ptr):
             pointers.append(value)
     parser.function(source.definition.node.body)
-    body = prune(tuple(builder.body))
+    body = round_literals(prune(tuple(builder.body)), source.revision)
     read = {variable for statement in walk(body) for variable in variables_read(statement)}
     null_flags: Any = tuple((each.is_null, each.pointer) for each in pointers if each.is_null in read)
     params = (*(param for declared in signature for param in ir_params(declared)), *dict(null_flags))
@@ -83,4 +93,6 @@ def _parse(
         sides,
         tuple(signature),
         null_flags,
+        source.revision,
+        tuple(builder.one_sided),
     )

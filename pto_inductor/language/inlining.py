@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
 from pto_inductor.errors import KernelError
-from pto_inductor.ir import scalars
+from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.names import identifier
 from pto_inductor.ir.nodes import Op, Scalar, Stage, Statement, TileRef, Var, VectorFunction, walk
 from pto_inductor.ir.ops import pipe_of
@@ -38,7 +38,7 @@ def inline(builder: Builder, callee: FunctionType | Launch, args: Sequence[Value
             start = len(builder.body)
             result = parse(builder, function, arguments)
             if builder.preload is not None and any(role_of(caller) is Role.STAGE for caller in path):
-                _check_no_handoff(builder, name, builder.body[start:] if region is Region.KERNEL else [])
+                _note_handoffs(builder, builder.body[start:] if region is Region.KERNEL else [])
             return result
         threads = launch.threads if launch else None
         builder.region, builder.threads = Region.SIMT if launch else Region.VECTOR, threads or (1, 1, 1)
@@ -49,7 +49,7 @@ def inline(builder: Builder, callee: FunctionType | Launch, args: Sequence[Value
         return None
     except KernelError as error:
         error.span = error.span or builder.span
-        error.add_note(f"  called from {span}: {span.text}")
+        error.callers.append(span)
         raise
     finally:
         builder.span, builder.region, builder.call_path, builder.name_hint = span, region, path, hint
@@ -74,21 +74,16 @@ def _check_caller(builder: Builder, function: FunctionType, *, launched: bool) -
             raise KernelError(f"the stage `{name}` must be called from the kernel itself")
 
 
-def _check_no_handoff(builder: Builder, helper: str, body: Sequence[Statement]) -> None:
-    """The vendor's pipeline does not look inside a stage's helpers, and would leave out their events."""
+def _note_handoffs(builder: Builder, body: Sequence[Statement]) -> None:
+    """The snapshot's pipeline does not look inside a stage's helpers, and would leave out their events."""
     shared = {
-        slot: group
-        for group in builder.groups.values()
-        if group.fwd_ids + group.bwd_ids
-        for slot in group.slots
+        slot for group in builder.groups.values() if group.fwd_ids + group.bwd_ids for slot in group.slots
     }
     for op in walk(tuple(body)):
         for _, tile in tiles_of(op) if isinstance(op, Op) and pipe_of(op) else ():
-            if group := shared.get(tile.slots[0].base or tile.slots[0]):
-                message = (
-                    f"the helper `{helper}` uses `{group.name}`, which the auto pipeline hands between cores"
-                )
-                raise KernelError(message, op.span, "use it in the stage itself, or in a vector function")
+            if (tile.slots[0].base or tile.slots[0]) in shared:
+                builder.span = op.span
+                builder.uses(revisions.HANDOFF_IN_HELPER)
 
 
 def _bind(function: FunctionType, args: Sequence[Value]) -> dict[str, Value]:
@@ -110,17 +105,20 @@ def _stage(
 
     def saved(name: str, value: Scalar) -> Scalar:
         if builder.preload and value.dtype.is_float:
-            hint = "pass it inside pl.make_tuple(...), which reaches the stage untouched"
-            raise KernelError(f"the auto pipeline would truncate the float `{name}` to an integer", hint=hint)
+            builder.uses(revisions.FLOAT_TO_STAGE)
         if not builder.changes_in_loop(value):
             return builder.freeze(scalars.signed(value), name)
         variable = builder.variable(name, value.dtype if value.dtype is not DType.UINT64 else DType.INT64)
         inputs.append((variable, scalars.cast(value, variable.dtype)))
         return variable
 
-    def copied(name: str, field: Scalar | Row) -> Var:
+    def items_of(name: str, row: Row) -> tuple[Scalar, ...]:
+        builder.uses(revisions.ARRAY_TO_STAGE)
+        return tuple(saved(name, element) for element in row.elements)
+
+    def copied(name: str, field: Scalar | Row) -> Value:
         if isinstance(field, Row):
-            raise KernelError(f"the auto pipeline cannot save the array `{name}` for a stage")
+            return items_of(name, field)
         variable = saved(name, field)
         assert isinstance(variable, Var)
         builder.mutable.add(variable)
@@ -143,6 +141,8 @@ def _stage(
             )
         if isinstance(value, Struct | StructItem) and not getattr(value, "is_tiling", False):
             return Struct({key: copied(f"{name}_{key}", field) for key, field in value.fields.items()})
+        if isinstance(value, Row):
+            return items_of(name, value)
         if isinstance(value, Scalar | TileRef):
             label = f"{name}_index" if isinstance(value, TileRef) else name
             return values.map_scalars(value, lambda part: saved(label, part))

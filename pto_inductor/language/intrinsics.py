@@ -8,7 +8,8 @@ from typing import Any
 
 from pto_inductor import chip
 from pto_inductor.errors import KernelError, LimitError
-from pto_inductor.ir import scalars
+from pto_inductor.ir import revisions, scalars
+from pto_inductor.ir.mutex_ids import UNASSIGNED
 from pto_inductor.ir.nodes import Apply, Element, Scalar, Slot, TensorRef, TileGroup, TileRef, Var
 from pto_inductor.ir.types import DType, Side
 from pto_inductor.language import constants, values
@@ -91,9 +92,21 @@ def _declare(
         if not values.is_integer(address) or address < 0:
             raise KernelError(f"a tile's address must be an integer from 0, not {describe(address)}")
 
+    resolved = tile_type.in_revision(builder.revision)
+    if tile_type.compact is None and tile_type.has_spare_rows:
+        builder.uses(revisions.SPARE_ROWS_BY_DEFAULT)
+
     def make(name: str) -> TileGroup:
+        written = builder.name_hint
         slots = tuple(
-            Slot(builder.names.fresh(f"{name}_{index}"), tile_type.resolved, address, ids, builder.span)
+            Slot(
+                builder.names.fresh(f"{name}_{index}"),
+                resolved,
+                address,
+                ids,
+                builder.span,
+                label=f"{written}[{index}]" if len(addresses) > 1 else written,
+            )
             for index, (address, ids) in enumerate(zip(addresses, mutex_ids, strict=True))
         )
         return TileGroup(name, slots, *events)
@@ -131,13 +144,19 @@ def make_tile_group(
     """Tiles of one type that take turns: pick one with `.next()`, `.current()`, `.previous()` or `[i]`.
 
     `addrs` is one address for tiles that lie back to back, or one for each. `mutex_ids` has an id, or a list
-    of ids, for each tile; without it give `depth`. `fwd_ids` and `bwd_ids` are the cross-core events with
-    which the auto pipeline says that a tile is full, and that it is free again.
+    of ids, for each tile; with "auto", or without it, give `depth`. `fwd_ids` and `bwd_ids` are the
+    cross-core events with which the auto pipeline says that a tile is full, and that it is free again.
     """
     tile_type = _tile_type(type)
     per_slot = _known(mutex_ids, "`mutex_ids`") or ()
+    is_automatic = per_slot == "auto"
+    if is_automatic:
+        builder.uses(revisions.AUTOMATIC_MUTEXES)
+        if depth is None:
+            raise KernelError('a group with mutex_ids="auto" needs `depth`, its number of tiles')
+        per_slot = ()
     if not isinstance(per_slot, tuple):
-        raise KernelError(f"`mutex_ids` must be a list, not {describe(per_slot)}")
+        raise KernelError(f'`mutex_ids` must be a list or "auto", not {describe(per_slot)}')
     locks = [_ids(ids if isinstance(ids, tuple) else (ids,), "mutex ids", chip.MUTEX_IDS) for ids in per_slot]
     if any(not ids or len(set(ids)) != len(ids) or len(ids) != len(locks[0]) for ids in locks):
         raise KernelError("every tile of a group needs the same number of mutex ids, all different")
@@ -148,12 +167,16 @@ def make_tile_group(
         raise LimitError(f"a group has at most {MAX_DEPTH} tiles")
     addresses = _known(addrs, "`addrs`")
     if values.is_integer(addresses):
-        addresses = tuple(addresses + index * tile_type.slot_bytes for index in range(count))
+        addresses = tuple(
+            addresses + index * tile_type.slot_bytes(builder.revision) for index in range(count)
+        )
     for name, given in (("addrs", addresses), ("mutex_ids", tuple(locks) or addresses)):
         if not isinstance(given, tuple) or len(given) != count:
             raise KernelError(f"the group has {count} tiles, but `{name}` is {describe(given)}")
     events = _ids(fwd_ids, "`fwd_ids`", chip.CROSS_CORE_IDS), _ids(bwd_ids, "`bwd_ids`", chip.CROSS_CORE_IDS)
-    group = _declare(builder, tile_type, addresses, locks or [()] * count, events)
+    group = _declare(
+        builder, tile_type, addresses, locks or [UNASSIGNED if is_automatic else ()] * count, events
+    )
     if count == 1:
         return Group(group, None)
     cursor = builder.variable(f"{group.name}_cursor", DType.INT64, mutable=True)
@@ -304,7 +327,7 @@ def constexpr(builder: Builder, condition: Value, /) -> Value:
 
 @intrinsic("range")
 def counted(builder: Builder, start: Value, stop: Value = None, step: Value = 1, /) -> Range:
-    """The bounds of a run-time `for` loop. The counter is unsigned, and the loop is not unrolled."""
+    """The bounds of a run-time `for` loop. The step is positive, and the loop is not unrolled."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     for bound in bounds:
         values.to_index(bound, "a bound of pl.range")

@@ -14,6 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from pto_inductor.errors import KernelError, LaunchError
+from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import DType
 from pto_inductor.language import constants, source
@@ -73,7 +74,11 @@ class JitKernel:
         return f"<pl kernel {self.__name__}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        self[None, 1](*args, **kwargs)
+        try:
+            variant = self._variant(())
+        except KernelError as error:
+            raise error.with_traceback(None) from None
+        self._launch(variant, None, None, *args, **kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         try:
@@ -84,12 +89,14 @@ class JitKernel:
         except KernelError as error:
             raise error.with_traceback(None) from None
 
-    def _launch(self, variant: _Variant, stream: Any, blocks: int, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(
+        self, variant: _Variant, stream: Any, blocks: int | None, /, *args: Any, **kwargs: Any
+    ) -> None:
         try:
             compiled = None if kwargs else variant.ready_for(args)
             if compiled is None:
                 compiled, args = self._prepare(variant, args, kwargs)
-            compiled.run(stream, blocks, args)
+            compiled.run(stream, blocks or compiled.default_blocks(args), args)
         except KernelError as error:
             # The message names the user's line. Frames of the parser or the simulator would only bury it.
             raise error.with_traceback(None) from None
@@ -224,11 +231,13 @@ def make_jit(home: Home) -> Callable[..., Any]:
         tiling_key: type | None = None,
         datatype: Mapping[str, str] | None = None,
         compile_timeout: float | None = None,
+        sanitizer: bool = False,
     ) -> Any:
         """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
         `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
         `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`.
+        `compile_timeout` and `sanitizer` change nothing here: `sim` always checks bounds and races.
         """
         if (arch.strip().lower() if isinstance(arch, str) else arch) not in ARCHITECTURES:
             raise LaunchError(
@@ -249,9 +258,9 @@ def make_jit(home: Home) -> Callable[..., Any]:
             definition = source.definition_of(function)
             # As with the vendor's, what the enclosing scope holds now wins over what it holds at the launch.
             captured = {each: caller[each] for each in source.mentioned_names(function) if each in caller}
-            preloads = pipeline.preloads if pipeline else ()
+            title = name or function.__name__
             code = Source(
-                name or function.__name__, function, definition, captured, bool(auto_mutex), preloads
+                title, function, definition, captured, bool(auto_mutex), pipeline, revisions.chosen()
             )
             return JitKernel(code, keys, home)
 

@@ -268,13 +268,13 @@ class FunctionParser:
         if not isinstance(bounds, Range) or not isinstance(node.target, ast.Name):
             raise KernelError("a `for` loop takes one name through pl.range", hint="for i in pl.range(n):")
         given = bounds.start, bounds.stop, bounds.step
-        for bound, least in zip(given, (0, 0, 1), strict=True):
+        dtype = DType.UINT16 if self.builder.region is Region.VECTOR else self.builder.revision.counter
+        lowest = -(2**63) if dtype is DType.INT64 else 0
+        for bound, least in zip(given, (lowest, lowest, 1), strict=True):
             if isinstance(bound, Const) and bound.value < least:
-                message = (
-                    f"pl.range cannot take {bound.value} here: the chip's loop counter is unsigned and rises"
-                )
+                rule = "rises" if lowest else "is unsigned and rises"
+                message = f"pl.range cannot take {bound.value} here: the chip's loop counter {rule}"
                 raise KernelError(message, hint="count up from 0, and compute the index from the counter")
-        dtype = DType.UINT16 if self.builder.region is Region.VECTOR else DType.UINT64
         if dtype is DType.UINT16 and isinstance(bounds.stop, Const) and bounds.stop.value >= 1 << dtype.bits:
             raise KernelError(
                 f"a vector function's loop counter has 16 bits, and never reaches {bounds.stop.value}"

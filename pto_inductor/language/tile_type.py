@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from pto_inductor.chip import FRACTAL_ROWS
 from pto_inductor.errors import KernelError
 from pto_inductor.ir import types
+from pto_inductor.ir.revisions import Revision
 from pto_inductor.ir.types import DType, Layout, Pad, Space, spell
 from pto_inductor.language.values import describe, is_integer
 
@@ -26,7 +28,8 @@ class TileType:
 
     `valid_shape` is the part in use; -1 leaves a size to `set_validshape`. `layout` and `fractal` default to
     what the memory space needs. `pad` names the value that `fillpad` writes. `compact=1` packs a tail's
-    fractals as the cube expects them, and `compact=2` adds a row against bank conflicts.
+    fractals as the cube expects them, and is the default of the later language; `compact=0` does not, and
+    `compact=2` adds a row against bank conflicts.
     """
 
     shape: Sequence[int]
@@ -81,7 +84,19 @@ class TileType:
                 raise KernelError(f"`{name}` takes compile-time integers, not {describe(size)}", hint=hint)
         return sizes[0], sizes[1]
 
+    def in_revision(self, revision: Revision) -> types.TileType:
+        """`compact` only changes fractal tiles outside L1, so the others are the same in every revision."""
+        is_packed = self.layout not in (Layout.ND, Layout.DN) and self.target_memory is not Space.Mat
+        if self.compact is None and is_packed and not self.has_spare_rows:
+            return replace(self.resolved, compact=revision.compact)
+        return self.resolved
+
     @property
-    def slot_bytes(self) -> int:
-        """The distance between tiles that lie back to back. The vendor gives a 4-bit element a whole byte."""
-        return self.shape[0] * self.shape[1] * max(1, self.dtype.bits // 8)
+    def has_spare_rows(self) -> bool:
+        """Whether this is an NZ tile in UB whose odd height, which packing would undo, sets its pitch."""
+        in_ub = self.target_memory is Space.Vec and self.layout is Layout.NZ
+        return in_ub and self.shape[0] > FRACTAL_ROWS and self.shape[0] % FRACTAL_ROWS != 0
+
+    def slot_bytes(self, revision: Revision) -> int:
+        """The distance between tiles that lie back to back."""
+        return self.shape[0] * self.shape[1] * max(revision.least_element_bits, self.dtype.bits) // 8

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from pto_inductor.errors import KernelError, KernelWarning
+from pto_inductor.errors import KernelError
 from pto_inductor.ir import scalars
 from pto_inductor.ir.nodes import (
     Address,
@@ -28,7 +26,6 @@ from pto_inductor.ir.types import DType, spell
 
 Value = Any
 Number = int | float | bool
-FLOAT_LITERAL_DECIMALS = 6
 
 
 @dataclass(frozen=True)
@@ -168,7 +165,7 @@ def to_scalar(value: Value, what: str = "this operand") -> Scalar:
             raise KernelError(f"{what} does not fit 64 bits")
         return scalars.constant(value, DType.INT64)
     if isinstance(value, float):
-        return Const(printed(value), DType.FP32)
+        return Const(value, DType.FP32)
     raise KernelError(f"{what} must be a scalar, not {describe(value)}")
 
 
@@ -177,19 +174,6 @@ def to_index(value: Value, what: str) -> Scalar:
     if scalar.dtype.is_float:
         raise KernelError(f"{what} must be an integer, not {describe(value)}", hint="use // rather than /")
     return scalars.cast(scalar, DType.INT64)
-
-
-def printed(value: float) -> float:
-    """What is left of a float constant once the vendor's compiler has printed it into C++."""
-    hint = "pass the value as a pl.DT_FP32 argument of the kernel"
-    if not math.isfinite(value):
-        raise KernelError(f"the vendor's compiler cannot print the constant {value}", hint=hint)
-    rounded = round(value, FLOAT_LITERAL_DECIMALS)
-    if abs(rounded - value) > 1e-3 * abs(value):
-        warnings.warn(
-            f"the vendor's compiler rounds the constant {value} to {rounded}: {hint}", KernelWarning, 1
-        )
-    return rounded
 
 
 def map_scalars(value: Value, change: Callable[[Scalar], Scalar]) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pto_inductor.ir.types import Space
+from pto_inductor.ir.types import Layout, Space
 from pto_inductor.scheduler.design import Buffer, Design, Handoff
 from pto_inductor.scheduler.symbols import to_source
 from pto_inductor.templates.code import Code, call, listed
@@ -51,8 +51,7 @@ def declare_tiles(module: Module, code: Code) -> None:
             place = plan.places[name]
             addresses = [f"0x{address:05X}" for address in place.addresses]
             if len(addresses) == 1 and not buffer.locked:
-                size = f"size={plan.value(buffer.bytes)}"
-                code.let(name, call("pl.make_tile", _tile_type(buffer), f"addr={addresses[0]}", size))
+                code.let(name, call("pl.make_tile", _tile_type(buffer), f"addr={addresses[0]}"))
                 continue
             ids = {"mutex_ids": place.mutex_ids, "fwd_ids": place.fwd_ids, "bwd_ids": place.bwd_ids}
             options = [] if buffer.locked else [f"depth={len(addresses)}"]
@@ -64,12 +63,14 @@ def declare_tiles(module: Module, code: Code) -> None:
 
 
 def _tile_type(buffer: Buffer) -> str:
+    # The vendor's revisions have different defaults for `compact`, and it changes how such a tile is read.
+    is_staging = buffer.space is Space.Vec and buffer.layout is Layout.NZ
     return call(
         "pl.TileType",
         f"shape={listed(*map(to_source, buffer.shape))}",
         f"dtype=pl.DT_{buffer.dtype.name}",
         f"target_memory=pl.MemorySpace.{buffer.space.name}",
         *([f"layout=pl.{buffer.layout.name}"] if buffer.layout else []),
-        *([f"compact={buffer.compact}"] if buffer.compact else []),
+        *([f"compact={buffer.compact}"] if buffer.compact or is_staging else []),
         "valid_shape=[-1, -1]",
     )

@@ -22,7 +22,7 @@ from pto_inductor.templates.scalars import Scalars
 
 LANES = chip.REGISTER_BYTES // 4
 _SPELLING = {"maximum": "max", "minimum": "min", "log": "ln"}
-_WITH_SCALAR = {"add": "adds", "sub": "subs", "mul": "muls", "maximum": "maxs", "minimum": "mins"}
+_WITH_SCALAR = {"add": "adds", "mul": "muls", "maximum": "maxs", "minimum": "mins"}
 _REDUCTION = {"row_max": ("max", -math.inf), "row_sum": ("add", 0.0)}
 _UNPACK = {DType.FP16: "UNPK_B16", DType.BF16: "UNPK_B16", DType.INT8: "UNPK4"}
 _FP32, _INT32 = "dtype=pl.DT_FP32", "dtype=pl.DT_INT32"
@@ -222,6 +222,8 @@ class _Writer:
         op, args = node.op, node.args
         if op == "exp" and args[0].op == "sub" and args[0] not in self.routine.kept:
             op, args = "exp_sub", args[0].args
+        if op == "sub" and args[1].op == "const":  # later PyPTO has no `vf.subs`
+            op, args = "add", (args[0], const(-args[1].detail))
         if op in ("add", "mul", "maximum", "minimum") and args[0].op in ("const", "scalar"):
             args = args[::-1]
         registers = [self.register(arg, inner) for arg in args]

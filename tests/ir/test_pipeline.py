@@ -103,12 +103,12 @@ def edited(*replacements):
 def check(kernel, outer, inner):
     a, b = torch.randn(outer, inner * 32, 32), torch.randn(outer, 32, 32)
     out = torch.zeros_like(a)
-    kernel(a.view(-1, 32), b.view(-1, 32), out.view(-1, 32), outer, inner)
+    kernel[None, 1](a.view(-1, 32), b.view(-1, 32), out.view(-1, 32), outer, inner)
     torch.testing.assert_close(out, (a @ b).relu() @ b, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("config", ["preload=0", "sync_only=True", "preload=1", "preload=2", "preload=3"])
+@pytest.mark.parametrize("config", ["preload=0", "preload=1", "preload=2", "preload=3"])
 def test_tasks_run_across_loops_however_few_they_are(config):
     kernel = edited(("preload=2", config))
     assert not any(isinstance(each, Stage) for each in walk(expand_pipeline(kernel.parse()).body))
@@ -128,7 +128,8 @@ def test_the_expanded_kernel_prints_as_ordinary_source():
     check(load_module(source, Settings("sim")).kernel, 2, 3)
 
 
-def test_a_group_that_the_vendor_would_not_find_by_its_name():
+def test_a_group_that_the_snapshot_would_not_find_by_its_name(monkeypatch):
+    monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
     own_group = "type=pl.TileType(shape=[32, 32], dtype=pl.DT_FP32, target_memory=Space.Acc), addrs=0x1000"
     changes = [
         (
@@ -198,17 +199,10 @@ def test_loops_in_sequence_take_a_preload_each():
             "if False:\n                rectify",
             "alternate",
         ),
-        ("pl.relu(work, score)", "pl.relu(score, score)", "may only read `scores`"),
         ("pl.relu(work, score)", "pl.relu(work, work)", "one cube stage and one vector stage"),
         ("pl.relu(work, score)", "return work", "returns nothing"),
         ("pl.relu(work, score)", "finish(1, 2, 3)", "from another stage"),
-        ("first(task.row,", "first(task.row / 2,", "truncate the float `row`"),
         ("  finish(task,", "  finish(pl.make_tuple(row=task.row),", "changes from task to task"),
-        (
-            "type=pl.TileType(shape=[32, 32], dtype=pl.DT_FP32, target_memory=Space.Mat)",
-            "type=kind()",
-            "must see",
-        ),
     ],
 )
 def test_a_restriction(old, new, message):
@@ -228,7 +222,32 @@ def test_tiling_data_reaches_a_stage_untouched():
     torch.testing.assert_close(out, (a @ b).clamp(min=0.5) @ b, atol=1e-4, rtol=1e-4)
 
 
-def test_a_stages_helper_cannot_touch_a_shared_tile():
-    helper = ("SPLIT =", "def relu(work, score):\n    pl.relu(work, score)\n\nSPLIT =")
-    with pytest.raises(KernelError, match="the helper `relu` uses `scores`"):
-        edited(("    pl.relu(work", "    relu(work"), helper).parse()
+def test_sync_only_is_preload_0():
+    with pytest.warns(KernelWarning, match="use preload=0"):
+        check(edited(("preload=2", "sync_only=True")), 2, 2)
+
+
+HELPER = [("    pl.relu(work", "    relu(work"), ("SPLIT =", "def relu(a, b):\n    pl.relu(a, b)\n\nSPLIT =")]
+FLOAT = [
+    ("rectify(scores, work, staging, hiddens):", "rectify(floor, scores, work, staging, hiddens):"),
+    ("  rectify(scores,", "  rectify(j * 0.0, scores,"),
+    ("pl.relu(work, score)", "pl.maximum(work, score, floor)"),
+]
+IN_PLACE = [("pl.relu(work, score)", "pl.relu(score, score)\n    pl.move(work, score)")]
+NAMED_TYPE = [
+    (
+        "type=pl.TileType(shape=[32, 32], dtype=pl.DT_FP32, target_memory=Space.Mat)",
+        "type=kind(32, 32, pl.DT_FP32, Space.Mat)",
+    )
+]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [(HELPER, "helpers"), (FLOAT, "float arguments"), (IN_PLACE, "read and write"), (NAMED_TYPE, "must see")],
+)
+def test_what_only_the_later_pipeline_takes(changes, message, monkeypatch):
+    check(edited(*changes), 2, 3)
+    monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
+    with pytest.raises(KernelError, match=message):
+        edited(*changes).parse()

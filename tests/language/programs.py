@@ -40,7 +40,7 @@ class Writer:
         self.counters = 0
 
     def expression(self, names, depth=2):
-        """Never negative, where the kernel's `//` and `%` would differ from Python's."""
+        """Never negative, where the revisions' `//` and `%` differ."""
         pick = self.random.choice
         if depth == 0 or self.random.random() < 0.25:
             return pick([*names, *names, str(self.random.randrange(5)), "record.x", "tile[0, 0]"])

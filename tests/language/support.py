@@ -44,5 +44,5 @@ def kernel(body, *args, target="sim", **kwargs):
 def integers(kernel, n=0, size=8):
     """What a kernel with the parameters `INTEGERS` leaves in `out`, which starts as -1s."""
     out = torch.full((size,), -1)
-    kernel(out, n)
+    kernel[None, 1](out, n)
     return out.tolist()

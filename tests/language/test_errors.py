@@ -57,7 +57,6 @@ TILE = "t = pl.make_tile(kind(), addr=0)\n"
         ("pl.load(t, x, [0, 0], order=[n, 0])", "must be known at compile time"),
         ("pl.load(t, x, [n / 2, 0])", "must be an integer"),
         ("y = pl.exp(t, t)", "gives no value"),
-        ("pl.mul(t, t, float('-inf'))", "cannot print the constant -inf"),
         ("y = t + 1", "only in a vector function"),
         ("r = vf.full(0.0)", "only be used in a vector function"),
         ("y = n ** 2", "only on compile-time constants"),
@@ -73,7 +72,7 @@ TILE = "t = pl.make_tile(kind(), addr=0)\n"
         ("print(n)", "pl.printf"),
         ("open('file', 'w')", "cannot call `open`"),
         ("for i in range(n): pass", "use pl.range"),
-        ("for i in pl.range(4, 0, -1): pass", "unsigned"),
+        ("for i in pl.range(4, 0, -1): pass", "counter rises"),
         ("if pl.constexpr(n > 0): pass", "known at compile time"),
         ("with pl.section_cube(): pass", "would never run"),
         ("return n", "returns nothing"),
@@ -153,7 +152,8 @@ FIRST_IF = "if n == 0:\n    k = n + 1\n    out[0] = k\n"
 def test_a_name_that_the_vendor_would_use_outside_its_branch(body):
     with pytest.warns(KernelWarning, match="declares `k` inside this branch"):
         kernel(body).parse()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         kernel(f"k = n\n{body}").parse()
 
 

@@ -16,7 +16,8 @@ from tests.language.support import HEADER
 
 def accepts(source):
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             for value in vars(load_module(source, Settings("sim"))).values():
                 if isinstance(value, JitKernel):
                     insert_mutexes(expand_pipeline(value.parse()))

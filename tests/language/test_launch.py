@@ -28,7 +28,7 @@ def test_every_spelling_of_a_launch():
     assert out[::8].tolist() == [4, 4, 4]
     count[2](n=np.int32(5), out=out)
     assert out[::8].tolist() == [7, 7, 4]
-    count(out)
+    count[1](out)
     assert out[::8].tolist() == [11, 7, 4]
 
 

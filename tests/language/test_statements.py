@@ -3,15 +3,12 @@
 import pytest
 import torch
 
-from pto_inductor.errors import KernelWarning
 from tests.language.support import integers, kernel, module
 
 
 @pytest.mark.parametrize(
     ("expression", "n", "expected"),
     [
-        ("n // 2", -3, -1),  # truncates at run time
-        ("n % 2", -3, -1),
         ("-3 // 2", 0, -2),  # folds as in Python
         ("n / 4 * 8", 3, 6),
         ("~n + (n << 2) - (n >> 1)", 5, 12),
@@ -27,18 +24,6 @@ from tests.language.support import integers, kernel, module
 )
 def test_expression(expression, n, expected):
     assert integers(kernel(f"out[0] = {expression}", before="SIZES = [4, 6]"), n)[0] == expected
-
-
-def test_a_loop_counter_is_unsigned_until_min_or_a_variable_holds_it():
-    body = """
-    held = 0
-    for i in pl.range(1):
-        held = i - 1
-        out[0] = i - 1 < 0
-        out[1] = pl.min(i - 1, 5)
-    out[2] = held < 0
-    """
-    assert integers(kernel(body))[:3] == [0, -1, 1]
 
 
 def test_a_carried_variable_widens_to_what_the_loop_assigns():
@@ -134,13 +119,6 @@ def test_a_view_of_a_tile_is_clipped_to_its_valid_shape():
     x, y = torch.randn(8, 64), torch.zeros(8, 16)
     kernel(body, params)(x, y, 24)
     assert torch.equal(y, torch.cat([x[2:6, 24:40], torch.zeros(4, 16)]))
-
-
-def test_float_constants_keep_six_decimals_as_on_the_chip():
-    out = torch.zeros(2)
-    with pytest.warns(KernelWarning, match="rounds the constant 1e-07 to 0.0"):
-        kernel("out[0] = 1 / 768\nout[1] = 1e-7", "out: pl.Tensor[[2], pl.DT_FP32]")(out)
-    assert torch.equal(out, torch.tensor([0.001302, 0.0]))
 
 
 def test_simt_threads_each_run_the_function():

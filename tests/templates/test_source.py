@@ -11,6 +11,12 @@ import numpy as np
 import pytest
 import torch
 
+from pto_inductor.errors import KernelError, RevisionWarning
+from pto_inductor.ir.literals import round_literals
+from pto_inductor.ir.revisions import SNAPSHOT
+from pto_inductor.language import load_module
+from pto_inductor.language.kernels import JitKernel
+from pto_inductor.targets.settings import Settings
 from tests.templates import samples
 from tests.templates.running import source_for
 
@@ -63,6 +69,46 @@ def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
             for node in ast.walk(function):
                 if isinstance(node, ast.Constant) and isinstance(node.value, float):
                     assert np.float32(f"{node.value:.6f}") == np.float32(node.value)
+
+
+def kernels_in(source, language, monkeypatch):
+    monkeypatch.setenv("PTO_LANGUAGE", language)
+    module = load_module(source, Settings("sim"))
+    return [value.parse() for value in vars(module).values() if isinstance(value, JitKernel)]
+
+
+def assert_both_revisions_read_alike(source, monkeypatch):
+    """The signs of integers are left to `sim`, whose warning fails any test that runs the kernel."""
+    later, snapshot = (kernels_in(source, language, monkeypatch) for language in ("later", "snapshot"))
+    assert later
+    for one, other in zip(later, snapshot, strict=True):
+        assert one.one_sided == ()
+        places = [[(s.type, s.address) for g in each.groups for s in g.slots] for each in (one, other)]
+        assert places[0] == places[1]
+        round_literals(one.body, SNAPSHOT, tolerance=0)  # warns of a constant that would change
+
+
+def test_they_stay_within_what_both_revisions_accept_and_read_alike(monkeypatch):
+    for source in every_source([torch.bfloat16]):
+        assert_both_revisions_read_alike(source, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r"(addr=\w+)", r"\1, size=128"),
+        (r"vf\.muls", "vf.subs"),
+        (r"compact=1,", ""),
+        (r"vf\.full\(1\.0", "vf.full(1.0 / 768"),
+        (r"mutex_ids=\[0, 1\]", "depth=2, mutex_ids='auto'"),
+    ],
+)
+def test_a_kernel_that_leaves_the_intersection_is_noticed(old, new, monkeypatch):
+    source = (GOLDEN / "attention_vf.txt").read_text()
+    changed = re.sub(old, new, source)
+    assert changed != source
+    with pytest.raises((AssertionError, KernelError, RevisionWarning)):
+        assert_both_revisions_read_alike(changed, monkeypatch)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pypto_pro"), reason="needs the vendor's pypto_pro")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
+from pto_inductor.ir.revisions import REVISIONS, Revision, spelling_of
 from pto_inductor.ir.types import DType, Pipe, Space
 
 if TYPE_CHECKING:
@@ -65,3 +66,10 @@ class OpRecord:
         None  # the ops it stands for, if it is no primitive
     )
     exported: bool = True  # False: the vendor's parser accepts it, but `pl` does not list it
+    # The entries of `revisions.ONE_SIDED`, other than its name and keywords, that a call depends on.
+    depends_on: Callable[[Op], Iterable[str]] | None = None
+
+    @property
+    def revisions(self) -> tuple[Revision, ...]:
+        """The revisions of the language that have this op."""
+        return tuple(revision for revision in REVISIONS.values() if revision.has(spelling_of(self.name)))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from pto_inductor.errors import KernelError
+from pto_inductor.ir.literals import round_literals
 from pto_inductor.ir.names import Names
 from pto_inductor.ir.nodes import Array, Const, Kernel, Pointer, TensorRef, Tiling, Var
 from pto_inductor.ir.pipeline import expand_pipeline
 from pto_inductor.ir.printer.expressions import Speller
 from pto_inductor.ir.printer.lines import INDENT, call_lines
 from pto_inductor.ir.printer.statements import BodyPrinter
+from pto_inductor.ir.revisions import ONE_SIDED, Revision
 from pto_inductor.ir.types import DType, Layout, spell
 
 _FIELD_TYPES = {DType.INT64: "int", DType.FP32: "float", DType.BOOL: "bool"}
@@ -17,12 +22,21 @@ def function_name(kernel: Kernel) -> str:
     return Names().fresh(kernel.name)
 
 
-def to_source(kernel: Kernel) -> str:
-    """A module that imports only `pypto_pro`, and defines the kernel under its `function_name`."""
-    kernel = expand_pipeline(kernel)
+def to_source(kernel: Kernel, revision: Revision | None = None) -> str:
+    """A module that imports only `pypto_pro`, and defines the kernel under its `function_name`.
+
+    It is spelt for `revision`, by default the one that the kernel was read in.
+    """
+    revision = revision or kernel.revision
+    for spelling, span in kernel.one_sided:
+        if not revision.has(spelling) and not ONE_SIDED[spelling].printed_away:
+            hint = ONE_SIDED[spelling].instead or "install a later PyPTO"
+            raise KernelError(f"{revision.title} does not have {spelling}", span, hint)
+    body = round_literals(kernel.body, revision, tolerance=0)
+    kernel = replace(expand_pipeline(replace(kernel, body=body)), revision=revision)
     speller = Speller(kernel)
     printer = BodyPrinter(speller)
-    body = printer.kernel_body()
+    lines = printer.kernel_body()
     imports = ["import pypto_pro.language as pl"]
     if printer.functions:
         imports.append("from pypto_pro.language import Vf as vf")
@@ -37,8 +51,8 @@ def to_source(kernel: Kernel) -> str:
         else:
             parameters.append(_parameter(declared))
     header = call_lines(f"def {function_name(kernel)}", parameters, "", end=":")
-    definitions.append([f"@pl.jit(auto_mutex={kernel.auto_mutex})", *header, *body])
-    return "\n\n\n".join("\n".join(lines) for lines in (imports, *definitions)) + "\n"
+    definitions.append([f"@pl.jit(auto_mutex={kernel.auto_mutex})", *header, *lines])
+    return "\n\n\n".join("\n".join(part) for part in (imports, *definitions)) + "\n"
 
 
 def _parameter(declared: Pointer | TensorRef | Var) -> str:

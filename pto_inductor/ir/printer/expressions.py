@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 
 from pto_inductor.errors import KernelError
@@ -39,7 +40,7 @@ _LEVELS = (
     "&",
     "<< >>",
     "+ -",
-    "* / // %",
+    "* / // % floor_div floor_mod",
 )
 _PRECEDENCE = {op: level for level, ops in enumerate((*_LEVELS, "neg ~", "atom")) for op in ops.split()}
 
@@ -63,6 +64,8 @@ class Speller:
             slot: (group, index) for group in kernel.groups for index, slot in enumerate(group.slots)
         }
         self.in_simt = False
+        # The vendor's operators make the casts that ours do, so only those of the author need saying.
+        self.spells_casts = any(name in ("pl.astype", "pl.ceil", "pl.floor") for name, _ in kernel.one_sided)
         # Whatever is written as something other than its own name.
         self.spellings: dict[object, str] = {each: f"{self.state}.{each.name}" for each in variables.fields}
         self.tile_names = {
@@ -94,12 +97,16 @@ class Speller:
         if isinstance(value, Const):
             bare = value.dtype in (DType.INT64, DType.UINT64, DType.FP32, DType.BOOL)
             bare = bare or self.in_simt  # where the vendor has no pl.const
+            if not math.isfinite(value.value):
+                return f'float("{value.value}")'
             return repr(value.value) if bare else f"pl.const({value.value!r}, {spell(value.dtype)})"
         if isinstance(value, Var):
             return self.name(value)
         if isinstance(value, Element):
             return f"{self.name(value.array)}[{self.scalar(value.index)}]"
         if value.op == "cast":
+            if self.spells_casts and not self.in_simt and value.args[0].dtype is not DType.UINT16:
+                return f"pl.astype({self.scalar(value.args[0])}, {spell(value.dtype)})"
             return self._within(value.args[0], level)
         own = _PRECEDENCE.get(value.op, _PRECEDENCE["atom"])
         return f"({self._apply(value, own)})" if own < level else self._apply(value, own)
@@ -118,6 +125,7 @@ class Speller:
         first = self._within(args[0], level + (op == "select" or op in scalars.COMPARISONS))
         if op == "select":
             return f"{tight[0]} if {first} else {tight[1]}"
+        op = {"floor_div": "//", "floor_mod": "%"}.get(op, op)
         return f"{first} {op} {tight[0]}" if tight else {"neg": "-", "~": "~", "not": "not "}[op] + first
 
     def operand(self, value: object) -> str:

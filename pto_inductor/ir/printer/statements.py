@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pto_inductor.ir import nodes, scalars
 from pto_inductor.ir.names import Names
 from pto_inductor.ir.nodes import Array, Assign, Body, Op, TensorRef, TileGroup, TileRef, Var, VectorFunction
+from pto_inductor.ir.ops import OPS, primitives
 from pto_inductor.ir.ops.common import scalar_list
 from pto_inductor.ir.ops.record import Kind
 from pto_inductor.ir.printer.expressions import Speller, is_lone_tile
@@ -66,7 +68,7 @@ class BodyPrinter:
             ("layout", type_.layout, Layout.ND),
             ("fractal", type_.fractal, 512),
             ("pad", type_.pad, Pad.null),
-            ("compact", type_.compact, 0),
+            ("compact", type_.compact, 0 if type_.layout in (Layout.ND, Layout.DN) else None),
         )
         fields |= {name: value for name, value, default in optional if value != default}
         type_name = self.spell.names.fresh(f"{group.name}_type")
@@ -142,6 +144,10 @@ class BodyPrinter:
 
     def _Op(self, op: Op) -> None:
         speller, form = self.spell, op.record.form
+        if speller.kernel.revision not in op.record.revisions:
+            for part in _respelt(op):
+                self._Op(part)
+            return
         for tensor in _tensors(op):
             if any(
                 speller.variables.writes[read] > 1
@@ -266,6 +272,15 @@ class BodyPrinter:
                     inputs[read] = read.name
         unique = Names()
         return {each: unique.fresh(name) for each, name in inputs.items()}
+
+
+def _respelt(op: Op) -> tuple[Op, ...]:
+    """An op that one revision lacks, in ops that both have."""
+    if op.record.name == "vf.subs":
+        operands: dict[str, Any] = dict(op.operands)
+        operands["scalar"] = scalars.unary("neg", operands["scalar"])
+        return (replace(op, record=OPS["vf.adds"], operands=operands),)
+    return tuple(primitives(op))
 
 
 def _tensors(statement: nodes.Statement) -> list[TensorRef]:

@@ -12,6 +12,7 @@ import numpy as np
 from pto_inductor.errors import Span
 from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Apply, Array, Body, Const, Element, Op, Statement, Var
+from pto_inductor.ir.scalars import DIVISIONS
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.settings import Unsupported
 
@@ -38,7 +39,14 @@ _INDEX_FUNCTIONS = {
     "subblock_idx": "subblock_idx",
     "subblock_num": "subblock_num",
 }
-_FUNCTIONS = {"min": "min", "max": "max", "//": "quotient", "%": "remainder"}
+_FUNCTIONS = {
+    "min": "min",
+    "max": "max",
+    "//": "quotient",
+    "%": "remainder",
+    "floor_div": "floor_div",
+    "floor_mod": "floor_mod",
+}
 _SPELLINGS = {"and": "&&", "or": "||", "not": "!", "neg": "-"}
 
 
@@ -123,7 +131,7 @@ def expression(value: Any) -> str:
 
 def _constant(constant: Const) -> str:
     if not constant.dtype.is_float:
-        return f"{scalar_type(constant.dtype)}({int(constant.value)}u)"
+        return f"{scalar_type(constant.dtype)}({int(constant.value)}ull)"
     with np.errstate(over="ignore"):
         number = float(constant.dtype.numpy.type(constant.value))
     if math.isnan(number):
@@ -141,6 +149,8 @@ def _apply(value: Apply) -> str:
         return f"{type_}(truncated({args[0]}))" if truncates else f"{type_}({args[0]})"
     if op == "select":
         return f"({args[0]} ? {args[1]} : {args[2]})"
+    if op in DIVISIONS and value.dtype.is_float:
+        return f"float_{op}({args[0]}, {args[1]})"
     if op in _FUNCTIONS:
         return f"{_FUNCTIONS[op]}<{type_}>({args[0]}, {args[1]})"
     if op in ("<<", ">>"):
@@ -152,7 +162,7 @@ def _apply(value: Apply) -> str:
 
 def can_fail(value: object) -> bool:
     if isinstance(value, Apply):
-        divides = value.op in ("//", "%") and not isinstance(value.args[1], Const)
+        divides = value.op in DIVISIONS and not isinstance(value.args[1], Const)
         return divides or any(map(can_fail, value.args))
     return isinstance(value, Element)
 
@@ -171,6 +181,8 @@ def emit_control(
         tested = (statement.start, statement.stop, statement.step)
         start, stop, step = map(expression, tested)
         counter = name_of(statement.var)
+        if not isinstance(statement.step, Const) and statement.var.dtype is DType.INT64:
+            code.refuse_unless(f"{step} > 0 || {start} >= {stop}", "a loop's step is not positive")
         head = f"for ({counter} = {start}; {counter} < {stop}; {counter} += {step})"
     else:
         tested = (statement.condition,) * 3

@@ -13,8 +13,10 @@ import numpy as np
 from pto_inductor.errors import BoundsError, KernelError
 from pto_inductor.ir.nodes import Apply, Array, Const, Element, Scalar, Var
 from pto_inductor.ir.types import DType
+from pto_inductor.targets.sim import signs
 
 INDEX_FUNCTIONS = ("block_idx", "block_num", "subblock_idx", "subblock_num")
+_DIVISIONS = {"//": "quotient", "%": "remainder", "floor_div": "floor_div", "floor_mod": "floor_mod"}
 _CANNOT_OVERFLOW = ("&", "|", "^", "==", "!=", "<", "<=", ">", ">=", "and", "or")
 
 
@@ -26,6 +28,20 @@ def _quotient(left: int, right: int) -> int:
 
 def _remainder(left: int, right: int) -> int:
     return left % right if left >= 0 and right > 0 else left - right * _quotient(left, right)
+
+
+def _floor_div(left: Any, right: Any) -> Any:
+    return left // right if right else _by_zero(np.floor_divide, left, right)
+
+
+def _floor_mod(left: Any, right: Any) -> Any:
+    return left % right if right else _by_zero(np.remainder, left, right)
+
+
+def _by_zero(operation: np.ufunc, left: Any, right: Any) -> Any:
+    if isinstance(right, int):
+        raise KernelError("integer division by zero")
+    return operation(left, right)
 
 
 def _truncate(value: Any) -> int:
@@ -42,6 +58,10 @@ def _position(index: int, length: int, what: str) -> int:
 HELPERS: dict[str, Any] = {
     "quotient": _quotient,
     "remainder": _remainder,
+    "floor_div": _floor_div,
+    "floor_mod": _floor_mod,
+    "watch_sign": signs.watch_sign,
+    "watch_division": signs.watch_division,
     "truncate": _truncate,
     "position": _position,
     "inf": math.inf,
@@ -115,14 +135,16 @@ def _apply(value: Apply) -> str:
         return _cast(args[0], value.args[0].dtype, dtype)
     if op == "select":
         return f"({args[1]} if {args[0]} else {args[2]})"
-    if op in ("min", "max", "%"):
-        return f"{'remainder' if op == '%' else op}({args[0]}, {args[1]})"
+    if op in ("min", "max", "watch_sign"):
+        return f"{op}({', '.join(args)})"
     if op == "not":
         return f"(not {args[0]})"
     if op in ("neg", "~"):
         source = f"{'-' if op == 'neg' else '~'}{args[0]}"
-    elif op == "//":
-        source = f"quotient({args[0]}, {args[1]})"
+    elif op in _DIVISIONS:
+        source = f"{_DIVISIONS[op]}({args[0]}, {args[1]})"
+    elif op.startswith("watch_"):
+        source = f"{_DIVISIONS[op.removeprefix('watch_')]}(*watch_division({args[0]}, {args[1]}))"
     elif op in ("<<", ">>"):
         source = f"{args[0]} {op} ({args[1]} & {dtype.bits - 1})"
     else:

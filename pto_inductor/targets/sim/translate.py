@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -46,6 +47,7 @@ from pto_inductor.targets.sim.expressions import (
 )
 from pto_inductor.targets.sim.memory import Tensor
 from pto_inductor.targets.sim.pipes import Site
+from pto_inductor.targets.sim.signs import watch_signs
 from pto_inductor.targets.sim.threads import threads_as_loops
 
 STEP_LIMIT = 2**22  # loop iterations of one core in one launch
@@ -54,13 +56,17 @@ _POLL_INTERVAL = 1024
 
 def _too_long(span: Span) -> KernelError:
     message = f"a core would run more than {STEP_LIMIT:,} loop iterations, which is the simulator's limit"
-    hint = "check the loop's bounds and step: its counter is unsigned, so a negative bound is a huge one"
+    hint = "check the loop's bounds and step: to an unsigned counter, a negative bound is a huge one"
     return LimitError(message, span, hint)
 
 
 def _counter(start: int, stop: int, step: int, span: Span, may_jump: bool) -> Iterable[int]:
     if start >= stop:
         return ()
+    if step < 0:
+        raise KernelError(
+            f"a loop's step must be positive, not {step}", span, "count up, and compute the index"
+        )
     if not may_jump and (not step or (stop - start) // step > STEP_LIMIT):
         raise _too_long(span)
     return range(start, stop, step) if step else itertools.repeat(start)
@@ -70,8 +76,11 @@ class Program:
     """Holds no state of any launch, so that threads can share it."""
 
     def __init__(self, kernel: Kernel, side: Side, writer_type: type[Writer] | None = None) -> None:
+        if writer_type is None:
+            kernel = replace(kernel, body=watch_signs(kernel.body))
         writer = (writer_type or Writer)(kernel, side)
         self._spans = [span for _, span in writer.lines]
+        writer.names.update(spans=self._spans, warned=set())
         try:
             code = compile(
                 "\n".join(text for text, _ in writer.lines), f"<simulated {side.value} core>", "exec"

@@ -55,7 +55,10 @@ def test_exp_and_log_are_accurate_over_their_whole_range():
 
 
 @pytest.mark.filterwarnings("ignore:the vendor's compiler rounds")
-def test_scalars_follow_c():
+@pytest.mark.filterwarnings("ignore:this result depends")
+@pytest.mark.parametrize("language", ["later", "snapshot"])
+def test_scalars_agree_with_sim(language, monkeypatch):
+    monkeypatch.setenv("PTO_LANGUAGE", language)
     both = Both("""
     @pl.jit()
     def kernel(out: pl.Tensor[[12], pl.DT_INT64], a: pl.DT_INT64, b: pl.DT_INT64, x: pl.DT_FP32):
@@ -74,7 +77,7 @@ def test_scalars_follow_c():
                 out[11] = out[11] + 3
     """)
     (out,) = both.agree(torch.zeros(12, dtype=torch.int64), -7, 2, -2.5)
-    assert out.tolist()[:2] == [-3, -1]
+    assert out.tolist()[:2] == {"later": [-4, 1], "snapshot": [-3, -1]}[language]
     for a, b, x in ((7, -2, 1e30), (-(2**63), -1, float("nan")), (2**62, 70, 0.9999)):
         both.agree(torch.zeros(12, dtype=torch.int64), a, b, x)
 

@@ -25,7 +25,9 @@ def counter(n):
     return {"out": torch.zeros(1, dtype=torch.int64), "n": n}
 
 
-@pytest.mark.parametrize("loop", ["for i in pl.range(0, n)", "for i in pl.range(0, 9, n + 1)", "while n < 0"])
+@pytest.mark.parametrize(
+    "loop", ["for i in pl.range(2**40 + n)", "for i in pl.range(0, 9, n + 1)", "while n < 0"]
+)
 def test_an_endless_loop_is_refused(loop, monkeypatch):
     monkeypatch.setattr(translate, "STEP_LIMIT", 5000)
     with pytest.raises(LimitError, match="more than 5,000 loop iterations") as caught:

@@ -125,8 +125,10 @@ def test_a_move_may_take_loaded_data_from_beyond_a_valid_shape_that_has_shrunk()
     same(run(args, tiles, cube=body), args["a"][:, 32:].float() @ args["b"][:32].float())
 
 
-def test_a_tail_without_compact_scrambles_and_is_reported():
+def test_a_tail_without_compact_scrambles_and_is_reported(monkeypatch):
     args, expected = operands(17, 64, 64)
+    assert torch.equal(run(args, cube_tiles(M, K, N), cube=tail(17, 64, 64)), expected)
+    monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
     with pytest.raises(
         PitchError, match=r"matmul reads `left\w*` with 32 (?s:.*)move wrote it with 64(?s:.*)compact=1"
     ):

@@ -43,6 +43,7 @@ INTEGERS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("call", FLOATS)
+@pytest.mark.filterwarnings("ignore:later PyPTO does not have pl.addc")
 def test_float_ops(call, dtype):
     x, y, z = torch.randn(3, *SHAPE).to(dtype)
     torch.testing.assert_close(apply(f"pl.{call}", z, x=x, y=y), FLOATS[call](x, y, z), equal_nan=True)
@@ -204,7 +205,9 @@ def test_elements_and_views():
     same(apply("z[1, 2] = x[3, 4] + 1.0\npl.neg(z[4:6, 8:16], x[0:2, 0:8])", x, x=x), expected)
 
 
-def test_run_time_integers_follow_c():
+@pytest.mark.filterwarnings("ignore:this result depends")
+def test_the_snapshots_run_time_integers_follow_c(monkeypatch):
+    monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
     body = """
     out[0] = n // 2
     out[1] = n % 2

@@ -49,6 +49,19 @@ struct Core {
     return T(-1) < 0 && b == T(-1) ? -a : a / b;
   }
   template <class T> T remainder(T a, T b) const { return a - quotient(a, b) * b; }
+  template <class T> T floor_div(T a, T b) const {
+    const T q = quotient(a, b);
+    return q - ((a < 0) != (b < 0) && q * b != a);
+  }
+  template <class T> T floor_mod(T a, T b) const { return a - floor_div(a, b) * b; }
+  static float float_floor_mod(float a, float b) {
+    const float r = __builtin_fmodf(a, b);
+    return r == 0 ? __builtin_copysignf(0, b) : (r < 0) != (b < 0) ? r + b : r;
+  }
+  static float float_floor_div(float a, float b) {
+    const float r = __builtin_fmodf(a, b);
+    return b == 0 ? a / b : __builtin_roundf((a - r) / b) - (r != 0 && (r < 0) != (b < 0));
+  }
   static i64 truncated(float x) { return __builtin_fabsf(x) < 0x1p63f ? i64(x) : 0; }
 
   // Tiles and tensors.

@@ -66,6 +66,7 @@ FLOAT_OPS = {
 
 
 @pytest.mark.parametrize("call", FLOAT_OPS)
+@pytest.mark.filterwarnings("ignore:later PyPTO does not have vf.subs")
 def test_arithmetic_clears_inactive_lanes(call):
     result = evaluate(f"{FIRST_TEN}r = vf.{call}", np.float32, a=A, b=B, c=abs(A), r=C)
     assert_allclose(result, np.where(LANE < 10, FLOAT_OPS[call], 0), rtol=1e-6)

@@ -1,0 +1,153 @@
+"""Every difference between the two revisions of the language: the August 2026 snapshot, and later PyPTO."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass
+
+from pto_inductor.errors import KernelError, RevisionWarning, Span
+from pto_inductor.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What the spellings that both revisions share mean in one of them."""
+
+    name: str
+    title: str  # as a message calls it
+    literal_decimals: int | None  # how many survive in a float constant; None for all
+    counter: DType  # of a loop outside vector functions
+    quotient: str  # the operators of the IR that a run-time `//` and `%` become
+    remainder: str
+    compact: int  # the default of a `TileType`
+    least_element_bits: int  # of an element, when the tiles of a group lie back to back
+    bare_launch_fills_chip: bool  # `kernel(...)`, without a number of blocks
+    pipeline_reads_text: bool  # whether the auto pipeline finds groups and their spaces by how they are spelt
+    takes_older_spellings: bool  # whether we accept, with a warning, what only the other revision has
+
+    def has(self, spelling: str) -> bool:
+        return spelling not in ONE_SIDED or ONE_SIDED[spelling].revision is self
+
+    def admit(self, spelling: str, span: Span) -> None:
+        """Refuses, or warns of, a spelling that this revision lacks."""
+        if self.has(spelling):
+            return
+        only = ONE_SIDED[spelling]
+        message = f"{self.title} does not have {spelling}"
+        if not self.takes_older_spellings:
+            raise KernelError(message, span, only.instead or f"the language `{only.revision.name}` has it")
+        warn(f"{message}: {only.instead}", span)
+
+
+SNAPSHOT = Revision(
+    "snapshot",
+    "the August snapshot of PyPTO",
+    literal_decimals=6,
+    counter=DType.UINT64,
+    quotient="//",
+    remainder="%",
+    compact=0,
+    least_element_bits=8,
+    bare_launch_fills_chip=False,
+    pipeline_reads_text=True,
+    takes_older_spellings=False,
+)
+LATER = Revision(
+    "later",
+    "later PyPTO",
+    literal_decimals=None,
+    counter=DType.INT64,
+    quotient="floor_div",
+    remainder="floor_mod",
+    compact=1,
+    least_element_bits=4,
+    bare_launch_fills_chip=True,
+    pipeline_reads_text=False,
+    takes_older_spellings=True,
+)
+REVISIONS = {revision.name: revision for revision in (LATER, SNAPSHOT)}
+
+
+@dataclass(frozen=True)
+class Only:
+    revision: Revision
+    instead: str = ""  # what to write for the other revision
+    printed_away: bool = False  # whether the printer writes something that both revisions have
+
+
+# Spellings that are no plain name or keyword.
+SPARE_ROWS_BY_DEFAULT = "a default of `compact` that keeps the spare rows of an NZ tile in UB"
+FLOAT_DIVISION = "`//` and `%` on run-time floats"
+FLOAT_TO_STAGE = "float arguments of a delayed stage"
+ARRAY_TO_STAGE = "array arguments of a delayed stage"
+HANDOFF_IN_HELPER = "helpers that use a tile which the auto pipeline hands between cores"
+HANDOFF_IN_PLACE = "stages that both read and write a tile which is handed between cores"
+SCALED_TO_UINT8_OR_BF16 = "a scaled result of UINT8 or BF16"
+SCALE_TILE_WITH_OPTIONS = "a scale tile together with relu_pre_mode, phase or order"
+ACC_TO_MAT = "a path from Acc to Mat"
+PLAIN_L1_TILE = "ND and DN tiles in L1"
+FRACTAL_SLICE = "slices of NZ, L1 and L0C tiles"
+MERGED_ROWS = "an `order` of three axes"
+AUTOMATIC_MUTEXES = 'mutex_ids="auto"'
+
+_NEW_NAMES = """
+    system.enable_hf32 system.disable_hf32 init_output astype ceil floor
+    atomic_add atomic_max atomic_min atomic_exch atomic_cas dynamic_input_ptr dynamic_input_dim
+    or_ not_ rem prod expand_add expand_expdif
+    set_saturation_flag get_saturation_flag set_ctrl_spr get_ctrl_spr reset_ctrl_spr get_spr get_cycle
+"""
+_NEW_KEYWORDS = """
+    move(phase=) insert(phase=) insert(scale=) insert(relu_pre_mode=) dump_data(flag=)
+    load(l2_cache_mode=) load_tile(l2_cache_mode=) store(l2_cache_mode=) store_tile(l2_cache_mode=)
+"""
+_NEW_SHORTHANDS = """
+    reinterpret gemm gemm_mx tensor_view ceildiv scalar_abs array
+    make_tensor(depth=) make_tensor(fwd_ids=) make_tensor(bwd_ids=)
+"""
+
+# What only one revision has: `pl.name`, `vf.name`, `pl.name(keyword=)`, or one of the phrases above.
+ONE_SIDED: dict[str, Only] = {
+    "pl.make_tile(size=)": Only(SNAPSHOT, "leave it out, since the size follows from the type", True),
+    "vf.subs": Only(SNAPSHOT, "use vf.adds with the negated scalar", True),
+    "pl.addc": Only(SNAPSHOT, "use pl.add twice", True),
+    "PipelineConfig(sync_only=)": Only(SNAPSHOT, "use preload=0", True),
+    SPARE_ROWS_BY_DEFAULT: Only(SNAPSHOT, "they are kept here, but write compact=0", True),
+    **{f"pl.{name}": Only(LATER) for name in (_NEW_NAMES + _NEW_KEYWORDS).split()},
+    **{f"pl.{name}": Only(LATER, printed_away=True) for name in _NEW_SHORTHANDS.split()},
+    FLOAT_DIVISION: Only(LATER, "use integers"),
+    FLOAT_TO_STAGE: Only(LATER, "pass it inside pl.make_tuple(...), or it is truncated to an integer", True),
+    ARRAY_TO_STAGE: Only(LATER, "pass its items one by one", True),
+    HANDOFF_IN_HELPER: Only(LATER, "use it in the stage itself, or in a vector function", True),
+    HANDOFF_IN_PLACE: Only(LATER, "compute in a tile of the stage's own", True),
+    SCALED_TO_UINT8_OR_BF16: Only(LATER, "scale to INT8 or FP16"),
+    SCALE_TILE_WITH_OPTIONS: Only(LATER, "use a scalar scale"),
+    ACC_TO_MAT: Only(LATER, "go through UB"),
+    PLAIN_L1_TILE: Only(LATER, "use pl.NZ or pl.ZN"),
+    FRACTAL_SLICE: Only(LATER, "pass an `offset` to pl.move"),
+    MERGED_ROWS: Only(LATER, "load one matrix at a time"),
+    AUTOMATIC_MUTEXES: Only(LATER, "list the ids", True),
+}
+
+
+def spelling_of(name: str, keyword: str | None = None) -> str:
+    """How `ONE_SIDED` lists the function that the op table calls `name`, or one of its keywords."""
+    function = name if name.startswith("vf.") else f"pl.{name}"
+    return f"{function}({keyword}=)" if keyword else function
+
+
+def chosen() -> Revision:
+    """The revision that `PTO_LANGUAGE` asks for."""
+    name = os.environ.get("PTO_LANGUAGE") or LATER.name
+    if name not in REVISIONS:
+        raise ValueError(f"unknown language {name!r} in PTO_LANGUAGE: choose one of {', '.join(REVISIONS)}")
+    return REVISIONS[name]
+
+
+def of_package(language: object) -> Revision:
+    """The revision of the vendor's own `pypto_pro.language`, which has no version of its own."""
+    return LATER if hasattr(language, "reinterpret") else SNAPSHOT
+
+
+def warn(text: str, span: Span) -> None:
+    warnings.warn_explicit(text, RevisionWarning, span.file, span.line)
