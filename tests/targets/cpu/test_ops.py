@@ -54,7 +54,7 @@ def test_exp_and_log_are_accurate_over_their_whole_range():
     torch.testing.assert_close(out[3].double(), x[1].double().log(), rtol=2e-7, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:the vendor's compiler rounds")
+@pytest.mark.filterwarnings("ignore:.* rounds the constant")
 @pytest.mark.filterwarnings("ignore:this result depends")
 @pytest.mark.parametrize("language", ["later", "snapshot"])
 def test_scalars_agree_with_sim(language, monkeypatch):
