@@ -81,6 +81,8 @@ VF_FORWARDING_CYCLES = 3  # how much sooner than its latency a result can be use
 VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
 UB_BANK_GROUPS = 8
 UB_CONFLICT_SLOWDOWN = 3.4  # of a strided access whose blocks are all in one group (`bank_conflict_3510`)
+SIMT_THREADS = 2048  # of one launch
+WARP_SIZE = 32
 SIMT_THREADS_PER_CYCLE = 128  # that each run one statement (assumed)
 
 

@@ -245,7 +245,7 @@ class VectorFunction:
     body: Body
     span: Span
     locks: tuple[TileRef, ...] = ()
-    threads: tuple[int, int, int] | None = None  # set for `pl.simt.launch`: each thread runs the body
+    threads: tuple[int, int, int] | None = None  # set for a SIMT function: each thread runs the body
     tiles: tuple[TileRef, ...] = ()  # the call's tile arguments
 
 
@@ -279,6 +279,7 @@ class Kernel:
     null_flags: tuple[tuple[Var, Pointer], ...] = ()  # the last of `params`: whether each pointer is None
     revision: Revision = LATER  # that it was read in
     one_sided: tuple[tuple[str, Span], ...] = ()  # the spellings in it that only one revision has
+    placed_by_us: bool = False  # whether its source leaves out some addresses
 
 
 def children(statement: Statement) -> tuple[Body, ...]:

@@ -89,6 +89,9 @@ ACC_TO_MAT = "a path from Acc to Mat"
 PLAIN_L1_TILE = "ND and DN tiles in L1"
 FRACTAL_SLICE = "slices of NZ, L1 and L0C tiles"
 MERGED_ROWS = "an `order` of three axes"
+THREADS_BY_SUBSCRIPT = "`function[threads](...)`"
+SIMT_KERNEL = 'jit(mode="simt")'
+SIMT_OPS = "the barriers, atomics, maths and warp ops of pl.simt"
 AUTOMATIC_MUTEXES = 'mutex_ids="auto"'
 
 _NEW_NAMES = """
@@ -126,6 +129,10 @@ ONE_SIDED: dict[str, Only] = {
     PLAIN_L1_TILE: Only(LATER, "use pl.NZ or pl.ZN"),
     FRACTAL_SLICE: Only(LATER, "pass an `offset` to pl.move"),
     MERGED_ROWS: Only(LATER, "load one matrix at a time"),
+    "pl.simt.launch": Only(SNAPSHOT, "write function[threads](...)", printed_away=True),
+    THREADS_BY_SUBSCRIPT: Only(LATER, "use pl.simt.launch", printed_away=True),
+    SIMT_KERNEL: Only(LATER, "launch a SIMT function from a vector section", printed_away=True),
+    SIMT_OPS: Only(LATER),
     AUTOMATIC_MUTEXES: Only(LATER, "list the ids", True),
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Address, Array, Assign, Body, Op, Scalar, Statement, TensorRef, TileRef, Var
+from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.scalars import reads
 from pto_inductor.ir.types import Side
 
@@ -103,6 +104,19 @@ def tiles_of(op: Op) -> Iterator[tuple[str, TileRef]]:
         for item in operand if isinstance(operand, tuple) else (operand,):
             if isinstance(item, TileRef | Address):
                 yield name, item.tile if isinstance(item, Address) else item
+
+
+def written_pointers(body: Body) -> set[nodes.Pointer]:
+    """The parameters through which some op may change global memory."""
+    operands = (
+        op.operands.get(param.name)
+        for op in nodes.walk(body)
+        if isinstance(op, Op)
+        for param in op.record.params
+        if param.access in (Access.WRITE, Access.UPDATE)
+    )
+    items = (item for operand in operands for item in (operand if isinstance(operand, tuple) else (operand,)))
+    return {item.pointer for item in items if isinstance(item, TensorRef)}
 
 
 def possible_slots(tile: TileRef) -> tuple[nodes.Slot, ...]:

@@ -12,11 +12,12 @@ import pto_inductor.language.tile_type
 import pto_inductor.language.tiling
 
 TilingKeyField = pto_inductor.language.tiling.TilingKeyField
-def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None, sanitizer: Any = False) -> Any:
+def jit(function: Any = None, /, *, arch: Any = None, auto_mutex: Any = True, name: Any = None, pipeline: Any = None, tiling_key: Any = None, datatype: Any = None, compile_timeout: Any = None, sanitizer: Any = False, mode: Any = 'simd', max_threads: Any = None) -> Any:
     """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
     `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
     `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`.
+    With `mode="simt"` the body is the code of one thread, launched as `kernel[grid, threads](...)`.
     `compile_timeout` and `sanitizer` change nothing here: `sim` always checks bounds and races."""
 DT_BOOL: Any
 DT_INT4: Any
@@ -385,8 +386,392 @@ class system:
 class simt:
     """Scalar code run by many threads."""
     @staticmethod
+    def syncthreads() -> Any:
+        """Wait for every thread of the launch."""
+    @staticmethod
+    def threadfence_block() -> Any:
+        """Let this launch's threads see what this one has written before what it writes next."""
+    @staticmethod
+    def threadfence() -> Any:
+        """The same, for the threads of every core."""
+    @staticmethod
+    def atomic_add(container: Any, indices: Any, value: Any) -> Any:
+        """Add to an element. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_sub(container: Any, indices: Any, value: Any) -> Any:
+        """Subtract from an element. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_max(container: Any, indices: Any, value: Any) -> Any:
+        """Keep the larger. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_min(container: Any, indices: Any, value: Any) -> Any:
+        """Keep the smaller. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_and(container: Any, indices: Any, value: Any) -> Any:
+        """Clear the bits that `value` lacks. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_or(container: Any, indices: Any, value: Any) -> Any:
+        """Set the bits of `value`. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_xor(container: Any, indices: Any, value: Any) -> Any:
+        """Flip the bits of `value`. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_exch(container: Any, indices: Any, value: Any) -> Any:
+        """Replace an element. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_cas(container: Any, indices: Any, compare: Any, value: Any) -> Any:
+        """Replace it if it is `compare`. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_inc(container: Any, indices: Any, limit: Any) -> Any:
+        """Count up, from `limit` back to 0. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def atomic_dec(container: Any, indices: Any, limit: Any) -> Any:
+        """Count down, from 0 back to `limit`. Gives the old value, unless it has 16 bits."""
+    @staticmethod
+    def lane_id() -> Any:
+        """This thread's place in its warp."""
+    @staticmethod
+    def lanemask_eq() -> Any:
+        """A bit for this lane."""
+    @staticmethod
+    def lanemask_lt() -> Any:
+        """A bit for each lane below this one."""
+    @staticmethod
+    def lanemask_le() -> Any:
+        """A bit for this lane and each below it."""
+    @staticmethod
+    def lanemask_gt() -> Any:
+        """A bit for each lane above this one."""
+    @staticmethod
+    def lanemask_ge() -> Any:
+        """A bit for this lane and each above it."""
+    @staticmethod
+    def warp_active_mask() -> Any:
+        """A bit for each active lane."""
+    @staticmethod
+    def warp_ballot(predicate: Any) -> Any:
+        """A bit for each active lane where it holds."""
+    @staticmethod
+    def warp_any(predicate: Any) -> Any:
+        """1 if it holds on any active lane, else 0."""
+    @staticmethod
+    def warp_all(predicate: Any) -> Any:
+        """1 if it holds on every active lane, else 0."""
+    @staticmethod
+    def warp_shfl(value: Any, src_lane: Any, width: Any = 32) -> Any:
+        """The value of another lane, within parts of `width` lanes."""
+    @staticmethod
+    def warp_shfl_up(value: Any, delta: Any, width: Any = 32) -> Any:
+        """The value `delta` lanes below, or this lane's own."""
+    @staticmethod
+    def warp_shfl_down(value: Any, delta: Any, width: Any = 32) -> Any:
+        """The value `delta` lanes above, or this lane's own."""
+    @staticmethod
+    def warp_shfl_xor(value: Any, lane_mask: Any, width: Any = 32) -> Any:
+        """The value of the lane whose number differs in the bits of `lane_mask`."""
+    @staticmethod
+    def warp_reduce_add(value: Any) -> Any:
+        """The sum over the active lanes."""
+    @staticmethod
+    def warp_reduce_max(value: Any) -> Any:
+        """The maximum over the active lanes."""
+    @staticmethod
+    def warp_reduce_min(value: Any) -> Any:
+        """The minimum over the active lanes."""
+    @staticmethod
+    def sqrt(value: Any) -> Any:
+        """The square root."""
+    @staticmethod
+    def rsqrt(value: Any) -> Any:
+        """One over the square root."""
+    @staticmethod
+    def exp(value: Any) -> Any:
+        """e to this power."""
+    @staticmethod
+    def exp2(value: Any) -> Any:
+        """2 to this power."""
+    @staticmethod
+    def exp10(value: Any) -> Any:
+        """10 to this power."""
+    @staticmethod
+    def log(value: Any) -> Any:
+        """The natural logarithm."""
+    @staticmethod
+    def log2(value: Any) -> Any:
+        """The logarithm to base 2."""
+    @staticmethod
+    def log10(value: Any) -> Any:
+        """The logarithm to base 10."""
+    @staticmethod
+    def sin(value: Any) -> Any:
+        """The sine."""
+    @staticmethod
+    def cos(value: Any) -> Any:
+        """The cosine."""
+    @staticmethod
+    def tanh(value: Any) -> Any:
+        """The hyperbolic tangent."""
+    @staticmethod
+    def floor(value: Any) -> Any:
+        """Round down."""
+    @staticmethod
+    def ceil(value: Any) -> Any:
+        """Round up."""
+    @staticmethod
+    def trunc(value: Any) -> Any:
+        """Round towards zero."""
+    @staticmethod
+    def rcp(value: Any) -> Any:
+        """The reciprocal."""
+    @staticmethod
+    def cbrt(value: Any) -> Any:
+        """The cube root."""
+    @staticmethod
+    def rcbrt(value: Any) -> Any:
+        """One over the cube root."""
+    @staticmethod
+    def expm1(value: Any) -> Any:
+        """`exp(value) - 1`."""
+    @staticmethod
+    def log1p(value: Any) -> Any:
+        """`log(1 + value)`."""
+    @staticmethod
+    def logb(value: Any) -> Any:
+        """The binary exponent, as a float."""
+    @staticmethod
+    def tan(value: Any) -> Any:
+        """The tangent."""
+    @staticmethod
+    def asin(value: Any) -> Any:
+        """The inverse sine."""
+    @staticmethod
+    def acos(value: Any) -> Any:
+        """The inverse cosine."""
+    @staticmethod
+    def atan(value: Any) -> Any:
+        """The inverse tangent."""
+    @staticmethod
+    def sinh(value: Any) -> Any:
+        """The hyperbolic sine."""
+    @staticmethod
+    def cosh(value: Any) -> Any:
+        """The hyperbolic cosine."""
+    @staticmethod
+    def asinh(value: Any) -> Any:
+        """The inverse hyperbolic sine."""
+    @staticmethod
+    def acosh(value: Any) -> Any:
+        """The inverse hyperbolic cosine."""
+    @staticmethod
+    def atanh(value: Any) -> Any:
+        """The inverse hyperbolic tangent."""
+    @staticmethod
+    def sinpi(value: Any) -> Any:
+        """The sine of π times this."""
+    @staticmethod
+    def cospi(value: Any) -> Any:
+        """The cosine of π times this."""
+    @staticmethod
+    def tanpi(value: Any) -> Any:
+        """The tangent of π times this."""
+    @staticmethod
+    def saturate(value: Any) -> Any:
+        """Clamp to [0, 1]. NaN gives 0."""
+    @staticmethod
+    def erf(value: Any) -> Any:
+        """The error function."""
+    @staticmethod
+    def erfc(value: Any) -> Any:
+        """`1 - erf(value)`."""
+    @staticmethod
+    def erfcx(value: Any) -> Any:
+        """`exp(value²) * erfc(value)`."""
+    @staticmethod
+    def erfinv(value: Any) -> Any:
+        """The inverse of `erf`."""
+    @staticmethod
+    def erfcinv(value: Any) -> Any:
+        """The inverse of `erfc`."""
+    @staticmethod
+    def normcdf(value: Any) -> Any:
+        """The standard normal distribution."""
+    @staticmethod
+    def normcdfinv(value: Any) -> Any:
+        """The inverse of `normcdf`."""
+    @staticmethod
+    def tgamma(value: Any) -> Any:
+        """The gamma function."""
+    @staticmethod
+    def lgamma(value: Any) -> Any:
+        """The logarithm of the gamma function's magnitude."""
+    @staticmethod
+    def j0(value: Any) -> Any:
+        """Bessel's J of order 0."""
+    @staticmethod
+    def j1(value: Any) -> Any:
+        """Bessel's J of order 1."""
+    @staticmethod
+    def y0(value: Any) -> Any:
+        """Bessel's Y of order 0."""
+    @staticmethod
+    def y1(value: Any) -> Any:
+        """Bessel's Y of order 1."""
+    @staticmethod
+    def cyl_bessel_i0(value: Any) -> Any:
+        """Bessel's I of order 0."""
+    @staticmethod
+    def cyl_bessel_i1(value: Any) -> Any:
+        """Bessel's I of order 1."""
+    @staticmethod
+    def rint(value: Any, *, dtype: Any = None) -> Any:
+        """Round to the nearest integer, with ties to even."""
+    @staticmethod
+    def round(value: Any, *, dtype: Any = None) -> Any:
+        """Round to the nearest integer, with ties away from zero."""
+    @staticmethod
+    def abs(value: Any) -> Any:
+        """The magnitude."""
+    @staticmethod
+    def isnan(value: Any) -> Any:
+        """Whether it is NaN."""
+    @staticmethod
+    def isinf(value: Any) -> Any:
+        """Whether it is infinite."""
+    @staticmethod
+    def isfinite(value: Any) -> Any:
+        """Whether it is finite."""
+    @staticmethod
+    def signbit(value: Any) -> Any:
+        """The sign bit, as 0 or 1."""
+    @staticmethod
+    def ilogb(value: Any) -> Any:
+        """The binary exponent. 0 and NaN give the least INT32."""
+    @staticmethod
+    def min(lhs: Any, rhs: Any) -> Any:
+        """The smaller. A NaN is passed over."""
+    @staticmethod
+    def max(lhs: Any, rhs: Any) -> Any:
+        """The larger. A NaN is passed over."""
+    @staticmethod
+    def min_nan(lhs: Any, rhs: Any) -> Any:
+        """The smaller, or NaN."""
+    @staticmethod
+    def max_nan(lhs: Any, rhs: Any) -> Any:
+        """The larger, or NaN."""
+    @staticmethod
+    def equ(lhs: Any, rhs: Any) -> Any:
+        """`lhs == rhs`, or either is NaN."""
+    @staticmethod
+    def ltu(lhs: Any, rhs: Any) -> Any:
+        """`lhs < rhs`, or either is NaN."""
+    @staticmethod
+    def leu(lhs: Any, rhs: Any) -> Any:
+        """`lhs <= rhs`, or either is NaN."""
+    @staticmethod
+    def gtu(lhs: Any, rhs: Any) -> Any:
+        """`lhs > rhs`, or either is NaN."""
+    @staticmethod
+    def geu(lhs: Any, rhs: Any) -> Any:
+        """`lhs >= rhs`, or either is NaN."""
+    @staticmethod
+    def fma(lhs: Any, rhs: Any, addend: Any) -> Any:
+        """`lhs * rhs + addend`, rounded once."""
+    @staticmethod
+    def fma_relu(lhs: Any, rhs: Any, addend: Any) -> Any:
+        """`fma`, with 0 for a negative result."""
+    @staticmethod
+    def pow(lhs: Any, rhs: Any) -> Any:
+        """`lhs` to the power `rhs`."""
+    @staticmethod
+    def fmod(lhs: Any, rhs: Any) -> Any:
+        """What a truncating division leaves."""
+    @staticmethod
+    def remainder(lhs: Any, rhs: Any) -> Any:
+        """What a rounding division leaves."""
+    @staticmethod
+    def fdim(lhs: Any, rhs: Any) -> Any:
+        """`lhs - rhs`, or 0."""
+    @staticmethod
+    def atan2(y: Any, x: Any) -> Any:
+        """The angle of the point (x, y)."""
+    @staticmethod
+    def copysign(magnitude: Any, sign: Any) -> Any:
+        """One's magnitude with the other's sign."""
+    @staticmethod
+    def nextafter(value: Any, direction: Any) -> Any:
+        """The next float towards `direction`."""
+    @staticmethod
+    def ldexp(value: Any, exponent: Any) -> Any:
+        """`value * 2**exponent`."""
+    @staticmethod
+    def scalbn(value: Any, exponent: Any) -> Any:
+        """`value * 2**exponent`."""
+    @staticmethod
+    def hypot(lhs: Any, rhs: Any) -> Any:
+        """The length of a vector."""
+    @staticmethod
+    def norm3d(x: Any, y: Any, z: Any) -> Any:
+        """The length of a vector."""
+    @staticmethod
+    def norm4d(x: Any, y: Any, z: Any, w: Any) -> Any:
+        """The length of a vector."""
+    @staticmethod
+    def rhypot(lhs: Any, rhs: Any) -> Any:
+        """One over the length of a vector."""
+    @staticmethod
+    def rnorm3d(x: Any, y: Any, z: Any) -> Any:
+        """One over the length of a vector."""
+    @staticmethod
+    def rnorm4d(x: Any, y: Any, z: Any, w: Any) -> Any:
+        """One over the length of a vector."""
+    @staticmethod
+    def jn(order: Any, value: Any) -> Any:
+        """Bessel's J of a whole order."""
+    @staticmethod
+    def yn(order: Any, value: Any) -> Any:
+        """Bessel's Y of a whole order."""
+    @staticmethod
+    def cast(value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_NONE) -> Any:
+        """Convert a scalar. A float saturates as an integer, and is truncated unless `mode` says otherwise."""
+    @staticmethod
+    def bitcast(value: Any, dtype: Any) -> Any:
+        """The same bits as another dtype."""
+    @staticmethod
+    def popcount(value: Any) -> Any:
+        """How many bits are set."""
+    @staticmethod
+    def clz(value: Any) -> Any:
+        """How many zeros stand before the highest set bit."""
+    @staticmethod
+    def ffs(value: Any) -> Any:
+        """The place of the lowest set bit, from 1; or 0."""
+    @staticmethod
+    def brev(value: Any) -> Any:
+        """The bits in reverse."""
+    @staticmethod
+    def byte_perm(lhs: Any, rhs: Any, selector: Any) -> Any:
+        """Four of the operands' eight bytes, each named by four bits of `selector`."""
+    @staticmethod
+    def mul_hi(lhs: Any, rhs: Any) -> Any:
+        """The product's upper half."""
+    @staticmethod
+    def mul_i32_to_i64(lhs: Any, rhs: Any) -> Any:
+        """The whole product."""
+    @staticmethod
+    def mul24(lhs: Any, rhs: Any) -> Any:
+        """The product of the lowest 24 bits of each."""
+    @staticmethod
+    def hadd(lhs: Any, rhs: Any) -> Any:
+        """The mean, rounded down."""
+    @staticmethod
+    def rhadd(lhs: Any, rhs: Any) -> Any:
+        """The mean, rounded up."""
+    @staticmethod
+    def sad(lhs: Any, rhs: Any, addend: Any) -> Any:
+        """`abs(lhs - rhs) + addend`."""
+    @staticmethod
     def launch(function: Any, /, *, threads: Any, args: Any = ()) -> Any:
-        """Run a SIMT function on `threads` threads: a number, or up to three for the axes x, y and z."""
+        """The snapshot's spelling of `function[threads](*args)`."""
     @staticmethod
     def thread_idx() -> Any:
         """This thread's place in its launch, as `.x`, `.y` and `.z`."""
@@ -395,10 +780,10 @@ class simt:
         """The number of threads along `.x`, `.y` and `.z`."""
     @staticmethod
     def block_idx() -> Any:
-        """This core's number, as `.x`."""
+        """This thread block's place in the grid of a SIMT kernel. In any other kernel, `.x` is the core."""
     @staticmethod
     def grid_dim() -> Any:
-        """The number of blocks, as `.x`."""
+        """The sizes of the grid of a SIMT kernel. In any other kernel, `.x` is the number of blocks."""
     @staticmethod
     def linear_thread_idx() -> Any:
         """This thread's number, counting along x, then y, then z."""
@@ -407,7 +792,7 @@ class simt:
         """The number of threads that run in step."""
     @staticmethod
     def function(target: Any = None, *, max_threads: Any = None) -> Any:
-        """Marks a SIMT function. With `max_threads` it can be launched; without, other SIMT functions call it."""
+        """The snapshot's spelling of `@pl.vector_function(mode="simt")`."""
 class mutex:
     """Mutexes taken by hand."""
     @staticmethod
@@ -670,14 +1055,17 @@ def ssbuf_store(struct_var: Any, offset: Any) -> Any:
     """Write a struct at a byte offset of the small buffer that the cores of a block share."""
 def ssbuf_load(struct_var: Any, offset: Any) -> Any:
     """Read a struct from a byte offset of the small buffer that the cores of a block share."""
-def make_tile(tile_type: Any, *, addr: Any, size: Any = None) -> Any:
-    """One tile at the byte address `addr` of its memory space. `auto_mutex` does not synchronise it."""
-def make_tile_group(*, type: Any, addrs: Any, mutex_ids: Any = None, depth: Any = None, fwd_ids: Any = None, bwd_ids: Any = None) -> Any:
+def make_tile(tile_type: Any, *, addr: Any = None, size: Any = None) -> Any:
+    """One tile at the byte address `addr` of its memory space, or else where there is room.
+
+    `auto_mutex` does not synchronise it."""
+def make_tile_group(*, type: Any, addrs: Any = None, mutex_ids: Any = None, depth: Any = None, fwd_ids: Any = None, bwd_ids: Any = None) -> Any:
     """Tiles of one type that take turns: pick one with `.next()`, `.current()`, `.previous()` or `[i]`.
 
-    `addrs` is one address for tiles that lie back to back, or one for each. `mutex_ids` has an id, or a list
-    of ids, for each tile; with "auto", or without it, give `depth`. `fwd_ids` and `bwd_ids` are the
-    cross-core events with which the auto pipeline says that a tile is full, and that it is free again."""
+    `addrs` is one address for tiles that lie back to back, or one for each; without it they go where there
+    is room. `mutex_ids` has an id, or a list of ids, for each tile; with "auto", or without it, give `depth`.
+    `fwd_ids` and `bwd_ids` are the cross-core events with which the auto pipeline says that a tile is full,
+    and that it is free again."""
 def make_ptr(ptr: Any, dtype: Any = None) -> Any:
     """The address of a tensor or a pointer, as a pointer to `dtype`."""
 def addptr(ptr: Any, offset: Any) -> Any:

@@ -60,6 +60,7 @@ class Builder:
         self.sides: set[Side] = set()
         self.region = Region.KERNEL
         self.threads = (1, 1, 1)  # of the SIMT launch being parsed
+        self.grid: tuple[Value, Value] | None = None  # in a SIMT kernel: its thread block, and its sizes
         self.loop_depth = 0
         self.call_path: tuple[Hashable, ...] = ()
         self.groups: dict[Hashable, TileGroup] = {}  # by place, since a loop's body may be parsed twice

@@ -126,6 +126,10 @@ def _check_region(region: Region, record: OpRecord) -> None:
         if region is not Region.VECTOR:
             hint = "move it into a function decorated with @pl.vector_function"
             raise KernelError(f"{record.name} can only be used in a vector function", hint=hint)
+    elif record.name.startswith("simt."):
+        if region is not Region.SIMT:
+            hint = 'move it into a function decorated with @pl.vector_function(mode="simt")'
+            raise KernelError(f"pl.{record.name} can only be used in a SIMT function", hint=hint)
     elif region is not Region.KERNEL and record.form not in ("getval", "setval", "valid_shape"):
         raise KernelError(
             f"pl.{record.name} cannot be used in a {region.value}", hint="call it from the kernel"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+from pto_inductor import chip
 from pto_inductor.errors import KernelError
 from pto_inductor.language.values import is_integer
 
@@ -29,9 +31,40 @@ def with_role(function: Function, role: Role) -> Function:
     return function
 
 
-def vector_function(function: Function) -> Function:
-    """Marks a function of `vf` ops. It works on registers, and runs as one instruction of the vector pipe."""
-    return with_role(function, Role.VECTOR)
+def vector_function(
+    function: Callable[..., Any] | None = None, /, *, mode: str = "simd", max_threads: int | None = None
+) -> Any:
+    """Marks a function of `vf` ops. It works on registers, and runs as one instruction of the vector pipe.
+
+    With `mode="simt"` it is the code of one thread instead. If it has `max_threads`, a kernel launches it as
+    `function[threads](...)`; if not, other SIMT functions call it.
+    """
+    check_mode(mode, max_threads)
+    mark = simt_function(max_threads) if mode == "simt" else functools.partial(with_role, role=Role.VECTOR)
+    return mark if function is None else mark(function)
+
+
+def check_mode(mode: str, max_threads: int | None) -> None:
+    if mode not in ("simd", "simt"):
+        raise KernelError(f'`mode` must be "simd" or "simt", not {mode!r}')
+    if max_threads is not None and mode != "simt":
+        raise KernelError('`max_threads` goes only with mode="simt"')
+    if max_threads is not None and not (is_integer(max_threads) and 1 <= max_threads <= chip.SIMT_THREADS):
+        raise KernelError(f"`max_threads` must be from 1 to {chip.SIMT_THREADS}, not {max_threads!r}")
+
+
+def simt_function(max_threads: int | None) -> Callable[[Any], Any]:
+    check_mode("simt", max_threads)
+
+    def mark(function: Any) -> Any:
+        function._pl_max_threads = max_threads
+        return with_role(function, Role.SIMT)
+
+    return mark
+
+
+def thread_limit(function: object) -> int | None:
+    return getattr(function, "_pl_max_threads", None)
 
 
 def inline(function: Function) -> Function:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
+from torch.autograd.graph import increment_version
 
 from pto_inductor import chip, report
 from pto_inductor.errors import LaunchError
 from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel, Pointer
-from pto_inductor.ir.rewrite import operators_in
+from pto_inductor.ir.printer import to_source
+from pto_inductor.ir.rewrite import operators_in, written_pointers
 from pto_inductor.ir.types import Side
 from pto_inductor.language.source import Definition
 from pto_inductor.targets import settings as target_settings
@@ -40,14 +42,23 @@ class Compiled:
 
     def __init__(self, kernel: Kernel, definition: Definition, home: Home) -> None:
         self.kernel = kernel
-        self.name, self.source, self.config = kernel.name, definition.text, home.config
-        self._module = (definition.text, definition.node.name) if home.standalone else None
+        self.name, self.config = kernel.name, home.config
+        self.source = to_source(kernel) if kernel.placed_by_us else definition.text
+        is_legal = home.standalone and not kernel.placed_by_us
+        self._module = (definition.text, definition.node.name) if is_legal else None
         self._home = home
         self._pointers = [index for index, param in enumerate(kernel.params) if isinstance(param, Pointer)]
+        stored = written_pointers(kernel.body)
+        self._written = [index for index in self._pointers if kernel.params[index] in stored]
         self._tested_for_none = [kernel.params.index(pointer) for _, pointer in kernel.null_flags]
         self._runners: dict[str, Runner] = {}
         self._npu: Any = None
         self._not_on_cpu: str | None = None
+
+    def written_among(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        """Given an argument for each pointer, those that the kernel may store to."""
+        pairs = zip(self._pointers, tensors, strict=True)
+        return [tensor for index, tensor in pairs if index in self._written and tensor is not None]
 
     def default_blocks(self, args: Sequence[Any]) -> int:
         """The blocks of a bare `kernel(...)`."""
@@ -84,6 +95,8 @@ class Compiled:
     def run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
         settings = self._home.settings()
         target = self._target(settings, args)
+        # Autograd then refuses to use a saved tensor that this launch has overwritten.
+        increment_version([args[index] for index in self._written if args[index] is not None])
         if target == "npu":
             self._on_npu(stream, blocks, args)
             return

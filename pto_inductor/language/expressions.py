@@ -166,7 +166,10 @@ class Evaluator:
         return access.attribute(self(node.value), node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Value:
-        return access.subscript(self.builder, *self.in_order([node.value, node.slice]))
+        owner, index = self.in_order([node.value, node.slice])
+        if isinstance(owner, FunctionType):
+            return threads.subscripted(self.builder, owner, index)
+        return access.subscript(self.builder, owner, index)
 
     def _Slice(self, node: ast.Slice) -> Value:
         return slice(*(part and values.plain(self(part)) for part in (node.lower, node.upper, node.step)))
@@ -260,8 +263,14 @@ class Evaluator:
         return self.call(self(node.func), node)
 
     def call(self, function: Value, node: ast.Call) -> Value:
+        if atomic := threads.with_target_split(function, node):
+            return threads.emit_split_atomic(self.builder, function, *self.arguments(atomic))
         args, kwargs = self.arguments(node)
         self.builder.place = node
+        if isinstance(function, threads.Launch):
+            if kwargs:
+                raise KernelError(f"`{function.function.__name__}` takes positional arguments only")
+            return self._inline(function, args)
         if function is min or function is max:
             if values.is_constant(args):
                 return constants.evaluate(function, *args, **kwargs)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 from pto_inductor.errors import KernelError, LimitError
+from pto_inductor.ir.addresses import place_tiles
 from pto_inductor.ir.literals import round_literals
 from pto_inductor.ir.mutex_ids import assign_mutex_ids
 from pto_inductor.ir.nodes import Kernel, walk
 from pto_inductor.ir.revisions import Revision
 from pto_inductor.ir.rewrite import prune, variables_read
+from pto_inductor.ir.types import DType
 from pto_inductor.ir.verify import verify
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder
@@ -21,6 +25,7 @@ from pto_inductor.language.parameters import Parameter, ir_params
 from pto_inductor.language.source import Definition, visible_names
 from pto_inductor.language.spelling import check_annotations, check_pipeline
 from pto_inductor.language.statements import FunctionParser
+from pto_inductor.language.threads import GRID_PARAMETERS, across_grid
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ class Source:
     auto_mutex: bool
     pipeline: PipelineConfig | None
     revision: Revision
+    threads: tuple[int, int, int] | None = None  # of each thread block, if it is a SIMT kernel
+
+    @property
+    def signature(self) -> inspect.Signature:
+        own = inspect.signature(self.function)
+        grid = [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY, annotation=DType.INT64)
+            for name in (GRID_PARAMETERS if self.threads else ())
+        ]
+        return own.replace(parameters=[*grid, *own.parameters.values()])
 
     @property
     def preloads(self) -> tuple[int, ...]:
@@ -50,7 +65,7 @@ def build_kernel(
     preload = max(source.preloads, default=None)
     builder = Builder(source.definition.span, specialised, preload, source.auto_mutex, source.revision)
     try:
-        kernel = assign_mutex_ids(_parse(builder, source, parameters, statics))
+        kernel = assign_mutex_ids(place_tiles(_parse(builder, source, parameters, statics)))
         verify(kernel)
     except KernelError as error:
         error.span = error.span or builder.span
@@ -76,7 +91,9 @@ def _parse(
         signature.append(declared)
         if isinstance(value, values.Ptr):
             pointers.append(value)
-    parser.function(source.definition.node.body)
+    grid = source.threads and across_grid(builder, source.name, source.threads, parser.scope.bindings)
+    with grid or contextlib.nullcontext():
+        parser.function(source.definition.node.body)
     body = round_literals(prune(tuple(builder.body)), source.revision)
     read = {variable for statement in walk(body) for variable in variables_read(statement)}
     null_flags: Any = tuple((each.is_null, each.pointer) for each in pointers if each.is_null in read)

@@ -66,7 +66,7 @@ def _check_caller(builder: Builder, function: FunctionType, *, launched: bool) -
     if builder.region is Region.SIMT and role is Role.VECTOR:
         raise KernelError(f"a SIMT function cannot call the vector function `{name}`")
     if role is Role.SIMT and builder.region is not Region.SIMT and not launched:
-        raise KernelError(f"`{name}` is a SIMT function", hint="start it with pl.simt.launch")
+        raise KernelError(f"`{name}` is a SIMT function", hint=f"launch it as {name}[threads](...)")
     if role is Role.STAGE and builder.preload is not None:
         if any(role_of(caller) is Role.STAGE for caller in builder.call_path):
             raise KernelError(f"the stage `{name}` is called from another stage")

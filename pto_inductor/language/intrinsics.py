@@ -9,6 +9,7 @@ from typing import Any
 from pto_inductor import chip
 from pto_inductor.errors import KernelError, LimitError
 from pto_inductor.ir import revisions, scalars
+from pto_inductor.ir.addresses import UNPLACED
 from pto_inductor.ir.mutex_ids import UNASSIGNED
 from pto_inductor.ir.nodes import Apply, Element, Scalar, Slot, TensorRef, TileGroup, TileRef, Var
 from pto_inductor.ir.types import DType, Side
@@ -89,7 +90,7 @@ def _declare(
             f"a tile cannot be declared in a {builder.region.value}", hint="pass it as an argument"
         )
     for address in addresses:
-        if not values.is_integer(address) or address < 0:
+        if address is not None and (not values.is_integer(address) or address < 0):
             raise KernelError(f"a tile's address must be an integer from 0, not {describe(address)}")
 
     resolved = tile_type.in_revision(builder.revision)
@@ -102,7 +103,7 @@ def _declare(
             Slot(
                 builder.names.fresh(f"{name}_{index}"),
                 resolved,
-                address,
+                UNPLACED if address is None else address,
                 ids,
                 builder.span,
                 label=f"{written}[{index}]" if len(addresses) > 1 else written,
@@ -121,8 +122,11 @@ def _tile_type(value: Value) -> TileType:
 
 
 @intrinsic("make_tile")
-def make_tile(builder: Builder, tile_type: Value, *, addr: Value, size: Value = None) -> TileRef:
-    """One tile at the byte address `addr` of its memory space. `auto_mutex` does not synchronise it."""
+def make_tile(builder: Builder, tile_type: Value, *, addr: Value = None, size: Value = None) -> TileRef:
+    """One tile at the byte address `addr` of its memory space, or else where there is room.
+
+    `auto_mutex` does not synchronise it.
+    """
     if size is not None:
         _count(size, "`size`")
     return TileRef(
@@ -135,7 +139,7 @@ def make_tile_group(
     builder: Builder,
     *,
     type: Value,
-    addrs: Value,
+    addrs: Value = None,
     mutex_ids: Value = None,
     depth: Value = None,
     fwd_ids: Value = None,
@@ -143,9 +147,10 @@ def make_tile_group(
 ) -> Group:
     """Tiles of one type that take turns: pick one with `.next()`, `.current()`, `.previous()` or `[i]`.
 
-    `addrs` is one address for tiles that lie back to back, or one for each. `mutex_ids` has an id, or a list
-    of ids, for each tile; with "auto", or without it, give `depth`. `fwd_ids` and `bwd_ids` are the
-    cross-core events with which the auto pipeline says that a tile is full, and that it is free again.
+    `addrs` is one address for tiles that lie back to back, or one for each; without it they go where there
+    is room. `mutex_ids` has an id, or a list of ids, for each tile; with "auto", or without it, give `depth`.
+    `fwd_ids` and `bwd_ids` are the cross-core events with which the auto pipeline says that a tile is full,
+    and that it is free again.
     """
     tile_type = _tile_type(type)
     per_slot = _known(mutex_ids, "`mutex_ids`") or ()
@@ -166,7 +171,9 @@ def make_tile_group(
     if count > MAX_DEPTH:
         raise LimitError(f"a group has at most {MAX_DEPTH} tiles")
     addresses = _known(addrs, "`addrs`")
-    if values.is_integer(addresses):
+    if addresses is None:
+        addresses = (None,) * count
+    elif values.is_integer(addresses):
         addresses = tuple(
             addresses + index * tile_type.slot_bytes(builder.revision) for index in range(count)
         )

@@ -13,14 +13,19 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
+import torch
+
+from pto_inductor import chip
 from pto_inductor.errors import KernelError, LaunchError
 from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import DType
 from pto_inductor.language import constants, source
-from pto_inductor.language.decorators import PipelineConfig
+from pto_inductor.language.decorators import PipelineConfig, check_mode
 from pto_inductor.language.dispatch import Compiled, Home
 from pto_inductor.language.frontend import Source, build_kernel
+from pto_inductor.language.grids import GridKernel
+from pto_inductor.language.launches import Launchable
 from pto_inductor.language.parameters import (
     Parameter,
     PointerParameter,
@@ -31,7 +36,7 @@ from pto_inductor.language.parameters import (
 from pto_inductor.language.tiling import TilingKey
 from pto_inductor.language.values import is_integer
 
-ARCHITECTURES = (None, "auto", "a5", "3510")
+ARCHITECTURES = ("auto", "a5", "3510")
 
 
 @dataclass(eq=False)
@@ -55,13 +60,12 @@ class _Variant:
         return self.by_types.get(tuple(map(type, args)))
 
 
-class JitKernel:
+class JitKernel(Launchable):
     """A kernel, compiled when it is first launched: `kernel[stream, blocks](*arguments)`."""
 
     def __init__(self, code: Source, keys: _Keys, home: Home) -> None:
-        function = code.function
-        self.__name__, self.__doc__, self.__wrapped__ = function.__name__, function.__doc__, function
-        self._signature = inspect.signature(function)
+        super().__init__(code.function)
+        self._signature = code.signature
         self._code = code
         self._keys = keys
         self.home = home
@@ -70,24 +74,25 @@ class JitKernel:
         self._compiled_by_signature: dict[Hashable, Compiled] = {}
         self._kernel_def_by_static_signature = self._variants
 
-    def __repr__(self) -> str:
-        return f"<pl kernel {self.__name__}>"
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+    def launcher(self, stream: Any, blocks: int | None, keys: Sequence[Any]) -> Callable[..., None]:
         try:
-            variant = self._variant(())
-        except KernelError as error:
-            raise error.with_traceback(None) from None
-        self._launch(variant, None, None, *args, **kwargs)
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        try:
-            stream, blocks, *keys = grid if isinstance(grid, tuple) and len(grid) > 1 else (None, grid)
-            if not is_integer(blocks) or blocks < 1:
+            if blocks is not None and (not is_integer(blocks) or blocks < 1):
                 raise LaunchError(f"the number of blocks must be a positive integer, not {blocks!r}")
             return functools.partial(self._launch, self._variant(keys), stream, blocks)
         except KernelError as error:
             raise error.with_traceback(None) from None
+
+    def written(
+        self, blocks: Any, keys: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[torch.Tensor]:
+        variant, args = self._variant(keys), self._in_order(args, kwargs)
+        values: list[Any] = []
+        statics = []
+        for each, arg in zip(variant.parameters, args, strict=True):
+            sizes: Any = each.unpack(arg, []) if isinstance(each, TensorParameter) else None
+            statics.append(sizes and tuple(None if size is None else int(size) for size in sizes))
+            values += [arg] * isinstance(each, TensorParameter | PointerParameter)
+        return self._compiled(variant, tuple(statics)).written_among(values)
 
     def _launch(
         self, variant: _Variant, stream: Any, blocks: int | None, /, *args: Any, **kwargs: Any
@@ -147,17 +152,20 @@ class JitKernel:
             raise
         return parameters
 
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hint = f"pass {', '.join(inspect.signature(self.__wrapped__).parameters)}"
+            raise LaunchError(f"{self.__name__}: {error}", hint=hint) from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
     def _prepare(
         self, variant: _Variant, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Compiled, tuple[Any, ...]]:
         if kwargs or len(args) != len(variant.parameters):
-            try:
-                bound = self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                hint = f"pass {', '.join(self._signature.parameters)}"
-                raise LaunchError(f"{self.__name__}: {error}", hint=hint) from None
-            bound.apply_defaults()
-            args = tuple(bound.arguments.values())
+            args = self._in_order(args, kwargs)
         values: list[Any] = []
         statics = tuple(
             [each.unpack(arg, values) for each, arg in zip(variant.parameters, args, strict=True)]
@@ -171,8 +179,12 @@ class JitKernel:
     def _compiled(self, variant: _Variant, statics: tuple[Hashable, ...]) -> Compiled:
         if (variant, statics) not in self._compiled_by_signature:
             kernel = build_kernel(self._code, variant.parameters, statics, variant.specialised)
-            # Source with keys or replaced constants does not say by itself which kernel this is.
-            home = replace(self.home, standalone=False) if variant.specialised else self.home
+            # Source with keys, replaced constants or threads does not say by itself which kernel this is.
+            home = (
+                replace(self.home, standalone=False)
+                if variant.specialised or self._code.threads
+                else self.home
+            )
             self._compiled_by_signature[variant, statics] = Compiled(kernel, self._code.definition, home)
         return self._compiled_by_signature[variant, statics]
 
@@ -224,7 +236,7 @@ def make_jit(home: Home) -> Callable[..., Any]:
         function: Callable[..., None] | None = None,
         /,
         *,
-        arch: str | None = None,
+        arch: Any = None,
         auto_mutex: bool = True,
         name: str | None = None,
         pipeline: PipelineConfig | None = None,
@@ -232,26 +244,30 @@ def make_jit(home: Home) -> Callable[..., Any]:
         datatype: Mapping[str, str] | None = None,
         compile_timeout: float | None = None,
         sanitizer: bool = False,
+        mode: str = "simd",
+        max_threads: int | None = None,
     ) -> Any:
         """Makes a function a kernel. Its source is compiled at the first `kernel[stream, blocks](...)`.
 
         `auto_mutex` orders the pipes that use a tile group. `pipeline` turns on the auto pipeline.
         `tiling_key` and `datatype` name compile-time values, which a launch passes as dicts after `blocks`.
+        With `mode="simt"` the body is the code of one thread, launched as `kernel[grid, threads](...)`.
         `compile_timeout` and `sanitizer` change nothing here: `sim` always checks bounds and races.
         """
-        if (arch.strip().lower() if isinstance(arch, str) else arch) not in ARCHITECTURES:
+        if arch is not None and str(arch).strip().lower() not in ARCHITECTURES:
             raise LaunchError(
                 f"arch={arch!r} is not supported", hint='only the Ascend 950 is: "a5" or "3510"'
             )
         if not isinstance(pipeline, PipelineConfig | None):
             raise LaunchError(f"`pipeline` must be a pl.pipeline.PipelineConfig, not {pipeline!r}")
+        check_mode(mode, max_threads)
         keys = _Keys(None if tiling_key is None else TilingKey(tiling_key), dict(datatype or {}))
         caller = sys._getframe(1).f_locals
 
         def decorate(function: Any) -> Any:
-            if not isinstance(function, FunctionType | JitKernel):
+            if not isinstance(function, FunctionType | Launchable):
                 raise LaunchError(f"@pl.jit decorates a function, not {function!r}")
-            if isinstance(function, JitKernel) or not inspect.signature(function).parameters:
+            if isinstance(function, Launchable) or not inspect.signature(function).parameters:
                 return function  # the vendor's `jit` also leaves alone what it cannot take for a kernel
             _check_names(function, keys)
             linecache.checkcache(function.__code__.co_filename)
@@ -262,6 +278,11 @@ def make_jit(home: Home) -> Callable[..., Any]:
             code = Source(
                 title, function, definition, captured, bool(auto_mutex), pipeline, revisions.chosen()
             )
+            if mode == "simt":
+                limit = max_threads or chip.SIMT_THREADS
+                return GridKernel(
+                    function, limit, lambda each: JitKernel(replace(code, threads=each), keys, home)
+                )
             return JitKernel(code, keys, home)
 
         return decorate if function is None else decorate(function)

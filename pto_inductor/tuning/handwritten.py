@@ -9,8 +9,9 @@ import inspect
 import itertools
 import json
 import re
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from pto_inductor import report
 from pto_inductor.errors import KernelError, LaunchError
 from pto_inductor.language import source
 from pto_inductor.language.kernels import JitKernel
+from pto_inductor.language.launches import Launchable
 from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import records
 from pto_inductor.tuning.isolation import Failure, attempt_all
@@ -32,6 +34,8 @@ from pto_inductor.tuning.search import (
     require_close,
     search,
 )
+
+BLOCKS = "blocks"
 
 
 def autotune(
@@ -47,6 +51,7 @@ def autotune(
     constants do, except those named in `ignore`, such as a workspace.
 
     The number of blocks may be a function of the chosen constants: `kernel[None, lambda c: n // c["TILE"]]`.
+    A bare `kernel(...)` takes it from the constant "blocks", which the kernel itself need not use.
     """
     if isinstance(configs, Mapping):
         for name, values in configs.items():
@@ -63,7 +68,7 @@ def autotune(
     return functools.partial(TunedKernel, configs=listed, key=key, ignore=ignore)
 
 
-class TunedKernel:
+class TunedKernel(Launchable):
     """Launched like the kernel that it wraps. `best_config` holds the constants of the latest launch."""
 
     def __init__(
@@ -73,9 +78,10 @@ class TunedKernel:
             raise LaunchError(
                 f"autotune decorates a @pl.jit kernel, not {kernel!r}", hint="put it above @pl.jit"
             )
-        self.__name__, self.__doc__ = kernel.__name__, kernel.__doc__
+        super().__init__(kernel.__wrapped__)
         self.best_config: Config | None = None
         self._kernel, self._configs, self._ignore = kernel, configs, set(ignore)
+        self._names = list(dict.fromkeys(name for config in configs for name in config))
         self._signature = inspect.signature(kernel.__wrapped__)
         self._key = list(self._signature.parameters if key is None else key)
         for name in {*self._key, *ignore} - self._signature.parameters.keys():
@@ -83,13 +89,42 @@ class TunedKernel:
         self._variants: dict[str, JitKernel] = {}
         self._chosen: dict[tuple[str, Settings], Config] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        self[None, 1](*args, **kwargs)
+    def launcher(self, stream: Any, blocks: Any, keys: Sequence[Any]) -> Callable[..., None]:
+        return functools.partial(self._launch, (stream, blocks, *keys))
 
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return functools.partial(
-            self._launch, grid if isinstance(grid, tuple) and len(grid) > 1 else (None, grid)
-        )
+    def for_graph(self, blocks: Any) -> Any:
+        """A graph cannot hold a function, so it holds the function's value for each candidate."""
+        if not callable(blocks):
+            return blocks
+        from pto_inductor.language.torch_op import attribute_of
+
+        return tuple(blocks(dict(items)) for items in attribute_of(self.token, "candidate_items"))
+
+    @property
+    def candidate_items(self) -> tuple[Any, ...]:
+        """Only tuples pass for constants with Dynamo."""
+        return tuple(tuple(config.items()) for config in self.candidates)
+
+    def written(
+        self, blocks: Any, keys: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[torch.Tensor]:
+        stored, refusals = [], []
+        for config in self.candidates:
+            try:
+                stored += self._variant(config).written(blocks, keys, args, kwargs)
+            except KernelError as refusal:  # the search will pass over this candidate
+                refusals.append(refusal)
+        if len(refusals) == len(self.candidates):
+            raise refusals[0]
+        return stored
+
+    @functools.cached_property
+    def candidates(self) -> list[Config]:
+        """The constants as they are written come first."""
+        constants = _dependencies(self.__wrapped__)[1]
+        written = {name: constants[name] for name in self._names if name in constants}
+        configs = [written] * (len(written) == len(self._names))
+        return configs + [config for each in self._configs if (config := written | each) not in configs]
 
     def _launch(self, grid: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -109,24 +144,48 @@ class TunedKernel:
         self.best_config = self._chosen[bucket, settings]
         self._with(self.best_config, grid)(*bound.args)
 
+    def _variant(self, config: Config) -> JitKernel:
+        """Candidates that differ only in their blocks share a compilation."""
+        used = {name: value for name, value in config.items() if name not in self._unused}
+        identity = json.dumps(used, sort_keys=True)
+        if identity not in self._variants:
+            self._variants[identity] = self._kernel.with_constants(used)
+        return self._variants[identity]
+
+    @functools.cached_property
+    def _unused(self) -> list[str]:
+        texts, constants = _dependencies(self.__wrapped__)
+        return [
+            name
+            for name in self._names
+            if name not in constants and not any(re.search(rf"\b{re.escape(name)}\b", text) for text in texts)
+        ]
+
+    def _blocks(self, blocks: Any, config: Config) -> Any:
+        if isinstance(blocks, tuple):  # from `for_graph`
+            return blocks[self.candidates.index(config)]
+        if callable(blocks):
+            return blocks(dict(config))
+        return config.get(BLOCKS) if blocks is None else blocks
+
     def _with(self, config: Config, grid: tuple[Any, ...]) -> Callable[..., None]:
-        name = json.dumps(config, sort_keys=True)
-        if name not in self._variants:
-            self._variants[name] = self._kernel.with_constants(config)
         stream, blocks, *keys = grid
-        return self._variants[name][(stream, blocks(dict(config)) if callable(blocks) else blocks, *keys)]
+        return self._variant(config).launcher(stream, self._blocks(blocks, config), keys)
+
+    def _require_all_used(self, blocks: Any) -> None:
+        read = _Reads(self.candidates[0])
+        if callable(blocks):
+            blocks(read)
+        for name in self._unused:
+            if name not in read.names and not isinstance(blocks, tuple) and (name, blocks) != (BLOCKS, None):
+                hint = (
+                    f"to tune the number of blocks, launch it as {self.__name__}[None, lambda c: c[{name!r}]]"
+                )
+                raise LaunchError(f"autotune lists `{name}`, which {self.__name__} does not use", hint=hint)
 
     def _choose(self, grid: tuple[Any, ...], args: dict[str, Any], bucket: str, settings: Settings) -> Config:
-        texts, constants = _dependencies(self._kernel.__wrapped__)
-        names = list(dict.fromkeys(name for config in self._configs for name in config))
-        for name in names:
-            if name not in constants and not any(
-                re.search(rf"\b{re.escape(name)}\b", text) for text in texts
-            ):
-                raise LaunchError(f"autotune lists `{name}`, which {self.__name__} does not use")
-        written = {name: constants[name] for name in names if name in constants}
-        configs = [written] * (len(written) == len(names))
-        configs += [config for each in self._configs if (config := written | each) not in configs]
+        self._require_all_used(grid[1])
+        (texts, constants), configs = _dependencies(self.__wrapped__), self.candidates
         key = records.Key.here(self.__name__, repr((texts, constants, configs)), bucket, settings)
         record = records.find(key)
         if record and record.config in configs:
@@ -149,6 +208,18 @@ class TunedKernel:
         if not outcome.interrupted:
             records.save(records.Record(key, best, round(outcome.times[outcome.best], 2)))
         return best
+
+
+class _Reads(UserDict[str, Any]):
+    """A configuration that notes which of its constants are read."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.names: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.names.add(name)
+        return super().__getitem__(name)
 
 
 class _Subject:
@@ -214,6 +285,8 @@ def _dependencies(function: FunctionType) -> tuple[list[str], dict[str, Any]]:
 def _bucket(arg: Any) -> str:
     if torch.is_tensor(arg):
         return f"{str(arg.dtype).removeprefix('torch.')}{[power_of_two(size) for size in arg.shape]}"
-    if dataclasses.is_dataclass(arg):
+    if dataclasses.is_dataclass(arg) or isinstance(
+        arg, SimpleNamespace
+    ):  # tiling data, eager or from a graph
         return ",".join(map(_bucket, vars(arg).values()))
     return str(power_of_two(arg)) if isinstance(arg, int) else type(arg).__name__

@@ -139,4 +139,5 @@ def test_simt_threads_each_run_the_function():
         with pl.section_vector():
             pl.simt.launch(fill, threads=(4, 2), args=(out, n))
     """
-    assert integers(module(source).kernel, 1) == [2, -1, 6, 11, 102, -1, 106, 111]
+    with pytest.warns(UserWarning, match="pl.simt.launch"):
+        assert integers(module(source).kernel, 1) == [2, -1, 6, 11, 102, -1, 106, 111]

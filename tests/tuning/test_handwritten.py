@@ -86,3 +86,18 @@ def test_bad_arguments_are_named(arguments, message):
 def test_when_nothing_runs_the_error_lists_the_reasons():
     with pytest.raises(pto_inductor.KernelError, match=r"(?s)no configuration of double runs.*'ROWS': 1024"):
         launch(pto_inductor.autotune({"ROWS": [1024]})(double), "sim", rows=3)
+
+
+@pytest.mark.parametrize("name", ["blocks", "CORES"])
+def test_the_number_of_blocks_is_tuned_alone(name):
+    tuned = pto_inductor.autotune({name: [1, 16, 2]})(double)
+    x = torch.ones(1024, WIDTH)
+    with pto_inductor.target("sim"):
+        (tuned if name == "blocks" else tuned[None, lambda config: config[name]])(x)
+    assert tuned.best_config == {name: 16}
+    assert x.eq(2).all()
+
+
+def test_blocks_that_the_launch_would_ignore_are_refused():
+    with pytest.raises(pto_inductor.KernelError, match="lambda c: c\\['blocks'\\]"):
+        launch(pto_inductor.autotune({"blocks": [1, 2]})(double), "sim", blocks=4)

@@ -8,6 +8,7 @@ from pto_inductor.ir.ops import (
     movement,
     reductions,
     shuffles,
+    simt,
     system,
     tiles,
     vf,
@@ -26,6 +27,7 @@ FAMILIES: dict[str, tuple[OpRecord, ...]] = {
     "Synchronisation and control": system.RECORDS,
     "Debugging": debug.RECORDS,
     "Vector functions": vf.RECORDS,
+    "SIMT": simt.RECORDS,
 }
 OPS: dict[str, OpRecord] = {record.name: record for family in FAMILIES.values() for record in family}
 

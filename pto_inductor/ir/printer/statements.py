@@ -12,10 +12,12 @@ from pto_inductor.ir import nodes, scalars
 from pto_inductor.ir.names import Names
 from pto_inductor.ir.nodes import Array, Assign, Body, Op, TensorRef, TileGroup, TileRef, Var, VectorFunction
 from pto_inductor.ir.ops import OPS, primitives
-from pto_inductor.ir.ops.common import scalar_list
+from pto_inductor.ir.ops.common import INT32S, scalar_list
 from pto_inductor.ir.ops.record import Kind
+from pto_inductor.ir.ops.simt.atomics import AS_SUBSCRIPT
 from pto_inductor.ir.printer.expressions import Speller, is_lone_tile
 from pto_inductor.ir.printer.lines import INDENT, call_lines
+from pto_inductor.ir.revisions import THREADS_BY_SUBSCRIPT
 from pto_inductor.ir.rewrite import assigned_by, scalars_in, tiles_of, variables_read, written
 from pto_inductor.ir.types import Layout, Pad, spell
 
@@ -172,7 +174,17 @@ class BodyPrinter:
             self._mailbox(op)
         else:
             name = op.record.name if op.record.name.startswith("vf.") else f"pl.{op.record.name}"
-            self._call(f"{results} = {name}" if results else name, self._arguments(op))
+            arguments = self._thread_arguments(op) if form.startswith("simt.") else self._arguments(op)
+            self._call(f"{results} = {name}" if results else name, arguments)
+
+    def _thread_arguments(self, op: Op) -> list[str]:
+        """These ops tell the widths of integers apart, and the source has lost their implicit casts."""
+        arguments = self._arguments(op)
+        for place, value in enumerate(op.operands.values()):
+            is_computed = isinstance(value, nodes.Apply) or value in self.spell.variables.assigned
+            if is_computed and value.dtype in INT32S and op.record.form != "simt.cast":  # type: ignore[union-attr]
+                arguments[place] = f"pl.simt.cast({arguments[place]}, {spell(value.dtype)})"  # type: ignore[union-attr]
+        return [arguments[0] + arguments[1], *arguments[2:]] if AS_SUBSCRIPT in op.options else arguments
 
     def _element(self, op: Op) -> str:
         container = op.operands["container"]
@@ -231,15 +243,19 @@ class BodyPrinter:
             self._statements(function.body)
             body, (self._lines, self._indent), speller.in_simt = self._lines, outer, False
         decorator = "@pl.vector_function"
+        by_subscript = speller.kernel.revision.has(THREADS_BY_SUBSCRIPT)
         if function.threads:
-            decorator = f"@pl.simt.function(max_threads={math.prod(function.threads)})"
+            opening = 'vector_function(mode="simt", ' if by_subscript else "simt.function("
+            decorator = f"@pl.{opening}max_threads={math.prod(function.threads)})"
         key = (decorator, *parameters.values(), *body)
         if key not in self._function_names:
             name = self._function_names[key] = speller.names.fresh(function.name)
             self.functions.append(
                 [decorator, *call_lines(f"def {name}", list(parameters.values()), "", ":"), *body]
             )
-        if function.threads:
+        if function.threads and by_subscript:
+            self._call(f"{self._function_names[key]}{list(function.threads)}", arguments)
+        elif function.threads:
             packed = f"args=({', '.join(arguments)}{',' * (len(arguments) == 1)})"
             self._call("pl.simt.launch", [self._function_names[key], f"threads={function.threads}", packed])
         else:

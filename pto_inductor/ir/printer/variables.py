@@ -58,6 +58,7 @@ class Variables:
                     converted[written(statement)] = None
             else:
                 results.update(assigned_by(statement))
+        self.assigned = set(self.writes)  # by a statement of their own, not as an op's result
         self.writes.update(results)
         self.reads = reads
         self.unset: dict[Var, None] = {}  # may be read while they still hold their first 0

@@ -129,8 +129,6 @@ def _apply(value: Apply) -> str:
     args = [expression(argument) for argument in value.args]
     if op in INDEX_FUNCTIONS:
         return op
-    if op.startswith("thread_idx"):  # the counters of `threads_as_loops`
-        return name_of(Var(op, dtype))
     if op == "cast":
         return _cast(args[0], value.args[0].dtype, dtype)
     if op == "select":

@@ -48,7 +48,7 @@ from pto_inductor.targets.sim.expressions import (
 from pto_inductor.targets.sim.memory import Tensor
 from pto_inductor.targets.sim.pipes import Site
 from pto_inductor.targets.sim.signs import watch_signs
-from pto_inductor.targets.sim.threads import threads_as_loops
+from pto_inductor.targets.sim.simt import thread_launch
 
 STEP_LIMIT = 2**22  # loop iterations of one core in one launch
 _POLL_INTERVAL = 1024
@@ -166,12 +166,8 @@ class Writer:
         elif isinstance(statement, Op):
             for primitive in primitives(statement):
                 self._op(primitive, statement)
-        elif isinstance(statement, VectorFunction) and statement.threads:
-            self._emit("earlier_reads = len(reads)", span)  # the timing model does not run the threads
-            self._body(threads_as_loops(statement), span)
-            self._emit("del reads[earlier_reads:]", span)
         elif isinstance(statement, VectorFunction):
-            run, inputs = ops.vector_function(statement)
+            run, inputs = (thread_launch if statement.threads else ops.vector_function)(statement)
             core = self._core_at(Site(statement.name, span, Pipe.V), statement.locks)
             self._emit(f"{self._bind(run)}({core}, {self._value(inputs)})", span)
             self._emit("if core.backlog: yield", span)

@@ -4,6 +4,7 @@ import torch
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.ops import OPS
 from pto_inductor.targets.sim.ops import EXECUTORS
+from pto_inductor.targets.sim.simt import control
 from tests.targets.sim.harness import build, cube_tiles, tile
 
 ARGS = {
@@ -34,6 +35,10 @@ CUBE = cube_tiles(32, 32, 32) | {
 def test_the_simulator_runs_every_tile_op():
     forms = {record.form for name, record in OPS.items() if not name.startswith(("vf.", "simt."))}
     assert forms - set(EXECUTORS) == {"composed"}
+
+
+def test_the_simulator_runs_every_op_of_threads():
+    assert {record.form for name, record in OPS.items() if name.startswith("simt.")} <= set(control.EXECUTORS)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def _one(start: int, dtype: DType) -> Geometry:
     return Geometry(start, 1, 1, dtype.bits // 8, dtype.bits // 8)
 
 
-def _element(container: Tile | Tensor, offset: int) -> Region:
+def element(container: Tile | Tensor, offset: int) -> Region:
     if isinstance(container, Tile):
         dtype = container.type.dtype
         return container.bytes_as(dtype, (1, 1), offset * dtype.bits // 8)
@@ -52,11 +52,11 @@ def _write(core: Core, region: Region, value: Any) -> None:
 
 
 def getval(op: Op) -> Run:
-    return lambda core, container, offset: _read(core, (_element(container, offset),))
+    return lambda core, container, offset: _read(core, (element(container, offset),))
 
 
 def setval(op: Op) -> Run:
-    return lambda core, container, offset, value: _write(core, _element(container, offset), value)
+    return lambda core, container, offset, value: _write(core, element(container, offset), value)
 
 
 def _fields(core: Core, op: Op, offset: int) -> list[Region]:
