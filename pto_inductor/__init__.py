@@ -11,6 +11,7 @@ from pto_inductor.errors import (
     RaceError,
     UninitializedError,
 )
+from pto_inductor.findings import checking
 from pto_inductor.report import explain
 from pto_inductor.targets.settings import target
 from pto_inductor.tuning.handwritten import autotune
@@ -23,6 +24,7 @@ __all__ = [
     "RaceError",
     "UninitializedError",
     "autotune",
+    "checking",
     "explain",
     "target",
 ]

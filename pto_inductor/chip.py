@@ -19,6 +19,7 @@ CAPACITY = {
     "ScaleLeft": 4 * KIB,
     "ScaleRight": 4 * KIB,
 }
+UB_SPILL_BYTES = 8 * KIB  # after the 248 KiB of UB, kept for spilled registers (`reg_tensor` page)
 ALIGNMENT = dict.fromkeys(CAPACITY, 32) | {"Left": 512, "Right": 512, "Acc": 64}
 BUFFER_NAME = {name: name for name in CAPACITY} | {
     "Vec": "UB",

@@ -8,6 +8,7 @@ import codecs
 import contextlib
 import importlib.util
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -16,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
-from pto_inductor import cache
+from pto_inductor import cache, chip, findings
 from pto_inductor.errors import KernelError
 from pto_inductor.tuning import records
 
@@ -42,11 +43,40 @@ def _parser() -> argparse.ArgumentParser:
         "--no-check", action="store_true", help="on sim, do not look for races or unwritten data"
     )
     run.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="run on past the checker's findings, and list them at the end",
+    )
+    run.add_argument(
+        "--ignore",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="WHAT",
+        help=f"leave out findings: a kind ({', '.join(findings.KINDS)}), [FILE:]LINE, or KIND@[FILE:]LINE",
+    )
+    run.add_argument(
+        "--blocks",
+        type=_block_numbers,
+        metavar="N,A-B",
+        help="check only these blocks; the others run unchecked",
+    )
+    run.add_argument(
+        "--chip",
+        choices=tuple(chip.CHIPS),
+        default=chip.DEFAULT_CHIP,
+        metavar="NAME",
+        help=f"the chip to stand in for: {', '.join(chip.CHIPS)} (default: the first)",
+    )
+    run.add_argument("--full-ub", action="store_true", help="let tiles take 256 KiB of UB, not only 248")
+    run.add_argument(
         "--language",
         choices=("later", "snapshot"),
         help="read kernels as today's PyPTO does (the default), or as its August 2026 snapshot",
     )
     run.add_argument("--report", action="store_true", help="print each kernel's launches and modelled time")
+    run.add_argument("--map", action="store_true", help="print each kernel's buffers, with their tiles")
+    run.add_argument("--profile", action="store_true", help="print modelled time and waits by source line")
     run.add_argument("--trace", metavar="F", help="save the modelled timeline for Perfetto")
     run.add_argument("--plot", metavar="F", help="save the modelled timeline as a picture")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
@@ -72,6 +102,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _block_numbers(text: str) -> list[int]:
+    numbers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part)
+        if not match or not (chosen := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise argparse.ArgumentTypeError(f"{part!r} is neither a block's number nor a range such as 4-7")
+        numbers += chosen
+    return numbers
+
+
 def _run(options: argparse.Namespace) -> int:
     from pto_inductor import compat, report
     from pto_inductor.ir import revisions
@@ -83,25 +123,43 @@ def _run(options: argparse.Namespace) -> int:
     if not options.module and (problem := _unreadable(Path(command[0]))):
         options.fail(f"cannot read {command[0]}: {problem}")
     target = options.target or ("cpu" if os.environ.get("PTO_TARGET") == "cpu" else "sim")
-    if target != "sim" and (options.trace or options.plot):
-        options.fail("--trace and --plot show modelled time, so they need --target sim")
+    if target != "sim" and (options.trace or options.plot or options.profile):
+        options.fail("--profile, --trace and --plot show modelled time, so they need --target sim")
+    checks = target == "sim" and not options.no_check
+    if not checks and (options.keep_going or options.ignore or options.blocks):
+        options.fail("--keep-going, --ignore and --blocks need the checker: --target sim, without --no-check")
+    try:
+        found = findings.Findings(options.keep_going, options.ignore, options.blocks)
+    except ValueError as error:
+        options.fail(str(error))
+    if options.full_ub:
+        options.cleanup.enter_context(mock.patch.dict(os.environ, PTO_FULL_UB="1"))
     if options.language:
         options.cleanup.enter_context(mock.patch.dict(os.environ, PTO_LANGUAGE=options.language))
     try:
         revisions.chosen()
     except ValueError as error:
         options.fail(str(error))
-    settings = target_settings.Settings(target, check=not options.no_check)
-    wants_report = options.report or options.trace or options.plot
+    settings = target_settings.Settings(target, options.chip, check=not options.no_check)
+    wants_report = options.report or options.map or options.profile or options.trace or options.plot
     options.cleanup.enter_context(compat.stand_ins(settings))
     with (
         target_settings.use(settings),
+        findings.use(found) if checks else contextlib.nullcontext(),
         report.explain() if wants_report else contextlib.nullcontext(report.Report()) as launches,
     ):
         status = _execute(command, as_module=bool(options.module))
+    if options.keep_going:
+        print(found, file=sys.stderr)
+        status = status or int(bool(found.errors))
     if options.report:
         print(launches, file=sys.stderr)
     try:
+        for kernel in launches.kernels:
+            if options.map:
+                print(f"\nBuffers of {kernel.name}\n\n{kernel.buffer_map}", file=sys.stderr)
+            if options.profile:
+                print(f"\nProfile of {kernel.name}: {kernel.profile}", file=sys.stderr)
         if options.trace:
             launches.save_trace(options.trace)
         if options.plot:
@@ -171,7 +229,6 @@ def _print_error(error: Exception) -> None:
 def _info(options: argparse.Namespace) -> int:
     import torch
 
-    from pto_inductor import chip
     from pto_inductor.targets import cpu, npu
     from pto_inductor.targets.settings import Unsupported
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pto_inductor.errors import KernelError
+from pto_inductor.ir.buffers import buffer_map
+from pto_inductor.ir.nodes import Kernel
 
 
 class Launched(Protocol):
@@ -23,6 +25,8 @@ class Launched(Protocol):
     def source(self) -> str: ...
     @property
     def config(self) -> dict[str, Any]: ...
+    @property
+    def kernel(self) -> Kernel: ...
 
 
 @dataclass
@@ -34,11 +38,23 @@ class KernelRecord:
     config: dict[str, Any]
     launches: int = 0
     _timings: list[Any] = field(default_factory=list, repr=False)
+    _kernel: Kernel | None = field(default=None, repr=False)
 
     @property
     def modelled_us(self) -> float | None:
         """The modelled time of all launches on `sim`, or None if it ran elsewhere."""
         return float(sum(timing.total_us for timing in self._timings)) if self._timings else None
+
+    @property
+    def buffer_map(self) -> str:
+        """Each on-chip buffer, with its tiles by name and the bytes left."""
+        assert self._kernel
+        return buffer_map(self._kernel)
+
+    @property
+    def profile(self) -> Any:
+        """The longest launch's modelled time by source line, or None if it did not run on `sim`."""
+        return max(self._timings, key=lambda timing: timing.total_us).profile if self._timings else None
 
 
 @dataclass(frozen=True)
@@ -178,7 +194,7 @@ def record_launch(kernel: Launched, timing: Any) -> None:
         return
     with _lock:
         for report in _reports():
-            fresh = KernelRecord(kernel.name, kernel.source, dict(kernel.config))
+            fresh = KernelRecord(kernel.name, kernel.source, dict(kernel.config), _kernel=kernel.kernel)
             record = report._kernels.setdefault((kernel.name, kernel.source), fresh)
             record.launches += 1
             if timing is not None:

@@ -6,6 +6,7 @@ raises `MissingName`: that costs the feature that needs it, and never an import.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pkgutil
 from pathlib import Path
@@ -84,6 +85,7 @@ _PLACES = {
     "symbol_hint": f"{_SHAPES}:ShapeEnv.optimization_hint",
     "is_contiguous_or_false": "torch._prims_common:is_contiguous_or_false",
     # Running.
+    "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "extension_file": "torch._C:__file__",
     "cpu_capabilities": "torch.cpu:get_capabilities",
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
@@ -96,6 +98,7 @@ _SUBSTITUTES = {
     "optimization_hint": _optimization_hint,
     "symbol_hint": _symbol_hint,
     "is_contiguous_or_false": _is_contiguous_or_false,
+    "DisableTorchFunction": contextlib.nullcontext,
     "extension_file": None,
     "cpu_capabilities": _cpu_capabilities,
     "empty_strided_cpu": _empty_strided_cpu,

@@ -19,16 +19,17 @@ def parameters(function):
 
 
 def test_names():
-    assert set(pto_inductor.__all__) == {*ERRORS, "KernelError", "autotune", "explain", "target"}
+    assert set(pto_inductor.__all__) == {*ERRORS, "KernelError", "autotune", "checking", "explain", "target"}
     assert all(issubclass(getattr(pto_inductor, name), pto_inductor.KernelError) for name in ERRORS)
 
 
 def test_signatures():
     kernels = pto_inductor.kernels
-    functions = {name: getattr(pto_inductor, name) for name in ("autotune", "explain", "target")}
+    functions = {name: getattr(pto_inductor, name) for name in ("autotune", "checking", "explain", "target")}
     functions |= {name: getattr(kernels, name) for name in kernels.__all__}
     assert {name: parameters(function) for name, function in functions.items()} == {
         "autotune": "(configs, key=None, ignore=())",
+        "checking": "(*, keep_going=False, ignore=(), blocks=None)",
         "explain": "()",
         "target": "(name)",
         "add": "(a, b)",
@@ -59,7 +60,15 @@ def test_the_report():
         return {name for name in dir(instance) if not name.startswith("_")}
 
     assert public(report.Report()) == {"kernels", "fallbacks", "matmul_share", "save_trace", "save_plot"}
-    assert public(report.KernelRecord("", "", {})) == {"name", "source", "config", "launches", "modelled_us"}
+    assert public(report.KernelRecord("", "", {})) == {
+        "name",
+        "source",
+        "config",
+        "launches",
+        "modelled_us",
+        "buffer_map",
+        "profile",
+    }
     assert public(report.Fallback("", "")) == {"op", "reason", "source"}
 
 
@@ -68,6 +77,7 @@ def test_the_report():
     [
         ([], ["run", "info", "cache"]),
         (["run"], ["--target {sim,cpu}", "--no-check", "--report", "--trace F", "--plot F", "-m"]),
+        (["run"], ["--keep-going", "--ignore", "--blocks", "--chip", "--full-ub", "--map", "--profile"]),
         (["cache"], ["list", "clear", "export", "import"]),
         (["cache", "clear"], ["--records"]),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pto_inductor import chip
 from pto_inductor.errors import BoundsError, CapacityError, KernelError
 from pto_inductor.ir import stages
+from pto_inductor.ir.buffers import FULL_UB, allowed_bytes
 from pto_inductor.ir.nodes import Kernel, Op, Slot, TensorRef, VectorFunction
 from pto_inductor.ir.ops import main_dtype, pipe_of, primitives
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
@@ -40,9 +41,9 @@ def verify(kernel: Kernel) -> None:
             _check_side(statement, Side.VECTOR, side, kernel)
     _check_views(kernel)
     for group in kernel.groups:
-        _check_type(group.name, group.slots[0])
+        _check_type(group.slots[0].label, group.slots[0])
         for slot in group.slots:
-            _check_place(group.name, slot)
+            _check_place(slot.label, slot)
     if kernel.preloads:
         stages.find_pipelines(kernel)
 
@@ -141,7 +142,11 @@ def _multiples(type_: TileType) -> tuple[int, int]:
 
 def _check_place(name: str, slot: Slot) -> None:
     space = slot.type.space.name
-    buffer, alignment, capacity = chip.BUFFER_NAME[space], chip.ALIGNMENT[space], chip.CAPACITY[space]
+    buffer, alignment, capacity = (
+        chip.BUFFER_NAME[space],
+        chip.ALIGNMENT[space],
+        allowed_bytes(slot.type.space),
+    )
     if slot.address % alignment:
         message = f"`{name}` is at {slot.address:#x}, but addresses in {buffer} are multiples of {alignment}"
         raise KernelError(message, slot.span, f"use {slot.address + -slot.address % alignment:#x}")
@@ -151,4 +156,7 @@ def _check_place(name: str, slot: Slot) -> None:
             f"`{name}` does not fit {buffer}: its {slot.type.bytes:,} bytes at {slot.address:#x} "
             f"need {end:,} bytes, and {capacity:,} are available"
         )
-        raise CapacityError(message, slot.span, "use smaller tiles, fewer slots or lower addresses")
+        hint = "use smaller tiles, fewer slots or lower addresses"
+        if slot.type.space is Space.Vec and end <= FULL_UB:
+            hint += "; or allow the 8 KiB that are kept for spills, with `pto run --full-ub` or PTO_FULL_UB=1"
+        raise CapacityError(message, slot.span, hint)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from pto_inductor import chip
-from pto_inductor.errors import KernelError
+from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Slot
 from pto_inductor.ir.types import Pipe, Space
 from pto_inductor.targets.sim.events import Events, UnitFlags
@@ -37,8 +37,9 @@ class Gate(Protocol):
 class Hardware:
     """The buffers of one block. The next block reuses them, and the views that their tiles have made."""
 
-    def __init__(self, checked: bool) -> None:
-        self._checked = checked
+    def __init__(self, checked: bool, ub_bytes: int) -> None:
+        self.checked = checked
+        self._sizes = chip.CAPACITY | {"Vec": ub_bytes}
         self._buffers: dict[tuple[Space | None, int], Buffer] = {}
         self._tiles: dict[tuple[Slot, int], Tile] = {}
 
@@ -47,9 +48,9 @@ class Hardware:
         core = max(core, 1) if space is Space.Vec else CUBE
         if (space, core) not in self._buffers:
             name = chip.BUFFER_NAME[space.name] if space else "SSBuf"
-            size = chip.CAPACITY[space.name] if space else chip.SCALAR_BUFFER_BYTES
+            size = self._sizes[space.name] if space else chip.SCALAR_BUFFER_BYTES
             owner = f" of {CORE_NAMES[core]}" if core else ""
-            self._buffers[space, core] = Buffer(name + owner, size, self._checked)
+            self._buffers[space, core] = Buffer(name + owner, size, self.checked)
         return self._buffers[space, core]
 
     def tile(self, slot: Slot, core: int) -> Tile:
@@ -68,7 +69,7 @@ class Block:
     def __init__(self, launch: Launch, index: int, hardware: Hardware) -> None:
         self.index = index
         self.hardware = hardware
-        self.checker: Checker | None = launch.new_checker()
+        self.checker: Checker | None = launch.new_checker(index)
         self.unit_flags = UnitFlags()
         self.cores = [Core(launch, self, number) for number in launch.core_numbers]
 
@@ -80,6 +81,7 @@ class Core:
         self.number = number
         self.checker = block.checker
         self.lanes = {pipe: launch.new_lane(block.index, number, pipe) for pipe in PIPES}
+        self._scalar = self.lanes[Pipe.S]
         self.events: Events = launch.events(block.index, number)
         self.mutexes: dict[int, Mutex] = {}
         self.state: dict[Callable[[], Any], Any] = {}
@@ -95,7 +97,16 @@ class Core:
         return f"{CORE_NAMES[self.number]} of block {self.block.index}"
 
     def tiles(self, slots: tuple[Slot, ...]) -> tuple[Tile, ...]:
-        return tuple(self.block.hardware.tile(slot, self.number) for slot in slots)
+        tiles = tuple(self.block.hardware.tile(slot, self.number) for slot in slots)
+        for tile in tiles:
+            tile.fault = self.fault if self.checker else None
+        return tiles
+
+    def fault(self, error: KernelError, *others: Span) -> None:
+        """Gives the checker a fault of the instruction being issued. It may let the run go on."""
+        assert self.checker
+        error.span = error.span or self.site.span
+        self.checker.fault(error, *others)
 
     def state_of(self, kind: Callable[[], Any]) -> Any:
         """The core's one instance of some state that only a few ops need."""
@@ -138,10 +149,10 @@ class Core:
             raise
 
     def learn(self, lane: Lane, clock: Clock) -> None:
+        if clock is None:
+            return
         lane.learn(clock)
-        if (
-            lane.pipe is Pipe.S and clock is not None
-        ):  # a wait of the scalar unit delays all that it issues later
+        if lane is self._scalar:  # a wait of the scalar unit delays all that it issues later
             for other in self.lanes.values():
                 if other is not lane:
                     self.submit(other, Step(self.site, lambda other=other: other.learn(clock)))  # type: ignore[misc]
@@ -224,4 +235,6 @@ class Core:
         result = function(*values) if function else values[0]
         if self.checker:
             self.checker.instruction(lane, site, out, sources, values, result, spread)
+        else:
+            out.set_poison(None)  # other blocks may be checked
         out.write(result)

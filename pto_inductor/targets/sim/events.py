@@ -12,6 +12,7 @@ import numpy as np
 from pto_inductor import chip
 from pto_inductor.errors import RaceError
 from pto_inductor.ir.types import Pipe
+from pto_inductor.targets.sim.checker import Checker
 from pto_inductor.targets.sim.pipes import Clock, Lane, Site
 from pto_inductor.targets.sim.regions import Footprint
 
@@ -30,31 +31,30 @@ class Counter:
         self._last_set: Signal | None = None
         self._last_wait: Signal | None = None
 
-    def add(self, signal: Signal) -> None:
-        _require_order(self._last_set, signal, "set")
+    def add(self, signal: Signal, checker: Checker | None) -> None:
+        _check_order(self._last_set, signal, "set", checker)
         self._last_set = signal
         self.signals.append(signal)
 
-    def take(self, site: Site, lane: Lane) -> Clock:
+    def take(self, site: Site, lane: Lane, checker: Checker | None) -> Clock:
         lane.started += 1  # so that another pipe can know that this wait is over
         wait = Signal(site, lane, lane.signal())
-        _require_order(self._last_wait, wait, "wait for")
+        _check_order(self._last_wait, wait, "wait for", checker)
         self._last_wait = wait
         return self.signals.popleft().clock
 
 
-def _require_order(earlier: Signal | None, later: Signal, verb: str) -> None:
+def _check_order(earlier: Signal | None, later: Signal, verb: str, checker: Checker | None) -> None:
     """Two pipes may share an event only if the second comes after all that the first had done."""
     if earlier is None or earlier.lane is later.lane or earlier.clock is None or later.clock is None:
         return
-    if (later.clock < earlier.clock).any():
+    if checker and (later.clock < earlier.clock).any():
         lines = [f"two pipes {verb} one event in no fixed order, so a wait can take the wrong signal"]
         lines += [
             f"  {each.lane}\n    at {each.site.span}: {each.site.span.text}" for each in (earlier, later)
         ]
-        raise RaceError(
-            "\n".join(lines), later.site.span, "use one pipe for both, or give each its own event_id"
-        )
+        hint = "use one pipe for both, or give each its own event_id"
+        checker.fault(RaceError("\n".join(lines), later.site.span, hint), earlier.site.span)
 
 
 Flag = tuple[Pipe, Pipe, int]

@@ -22,6 +22,7 @@ class Launch:
         settings: Settings,
         checks: SharedChecks | None,
         joins_blocks: bool,
+        ub_bytes: int,
     ) -> None:
         self.blocks = blocks
         self.mixed = len(sides) == 2
@@ -31,18 +32,24 @@ class Launch:
         )
         self.shuffled = settings.shuffle is not None
         self.checks = checks
+        self.ub_bytes = ub_bytes
         self.scalar_reads: dict[tuple[int, int], list[Any]] = defaultdict(list)
         # Blocks that never wait for each other are never ordered, so each keeps a narrow clock of its own.
         self._clock_blocks = blocks if joins_blocks else 1
         self._events: dict[tuple[int, int], Events] = defaultdict(Events)
         self._barriers: dict[Hashable, Barrier] = {}
 
-    def new_checker(self) -> Checker | None:
-        return Checker(self.checks) if self.checks else None
+    def is_checked(self, block: int) -> bool:
+        return self.checks is not None and self.checks.checks_block(block)
+
+    def new_checker(self, block: int) -> Checker | None:
+        return Checker(self.checks) if self.checks and self.is_checked(block) else None
 
     def new_lane(self, block: int, core: int, pipe: Pipe) -> Lane:
         index = block % self._clock_blocks * LANES_PER_BLOCK + core * len(PIPES) + PIPES.index(pipe)
-        return Lane(block, core, pipe, index, self._clock_blocks * LANES_PER_BLOCK if self.checks else 0)
+        # An unchecked block can still be what orders two checked ones.
+        timed = self.is_checked(block) or (self.checks is not None and self._clock_blocks > 1)
+        return Lane(block, core, pipe, index, self._clock_blocks * LANES_PER_BLOCK if timed else 0)
 
     def events(self, block: int, core: int) -> Events:
         return self._events[block, core]

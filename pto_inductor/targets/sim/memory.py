@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pto_inductor import chip
-from pto_inductor.errors import BoundsError
+from pto_inductor.errors import BoundsError, KernelError
 from pto_inductor.ir.nodes import Slot
 from pto_inductor.ir.types import DType, Layout, Space
 from pto_inductor.targets.sim.regions import RAW, Footprint, Geometry, Region, Shape, lay_out
+from pto_inductor.unwritten import MARK, bytes_of, marked_words
 
 NEVER_WRITTEN = 255  # as a poison code; as data, it is a NaN in most float formats
 _CACHED_REGIONS = 256
@@ -29,6 +29,14 @@ class Memory:
         self.poison = poison
         # Parts that are known to hold no poison, and need no search. Whatever writes poison empties it.
         self.clean: set[Footprint | Geometry] = set()
+
+    def poison_unwritten(self) -> None:
+        """Poisons what is as `torch.empty` left it."""
+        marked = marked_words(self.data)
+        if marked.any():
+            self.poison = np.zeros(len(self.data), np.uint8)
+            words = self.poison[: len(marked) * MARK.itemsize].view(MARK.dtype)
+            np.multiply(marked, ~MARK.dtype.type(0), out=words)  # every byte becomes NEVER_WRITTEN
 
     def is_clean(self, footprints: Sequence[Footprint]) -> bool:
         if self.poison is not None and not self.clean.issuperset(footprints):
@@ -64,6 +72,7 @@ class Tile:
         self.type = slot.type
         self.mutex_ids = slot.mutex_ids
         self.memory = memory
+        self.fault: Callable[[KernelError], None] | None = None  # set while the core is checked
         self._regions: dict[tuple[object, ...], Region] = {}
         self.reset()
 
@@ -93,23 +102,34 @@ class Tile:
         key = (shape, origin, pitch, raw, memory, self.valid, self.address)
         region = self._regions.get(key)
         if region is None:
+            shape = shape or self.valid
+            fits = self._check_fit(shape, origin)
+            region = self._region(shape, origin, pitch, raw, memory)
             if len(self._regions) > _CACHED_REGIONS:
                 self._regions.clear()
-            region = self._regions[key] = self._region(shape or self.valid, origin, pitch, raw, memory)
+            if fits:
+                self._regions[key] = region
         return region
+
+    def _check_fit(self, shape: Shape, origin: Shape) -> bool:
+        negative, (rows, columns) = min(*shape, *origin) < 0, self.type.shape
+        if not negative and not (
+            self.fault and (origin[0] + shape[0] > rows or origin[1] + shape[1] > columns)
+        ):
+            return True
+        error = BoundsError(
+            f"{list(shape)} elements at {list(origin)} do not fit the tile `{self.slot.label}`, "
+            f"which is {[rows, columns]}",
+            hint="check the valid shape of each operand: it is never copied from one tile to another",
+        )
+        if negative or not self.fault:
+            raise error
+        self.fault(error)
+        return False
 
     def _region(self, shape: Shape, origin: Shape, pitch: int, raw: bool, memory: Buffer | None) -> Region:
         type_, valid = self.type, self.valid
         extent = (origin[0] + shape[0], origin[1] + shape[1])
-        checked = self.memory.poison is not None
-        if min(*shape, *origin) < 0 or (
-            checked and (extent[0] > type_.shape[0] or extent[1] > type_.shape[1])
-        ):
-            raise BoundsError(
-                f"{list(shape)} elements at {list(origin)} do not fit the tile `{self.slot.name}`, "
-                f"which is {list(type_.shape)}",
-                hint="check the valid shape of each operand: it is never copied from one tile to another",
-            )
         dtype, physical = RAW[type_.dtype.bits] if raw else type_.dtype, type_.shape
         turned = type_.layout in (Layout.DN, Layout.ZN, Layout.ZZ)
         if type_.layout in (Layout.ZZ, Layout.NN):
@@ -125,7 +145,7 @@ class Tile:
             block = chip.DATA_BLOCK_BYTES * (2 if type_.space is Space.Acc or type_.fractal == 1024 else 1)
             if origin[not turned] * dtype.bits % (8 * block):
                 message = (
-                    f"the offset {list(origin)} cuts a {block}-byte block of the tile `{self.slot.name}`"
+                    f"the offset {list(origin)} cuts a {block}-byte block of the tile `{self.slot.label}`"
                 )
                 raise BoundsError(message, hint=f"use a multiple of {8 * block // dtype.bits} elements")
             geometry = lay_out(
@@ -144,19 +164,22 @@ class Tile:
             line_stride = self.type.shape[1] * self.type.dtype.bits // 8
         geometry = lay_out(self.address + offset, shape, (0, 0), dtype.bits, False, line_stride)
         stop = geometry.footprint().stop - self.address
-        if offset < 0 or (self.memory.poison is not None and stop > self.type.bytes):
-            name, size = self.slot.name, self.type.bytes
-            raise BoundsError(f"bytes {offset} to {stop} are outside the tile `{name}`, which has {size}")
+        if offset < 0 or (self.fault and stop > self.type.bytes):
+            name, size = self.slot.label, self.type.bytes
+            error = BoundsError(f"bytes {offset} to {stop} are outside the tile `{name}`, which has {size}")
+            if offset < 0 or not self.fault:
+                raise error
+            self.fault(error)
         return self._placed(geometry, dtype, shape, False, None)
 
     def _placed(
         self, geometry: Geometry, dtype: DType, shape: Shape, turned: bool, memory: Buffer | None
     ) -> Region:
-        region = Region(self.slot.name, memory or self.memory, geometry, dtype, shape, turned)
-        region.address = self.address
+        region = Region(self.slot.label, memory or self.memory, geometry, dtype, shape, turned)
+        region.slot, region.address = self.slot, self.address
         if all(shape) and (geometry.start < 0 or region.footprint.stop > len(region.memory.data)):
             raise BoundsError(
-                f"the tile `{self.slot.name}` is used up to byte {region.footprint.stop} of "
+                f"the tile `{self.slot.label}` is used up to byte {region.footprint.stop} of "
                 f"{region.memory.name}, which has {len(region.memory.data)}"
             )
         return region
@@ -213,7 +236,7 @@ def bind(tensors: dict[str, torch.Tensor | None]) -> dict[str, Argument]:
             continue
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in memories:
-            memories[storage.data_ptr()] = Memory(f"`{name}`", _bytes_of(storage))
+            memories[storage.data_ptr()] = Memory(f"`{name}`", bytes_of(storage))
         reach = 1 + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
@@ -221,16 +244,3 @@ def bind(tensors: dict[str, torch.Tensor | None]) -> dict[str, Argument]:
         stop = start + (reach * tensor.element_size() if tensor.numel() else 0)
         arguments[name] = Argument(name, memories[storage.data_ptr()], start, min(stop, storage.nbytes()))
     return arguments
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
-    """Not `Tensor.numpy()`, which would forbid resizing the caller's tensor ever after."""
-    if not storage.nbytes():
-        return np.empty(0, np.uint8)
-    interface = {
-        "data": (storage.data_ptr(), False),
-        "shape": (storage.nbytes(),),
-        "typestr": "|u1",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pto_inductor.ir.nodes import Slot
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.sim.numerics import UNSIGNED, decode, encode
 
@@ -121,6 +122,7 @@ class Region:
         "memory",
         "name",
         "shape",
+        "slot",
         "turned",
         "valid",
     )
@@ -135,6 +137,7 @@ class Region:
         self.dtype = dtype
         self.shape = shape
         self.turned = turned  # whether its lines are columns
+        self.slot: Slot | None = None  # for a region of a tile
         self.address = geometry.start  # of the whole tile
         self.extent = shape  # the rows and columns of the tile up to its far corner
         self.valid: Shape | None = None  # the part inside the tile's valid shape, unless that is all of it

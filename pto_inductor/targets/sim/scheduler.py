@@ -52,7 +52,7 @@ class Scheduler:
         self._on_block = on_block
         self._waiting: Sequence[int] = range(launch.blocks)
         self._live: list[Block] = []
-        self._spare: list[Hardware] = []
+        self._spare: dict[bool, list[Hardware]] = {False: [], True: []}  # by whether it is checked
 
     def run(self) -> None:
         while self._live or self._waiting:
@@ -71,7 +71,10 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self._waiting or len(self._live) >= self._launch.capacity:
             return False
-        hardware = self._spare.pop() if self._spare else Hardware(self._launch.checks is not None)
+        checked = self._launch.is_checked(self._waiting[0])
+        hardware = (
+            self._spare[checked].pop() if self._spare[checked] else Hardware(checked, self._launch.ub_bytes)
+        )
         hardware.reset()
         block, self._waiting = Block(self._launch, self._waiting[0], hardware), self._waiting[1:]
         for core in block.cores:
@@ -85,7 +88,7 @@ class Scheduler:
         ]
         for block in done:
             self._live.remove(block)
-            self._spare.append(block.hardware)
+            self._spare[block.hardware.checked].append(block.hardware)
             _warn_of_leftovers(block)
             self._on_block()
         return bool(done) and bool(self._live or not self._waiting)
@@ -156,6 +159,7 @@ def _warn_of_leftovers(block: Block) -> None:
         ):
             if signals and block.checker:
                 block.checker.warn(
+                    "signal",
                     signals[0].site.span,
                     "nothing waits for this signal, so the next kernel would find it set",
                 )

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pto_inductor import findings
 from pto_inductor.chip import CHIPS, VECTOR_CORES_PER_BLOCK
-from pto_inductor.errors import KernelError
+from pto_inductor.errors import KernelError, KernelWarning
+from pto_inductor.ir.buffers import size_for
 from pto_inductor.ir.mutex import insert_mutexes
 from pto_inductor.ir.nodes import Array, Kernel, Op, Pointer, TensorRef, Var, walk
-from pto_inductor.ir.ops.enums import CrossCoreSyncMode
+from pto_inductor.ir.ops.enums import AtomicType, CrossCoreSyncMode
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.pipeline import expand_pipeline
-from pto_inductor.ir.types import Side
+from pto_inductor.ir.types import Side, Space
 from pto_inductor.targets.settings import Settings
-from pto_inductor.targets.sim.checker import SharedChecks
+from pto_inductor.targets.sim.checker import Rivals, SharedChecks, rivals_in
 from pto_inductor.targets.sim.cores import CUBE, Core
 from pto_inductor.targets.sim.expressions import scalar_value
 from pto_inductor.targets.sim.launch import Launch
 from pto_inductor.targets.sim.memory import Argument, bind
+from pto_inductor.targets.sim.one_thread import one_thread
 from pto_inductor.targets.sim.progress import progress_bar
 from pto_inductor.targets.sim.scheduler import Scheduler, ShuffledScheduler
 from pto_inductor.targets.sim.timing import Model, Timing
 from pto_inductor.targets.sim.translate import Program
+from pto_inductor.torch_private import DisableTorchFunction
 
 
 class Simulation:
@@ -34,6 +39,7 @@ class Simulation:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = insert_mutexes(expand_pipeline(kernel))
         self._model = Model(self.kernel)
+        self._ub_bytes = size_for(kernel, Space.Vec)
         self._ops = [statement for statement in walk(self.kernel.body) if isinstance(statement, Op)]
 
     def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> Timing:
@@ -56,8 +62,8 @@ class Simulation:
     def _compute(
         self, blocks: int, arguments: dict[str, Argument], scalars: dict[Var | Array, Any], settings: Settings
     ) -> dict[tuple[int, int], list[Any]]:
-        checks = SharedChecks(self._granules(arguments), self._joins_blocks) if settings.check else None
-        launch = Launch(blocks, self.kernel.sides, settings, checks, self._joins_blocks)
+        checks = self._checks(blocks, arguments) if settings.check else None
+        launch = Launch(blocks, self.kernel.sides, settings, checks, self._joins_blocks, self._ub_bytes)
         inputs = [
             arguments[param.name] if isinstance(param, Pointer) else _scalar_input(param, scalars[param])
             for param in self.kernel.params
@@ -74,6 +80,8 @@ class Simulation:
         try:
             with (
                 np.errstate(all="ignore"),
+                one_thread(),
+                DisableTorchFunction(),  # the caller's modes would only slow our conversions down
                 progress_bar(self.kernel.name, blocks) as on_block,
             ):
                 if settings.shuffle is None:
@@ -86,6 +94,33 @@ class Simulation:
             raise error.with_traceback(None) from None
         return dict(launch.scalar_reads)
 
+    def _checks(self, blocks: int, arguments: dict[str, Argument]) -> SharedChecks | None:
+        chosen = findings.current()
+        if not any(map(chosen.checks_block, range(blocks))):
+            message = (
+                f"`{self.kernel.name}` is not checked: it has {blocks} block(s), and none of them was chosen"
+            )
+            warnings.warn_explicit(message, KernelWarning, self.kernel.span.file, self.kernel.span.line)
+            return None
+        uses = [
+            (arguments[tensor.pointer.name].memory, tensor, access) for tensor, access in self._tensor_uses
+        ]
+        # For each memory that the kernel may write, the bytes of the narrowest element used on it.
+        granules = {
+            memory: 8 for memory, _, access in uses if memory and access in (Access.WRITE, Access.UPDATE)
+        }
+        for memory, tensor, _ in uses:
+            if memory in granules:
+                bits = min(tensor.dtype.bits, tensor.pointer.dtype.bits)
+                granules[memory] = min(granules[memory], max(1, bits // 8))
+        for memory in {memory for memory, _, access in uses if memory and access is not Access.WRITE}:
+            memory.poison_unwritten()
+        return SharedChecks(granules, self._joins_blocks, self._rivals, chosen)
+
+    @cached_property
+    def _rivals(self) -> Rivals:
+        return rivals_in(self.kernel)
+
     @cached_property
     def _programs(self) -> dict[Side, Program]:
         return {side: Program(self.kernel, side) for side in self.kernel.sides or (Side.VECTOR,)}
@@ -97,21 +132,17 @@ class Simulation:
         modes += [] if Side.CUBE in self.kernel.sides else [CrossCoreSyncMode.INTER_SUBBLOCK]
         return any(op.record.form == "sync_all" or op.options.get("sync_mode") in modes for op in self._ops)
 
-    def _granules(self, arguments: dict[str, Argument]) -> dict[Any, int]:
-        """For each memory that the kernel may write, the bytes of the narrowest element used on it."""
-        sizes: dict[Any, int] = {}
-        written = set()
+    @cached_property
+    def _tensor_uses(self) -> set[tuple[TensorRef, Access]]:
+        uses = set()
         for op in self._ops:
+            adds = op.options.get("atomic") is AtomicType.AtomicAdd
             for param in op.record.params:
                 operand = op.operands.get(param.name)
                 for tensor in operand if isinstance(operand, tuple) else (operand,):
                     if isinstance(tensor, TensorRef):
-                        argument = arguments[tensor.pointer.name]
-                        size = max(1, min(tensor.dtype.bits, tensor.pointer.dtype.bits) // 8)
-                        sizes[argument.memory] = min(size, sizes.get(argument.memory, size))
-                        if param.access in (Access.WRITE, Access.UPDATE):
-                            written.add(argument.memory)
-        return {memory: sizes[memory] for memory in written if memory}
+                        uses.add((tensor, Access.UPDATE if adds else param.access))
+        return uses
 
 
 def _tensor_identity(pointer: Pointer, tensor: Any) -> Any:

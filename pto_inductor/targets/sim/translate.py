@@ -227,7 +227,7 @@ class Writer:
     def _slot(self, tile: TileRef) -> str:
         group = self._groups.setdefault(tile.slots, f"g{len(self._groups)}")
         self._note_variables(tile.index)
-        return f"{group}[{position(tile.index, len(tile.slots), f'the group of `{tile.slots[0].name}`')}]"
+        return f"{group}[{position(tile.index, len(tile.slots), f'the group of `{tile.slots[0].label}`')}]"
 
     def _value(self, operand: Operand | Array) -> str:
         if isinstance(operand, Array):

@@ -7,7 +7,7 @@ each footprint about once, so its history is kept by element.
 from __future__ import annotations
 
 import mmap
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from pto_inductor.chip import DATA_BLOCK_BYTES
 from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged
 from pto_inductor.targets.sim.memory import Memory
-from pto_inductor.targets.sim.pipes import Lane
+from pto_inductor.targets.sim.pipes import Lane, Site
 from pto_inductor.targets.sim.regions import Footprint
 
 _LAZY_BYTES = 1 << 28
@@ -40,33 +40,55 @@ def overlap(a: Footprint, b: Footprint) -> tuple[int, int] | None:
     return (int(low[shared][0]), int(high[shared][-1])) if shared.any() else None
 
 
-class BufferHistory:
-    """Each lane's latest read and write of each footprint, oldest first.
+class _Log:
+    """One lane's latest read, or its latest write, of each footprint, oldest first."""
 
-    A new access looks only at the tail that it is not ordered after, which synchronisation keeps short.
-    """
+    __slots__ = ("entries", "lane", "latest", "writes")
+
+    def __init__(self, lane: Lane, writes: bool) -> None:
+        self.lane = lane
+        self.writes = writes
+        self.latest = 0  # the number of the last entry
+        self.entries: dict[Footprint, tuple[int, int, int, Site, str]] = {}  # number, start, stop, site, name
+
+
+class BufferHistory:
+    """A new access looks only at the tails that do not precede it, which synchronisation keeps short."""
 
     def __init__(self, memory: Memory, races: Races) -> None:
         self._memory = memory
         self._races = races
-        self._reads: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
-        self._writes: dict[Lane, dict[Footprint, tuple[int, Access]]] = {}
+        # For a lane's reads and for its writes: their log, and the logs that they can race with.
+        self._logs: tuple[dict[Lane, tuple[_Log, list[_Log]]], ...] = ({}, {})
 
-    def record(self, access: Access, footprint: Footprint, unchanged: Unchanged) -> None:
-        lane, start, stop = access.lane, footprint.start, footprint.stop
-        for log in (self._writes, self._reads) if access.writes else (self._writes,):
-            for other, entries in log.items():
-                if other is lane and lane.in_order:
-                    continue
-                finished = lane.finished[other.index]
-                for theirs, (their_stop, earlier) in reversed(entries.items()):
-                    if earlier.number <= finished:
+    def record(
+        self, lane: Lane, site: Site, name: str, footprint: Footprint, writes: bool, unchanged: Unchanged
+    ) -> None:
+        own, rivals = self._logs[writes].get(lane) or self._open(lane, writes)
+        start, length, stride, runs = footprint
+        stop, finished = start + (runs - 1) * stride + length, lane.finished
+        for log in rivals:
+            known = finished[log.lane.index]
+            if log.latest > known:
+                for theirs, (number, their_start, their_stop, by, label) in reversed(log.entries.items()):
+                    if number <= known:
                         break
-                    if theirs.start < stop and start < their_stop:
-                        self._compare(earlier, theirs, access, footprint, unchanged)
-        entries = (self._writes if access.writes else self._reads).setdefault(lane, {})
-        entries.pop(footprint, None)
-        entries[footprint] = (stop, access)
+                    if their_start < stop and start < their_stop:
+                        earlier = Access(log.lane, number, by, label, log.writes)
+                        later = Access(lane, lane.started, site, name, writes)
+                        self._compare(earlier, theirs, later, footprint, unchanged)
+        own.latest = lane.started
+        own.entries.pop(footprint, None)
+        own.entries[footprint] = (lane.started, start, stop, site, name)
+
+    def _open(self, lane: Lane, writes: bool) -> tuple[_Log, list[_Log]]:
+        log, rivals = self._logs[writes][lane] = (_Log(lane, writes), [])
+        for other, their_rivals in (*self._logs[True].values(), *self._logs[False].values()):
+            if (writes or other.writes) and not (other.lane is lane and lane.in_order):
+                rivals.append(other)
+                if other is not log:
+                    their_rivals.append(log)
+        return log, rivals
 
     def _compare(
         self, earlier: Access, theirs: Footprint, later: Access, ours: Footprint, unchanged: Unchanged
@@ -77,9 +99,8 @@ class BufferHistory:
             and not self._races.precedes(earlier, later.lane)
             and (shared := overlap(theirs, ours))
         ):
-            self._races.report(
-                earlier, later, f"bytes {shared[0]:#x} to {shared[1]:#x} of {self._memory.name}", unchanged
-            )
+            where = f"bytes {shared[0]:#x} to {shared[1]:#x} of {self._memory.name}"
+            self._races.report(earlier, later, lambda: where, unchanged)
 
 
 class _Users(NamedTuple):
@@ -120,7 +141,7 @@ class TensorHistory:
             return
         distinct = sorted({flat.item(-1), *flat[changes].tolist()})
         followers = [self._follow(index, access, footprint, indices, unchanged) for index in distinct]
-        indices[...] = np.array(followers, np.int32)[np.searchsorted(distinct, indices)]
+        indices[...] = np.array(followers, np.int32)[np.array(distinct, np.int32).searchsorted(indices)]
 
     def _follow(
         self, index: int, access: Access, footprint: Footprint, indices: np.ndarray, unchanged: Unchanged
@@ -129,17 +150,21 @@ class TensorHistory:
         writers, readers = self._users[index]
         for earlier in (*writers, *readers) if access.writes else writers:
             if not (earlier.atomic and access.atomic) and not self._races.precedes(earlier, access.lane):
-                runs, columns = np.nonzero(indices == index)
-                shared = footprint.start + runs * footprint.stride + columns * self._granule
-                where = f"bytes {shared[0]} to {shared[-1] + self._granule} of {self._memory.name}"
-                self._races.report(earlier, access, where, unchanged)
+                self._races.report(
+                    earlier, access, partial(self._where, footprint, indices, index), unchanged
+                )
         if not access.writes:
-            users = _Users(writers, self._joined(readers, access))
+            users = _Users(writers, self._joined(readers, access) if readers else (access,))
         else:
             users = _Users(self._joined(writers, access) if access.atomic else (access,))
         if users != self._users[-1]:
             self._users.append(users)
         return len(self._users) - 1
+
+    def _where(self, footprint: Footprint, indices: np.ndarray, index: int) -> str:
+        runs, columns = np.nonzero(indices == index)
+        shared = footprint.start + runs * footprint.stride + columns * self._granule
+        return f"bytes {shared[0]} to {shared[-1] + self._granule} of {self._memory.name}"
 
     def _joined(self, accesses: tuple[Access, ...], access: Access) -> tuple[Access, ...]:
         lane = access.lane

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pto_inductor.errors import KernelWarning, RaceError, Span
+from pto_inductor.errors import RaceError
 from pto_inductor.ir.types import Pipe
+from pto_inductor.targets.sim.checker.reporter import Reporter
 from pto_inductor.targets.sim.pipes import CORE_NAMES, Lane, Site
 
 # That these pipes can finish their own instructions out of order is only inferred: for MTE1 and FIX from
@@ -28,24 +28,10 @@ class Access(NamedTuple):
     atomic: bool = False
 
 
-class Warnings:
-    """Warns once for each line and subject in a launch, and by Python's default filter, once in a process."""
-
-    def __init__(self) -> None:
-        self._given: set[tuple[Span, object]] = set()
-
-    def warn(self, span: Span, subject: object, message: Callable[[], str] | None = None) -> None:
-        if (span, subject) not in self._given:
-            self._given.add((span, subject))
-            registry = globals().setdefault("__warningregistry__", {})
-            text = message() if message else str(subject)
-            warnings.warn_explicit(text, KernelWarning, span.file, span.line, registry=registry)
-
-
 class Races:
-    def __init__(self, shared_clock: bool, warnings: Warnings) -> None:
+    def __init__(self, shared_clock: bool, reporter: Reporter) -> None:
         self._shared_clock = shared_clock
-        self._warnings = warnings
+        self._reporter = reporter
 
     def precedes(self, earlier: Access, lane: Lane) -> bool:
         """Whether `earlier` has surely finished when the next instruction of `lane` starts."""
@@ -56,18 +42,22 @@ class Races:
             return True  # the scalar unit holds the value before it issues anything else
         return (first is lane and lane.in_order) or lane.finished[first.index] >= earlier.number
 
-    def report(self, earlier: Access, later: Access, where: str, unchanged: Unchanged = None) -> None:
-        """Raises, or only warns where the chip's rule is not documented or the order cannot matter."""
-        span, remedy = later.site.span, _remedy(earlier, later)
+    def report(
+        self, earlier: Access, later: Access, where: Callable[[], str], unchanged: Unchanged = None
+    ) -> None:
+        """It is only a warning where the chip's rule is not documented, or the order cannot matter."""
+        doubt = ""
         if earlier.lane is later.lane and later.lane.pipe in _MAYBE_ORDERED:
-            kind = "possible"
+            doubt = "possible "
         elif earlier.lane is not later.lane and earlier.site is later.site and unchanged and unchanged():
-            kind = "both cores write the same values, but there is a"
-        else:
-            raise RaceError(_describe(earlier, later, where), span, remedy)
-        self._warnings.warn(
-            span, earlier.site, lambda: f"{kind} {_describe(earlier, later, where)}\n  try: {remedy}"
-        )
+            doubt = "both cores write the same values, but there is a "
+
+        def describe() -> RaceError:
+            return RaceError(
+                doubt + _describe(earlier, later, where()), later.site.span, _remedy(earlier, later)
+            )
+
+        self._reporter.report("race", (later.site.span, earlier.site.span), describe, bool(doubt))
 
 
 def _describe(earlier: Access, later: Access, where: str) -> str:

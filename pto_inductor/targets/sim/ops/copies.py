@@ -49,10 +49,12 @@ class _Window:
             region = tensor.argument.region(geometry, dtype, shape, turned)
             if core.checker and inner != dtype.bits and geometry.width > 1:
                 core.checker.warn(
-                    core.site.span, f"the copy ignores the innermost stride of `{region.name}`, and uses 1"
+                    "stride",
+                    core.site.span,
+                    f"the copy ignores the innermost stride of `{region.name}`, and uses 1",
                 )
         if core.checker and not chosen and all(shape):
-            self._check_axes(tensor, offsets, shape)
+            self._check_axes(core, tensor, offsets, shape)
         return region
 
     def _fractal(self, tensor: Tensor, offsets: tuple[int, ...], shape: Shape) -> Region:
@@ -67,7 +69,7 @@ class _Window:
         )
         return tensor.argument.region(geometry, self._dtype, shape, self._turned)
 
-    def _check_axes(self, tensor: Tensor, offsets: tuple[int, ...], shape: Shape) -> None:
+    def _check_axes(self, core: Core, tensor: Tensor, offsets: tuple[int, ...], shape: Shape) -> None:
         """A copy that runs off one axis may land in the next row, inside the allocation."""
         rows, columns = self._axes
         for axis, (offset, size) in enumerate(zip(offsets, tensor.shape, strict=True)):
@@ -75,11 +77,12 @@ class _Window:
             # Rows may run on through whole entries of the next axis out: heads, then tokens, say.
             merged = axis == rows > 0 and not offset and size and extent % size == 0
             if not merged and (offset < 0 or offset + extent > size):
-                raise BoundsError(
+                error = BoundsError(
                     f"elements {offset} to {offset + extent} are outside axis {axis} of "
                     f"`{tensor.argument.name}`, whose shape is {list(tensor.shape)}",
                     hint="nothing is clipped: give the tile of a tail its valid shape with pl.set_validshape",
                 )
+                core.fault(error)
 
 
 def load(op: Op) -> Run:

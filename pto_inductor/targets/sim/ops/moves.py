@@ -45,7 +45,7 @@ def _to_cube_operand(op: Op) -> Run:
             shape = dst_tile.valid
             pitch = -(-shape[line_axis] // 2) if is_scale else round_up(shape[line_axis], FRACTAL_ROWS)
         if not is_scale and offset[src.layout is Layout.ZN] % FRACTAL_ROWS:
-            message = f"the offset {list(offset)} cuts a fractal of the tile `{src_tile.slot.name}`"
+            message = f"the offset {list(offset)} cuts a fractal of the tile `{src_tile.slot.label}`"
             raise BoundsError(message, hint=f"use multiples of {FRACTAL_ROWS}")
         shape = _part_of(src, shape, offset)
         core.execute(

@@ -40,7 +40,9 @@ def _read(core: Core, regions: Sequence[Region]) -> None:
     def action(lane: Lane, site: Site) -> None:
         if core.checker:
             for region in regions:
-                core.checker.access(lane, site, region.name, region.memory, region.footprint, False)
+                core.checker.access(
+                    lane, site, region.name, region.memory, region.footprint, False, slot=region.slot
+                )
                 core.checker.poison.require_defined(region, site)
         core.results = tuple(scalar_value(region.read().item(), region.dtype) for region in regions)
 
@@ -91,8 +93,8 @@ def set_validshape(op: Op) -> Run:
     def run(core: Core, tile: Tile, shape: Shape) -> None:
         rows, columns = tile.type.shape
         if core.checker and (shape[0] > rows or shape[1] > columns):
-            message = f"the valid shape {list(shape)} does not fit the tile `{tile.slot.name}`"
-            raise BoundsError(message, hint=f"clamp it to {[rows, columns]} with pl.min")
+            message = f"the valid shape {list(shape)} does not fit the tile `{tile.slot.label}`"
+            core.fault(BoundsError(message, hint=f"clamp it to {[rows, columns]} with pl.min"))
         tile.valid = shape
 
     return run
@@ -167,7 +169,7 @@ def dump(op: Op) -> Run:
         def show() -> None:
             values = np.vstack([region.read() for region in regions]) if regions else np.empty(0)
             if isinstance(data, Tile):
-                name, values = data.slot.name, values[offsets[0] :, offsets[1] :] if offsets else values
+                name, values = data.slot.label, values[offsets[0] :, offsets[1] :] if offsets else values
             else:
                 name, values = data.argument.name, values.reshape(shapes or data.shape)
             title = " ".join(filter(None, (op.options["flag"], f"`{name}` {list(values.shape)} on {core}")))

@@ -48,7 +48,7 @@ def _receive_event(core: Core, lane: Lane, counter: Counter, what: str) -> None:
         lane,
         Step(
             site,
-            lambda: core.learn(lane, counter.take(site, lane)),
+            lambda: core.learn(lane, counter.take(site, lane, core.checker)),
             lambda: None if counter.signals else what,
         ),
     )
@@ -63,11 +63,12 @@ def set_flag(op: Op) -> Run:
         events.balance[flag] += 1
         if core.checker and events.balance[flag] > 1:
             earlier = events.last_set[flag].span
-            raise DeadlockError(
+            error = DeadlockError(
                 f"flag {event_id} from {pipes[0].name} to {pipes[1].name} is set twice with no wait "
                 f"between, which can hang the core\n  first at {earlier}: {earlier.text}",
                 hint="wait for it with pl.system.sync_dst first, or use another event_id",
             )
+            core.fault(error, earlier)
         events.last_set[flag] = core.site
         _send(core, core.lane, events.flags[flag].append)
 
@@ -169,14 +170,15 @@ def _count(core: Core, receiver: int, key: Hashable, event_id: int) -> Callable[
     counter = core.launch.events(core.block.index, receiver).counters[key]
 
     def deliver(signal: Signal) -> None:
-        counter.add(signal)
+        counter.add(signal, core.checker)
         if core.checker and len(counter.signals) > chip.CROSS_CORE_COUNTER_LIMIT:
-            raise DeadlockError(
+            error = DeadlockError(
                 f"event {event_id} can be set {len(counter.signals)} times before {CORE_NAMES[receiver]} of "
                 f"block {core.block.index} waits, but its counter holds {chip.CROSS_CORE_COUNTER_LIMIT}",
                 signal.site.span,
                 "wait once for each set, and hold the sender back with an event in the other direction",
             )
+            core.fault(error)
 
     return deliver
 

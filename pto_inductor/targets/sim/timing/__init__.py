@@ -19,9 +19,10 @@ from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
 from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.timing.memory import Survey, miss_shares
+from pto_inductor.targets.sim.timing.profile import Profile
 from pto_inductor.targets.sim.timing.program import DatalessCore, full_program, survey_program
 from pto_inductor.targets.sim.timing.recorder import Recorder
-from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay
+from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay, label
 from pto_inductor.targets.sim.translate import Program
 
 REPLAYED_OPS = 5_000  # with more ops than this in a launch, only its heaviest blocks are replayed
@@ -39,10 +40,6 @@ WORK = {
     "L2": "L2 bandwidth",
     "memory": "memory bandwidth",
 }
-
-
-def label(core: int, pipe: Pipe) -> str:
-    return f"{'cube' if core == CUBE else 'vector'} {pipe.name}"
 
 
 class Model:
@@ -90,16 +87,31 @@ class Timing:
         return self.timeline.cycles / CLOCK_MHZ
 
     @cached_property
+    def busy_by_core(self) -> dict[tuple[int, Pipe], float]:
+        """For each pipe, the share of the slowest block's time, launch included, that it is busy."""
+        return {
+            place: self._share(sum(each.stop - each.start for each in slices))
+            for place, slices in self._slowest.slices.items()
+        }
+
+    @cached_property
     def busy(self) -> dict[str, float]:
-        """For each kind of pipe, the share of the slowest block's time, launch included, that it is busy."""
+        """The same for each kind of pipe, by the busier of two vector cores, and for the links."""
         run = self._slowest
-        cycles = dict.fromkeys(WORK, 0.0) | {"L2": run.l2.busy, "memory": run.memory.busy}
-        for place, slices in run.slices.items():
-            cycles[label(*place)] = max(
-                cycles.get(label(*place), 0), sum(each.stop - each.start for each in slices)
-            )
-        total = run.cycles + FITTED.launch_cycles
-        return {name: min(1.0, busy / total) for name, busy in cycles.items() if busy}
+        shares = dict.fromkeys(WORK, 0.0) | {
+            "L2": self._share(run.l2.busy),
+            "memory": self._share(run.memory.busy),
+        }
+        for place, share in self.busy_by_core.items():
+            shares[label(*place)] = max(shares.get(label(*place), 0), share)
+        return {name: share for name, share in shares.items() if share}
+
+    def _share(self, cycles: float) -> float:
+        return min(1.0, cycles / (self._slowest.cycles + FITTED.launch_cycles))
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(self)
 
     @cached_property
     def bottleneck(self) -> str:
@@ -164,7 +176,7 @@ class Timing:
         waves = [surveys[first : first + self._together] for first in range(0, self.blocks, self._together)]
         return counts, sizes, miss_shares(waves)
 
-    def replay(self, fitted: Fitted) -> Timeline:
+    def replay(self, fitted: Fitted, kind: type[Replay] = Replay) -> Timeline:
         cores, together, (counts, sizes, misses) = self.model.cores, self._together, self._survey
         chosen = list(range(self.blocks))
         if sum(counts) > REPLAYED_OPS:
@@ -183,7 +195,7 @@ class Timing:
         for block in chosen:
             wave = sizes[block - block % together :][:together]
             runs[block] = self._block_run(max(1 / len(wave), sizes[block] / max(1, sum(wave))))
-        Replay(recorders, runs, fitted).run()
+        kind(recorders, runs, fitted).run()
         heaviest = max(chosen, key=counts.__getitem__)
         per_op = runs[heaviest].cycles / max(1, counts[heaviest])
         lengths = [

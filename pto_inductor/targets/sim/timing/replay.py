@@ -11,8 +11,13 @@ from typing import NamedTuple
 from pto_inductor import chip
 from pto_inductor.errors import DeadlockError
 from pto_inductor.ir.types import Pipe
+from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.pipes import Site
 from pto_inductor.targets.sim.timing.recorder import Instruction, Recorder, Traffic
+
+
+def label(core: int, pipe: Pipe) -> str:
+    return f"{'cube' if core == CUBE else 'vector'} {pipe.name}"
 
 
 class Slice(NamedTuple):
@@ -21,6 +26,15 @@ class Slice(NamedTuple):
     start: float
     stop: float
     site: Site
+
+
+class Wait(NamedTuple):
+    """A time for which a pipe was free, and its next instruction could not start."""
+
+    place: tuple[int, Pipe]
+    site: Site
+    cycles: float
+    cause: str
 
 
 @dataclass
@@ -44,6 +58,7 @@ class BlockRun:
     write_back_cycles: float  # how far stores may run ahead of memory before L2 is full
     slices: dict[tuple[int, Pipe], list[Slice]] = field(default_factory=dict)
     cycles: float = 0
+    waits: list[Wait] = field(default_factory=list)  # only for a profile
 
     def transfer(self, traffic: Traffic, start: float, fitted: chip.Fitted) -> tuple[float, float]:
         """When the links are done with a copy, and how much later its data arrives."""
@@ -57,9 +72,10 @@ class BlockRun:
 
 
 @dataclass(slots=True, eq=False)
-class _Queue:
+class Queue:
     instructions: list[Instruction]
     block: BlockRun
+    place: tuple[int, Pipe]  # its core in the block, and its pipe
     slices: list[Slice]
     next: int = 0
     free: float = 0  # when it can start another instruction
@@ -77,12 +93,13 @@ class Replay:
         for recorder in recorders:
             block, core = blocks[recorder.place[0]], recorder.place[1]
             for pipe, instructions in recorder.queues.items():
-                self._queues.append(_Queue(instructions, block, block.slices.setdefault((core, pipe), [])))
+                slices = block.slices.setdefault((core, pipe), [])
+                self._queues.append(Queue(instructions, block, (core, pipe), slices))
         self._signalled: dict[Hashable, float] = {}
         self._started: dict[Instruction, float] = {}
-        self._waiting: dict[Hashable, list[_Queue]] = defaultdict(list)
+        self._waiting: dict[Hashable, list[Queue]] = defaultdict(list)
         self._runnable = list(self._queues)
-        self._copies: list[tuple[float, int, _Queue]] = []
+        self._copies: list[tuple[float, int, Queue]] = []
         self._arrivals = 0
 
     def run(self) -> None:
@@ -98,7 +115,7 @@ class Replay:
                 raise self._deadlock()
             queue.block.cycles = max(queue.block.cycles, queue.drained)
 
-    def _advance(self, queue: _Queue) -> None:
+    def _advance(self, queue: Queue) -> None:
         signalled, signal = self._signalled, self._fitted.pipe_signal_cycles
         while queue.next < len(queue.instructions):
             instruction = queue.instructions[queue.next]
@@ -120,7 +137,7 @@ class Replay:
                 return
             self._execute(queue, start)
 
-    def _execute(self, queue: _Queue, start: float) -> None:
+    def _execute(self, queue: Queue, start: float) -> None:
         instruction = queue.instructions[queue.next]
         stop, latency = start + instruction.cycles, 0.0
         if instruction.traffic:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from pto_inductor.targets.sim.timing.replay import Slice
 
 NamedTimings = Sequence[tuple[str, Timing]]
 # In the order in which data flows, and coloured by the kind of work.
-LOADING, COMPUTING, STORING = "#56B4E9", "#D55E00", "#009E73"
+LOADING, COMPUTING, STORING, SCALAR = "#56B4E9", "#E69F00", "#3DBE96", "#AAAAAA"
 COLOURS = {
     Pipe.MTE2: LOADING,
     Pipe.MTE1: LOADING,
@@ -24,8 +25,10 @@ COLOURS = {
     Pipe.V: COMPUTING,
     Pipe.FIX: STORING,
     Pipe.MTE3: STORING,
-    Pipe.S: "#777777",
+    Pipe.S: SCALAR,
 }
+_MEANINGS = {LOADING: "loading", COMPUTING: "computing", STORING: "storing", SCALAR: "scalar access"}
+_PLOT_INCHES, _SMALL, _LETTERS_ACROSS = 12, 6.5, 160
 
 
 class _Row(NamedTuple):
@@ -98,31 +101,65 @@ def save_plot(timings: NamedTimings, path: str | os.PathLike[str]) -> None:
     """One row for each pipe of each core, of every launch's slowest block."""
     try:
         from matplotlib.figure import Figure
+        from matplotlib.patches import Patch
     except ImportError:
         raise KernelError(
             "a timeline picture needs matplotlib", hint="pip install 'pto_inductor[plot]'"
         ) from None
-    rows = list(_rows(timings, slowest_only=True))
-    names = list(dict.fromkeys(row.name for row in sorted(rows, key=lambda row: row.rank)))
-    total = sum(timing.total_us for _, timing in timings)
-    figure = Figure(figsize=(10, 1.2 + 0.3 * len(names)), dpi=100, layout="constrained")
+    rows = sorted(_rows(timings, slowest_only=True), key=lambda row: row.rank)
+    places = {row.name: (row.core, row.pipe) for row in rows}
+    names, total = list(places), sum(timing.total_us for _, timing in timings)
+    figure = Figure(figsize=(_PLOT_INCHES, 1.6 + 0.35 * len(names)), dpi=100, layout="constrained")
     axes = figure.subplots()
-    busy = dict.fromkeys(names, 0.0)
     for row in rows:
-        spans, edge = row.spans(), 0.4 if len(row.slices) < 200 else 0
-        busy[row.name] += sum(length for _, length in spans)
-        axes.broken_barh(
-            spans,
-            (names.index(row.name) - 0.4, 0.8),
-            facecolor=COLOURS[row.pipe],
-            edgecolor="white",
-            linewidth=edge,
-        )
+        _draw(axes, row, names.index(row.name), total)
     kernels = list(dict.fromkeys(name for name, _ in timings))
     title = ", ".join(kernels) if len(kernels) <= 3 else f"{len(kernels)} kernels"
-    axes.set_title(f"{title}: {total:.1f} µs modelled", loc="left")
+    axes.set_title(f"{title}: {total:.1f} µs modelled", loc="left", pad=20 if len(timings) > 1 else 6)
     axes.set(xlim=(0, total), ylim=(len(names) - 0.4, -0.6), xlabel="modelled time of the slowest block (µs)")
-    axes.set_yticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), [_row_label(name, rows) for name in names], fontsize=8)
+    if len(timings) > 1:
+        _name_launches(axes, timings, total)
+    name, longest = max(timings, key=lambda launch: launch[1].total_us)
     shares = axes.secondary_yaxis("right")
-    shares.set_yticks(range(len(names)), [f"{busy[name] / total:.0%} busy" for name in names])
+    busy = [longest.busy_by_core.get(place, 0) for place in places.values()]
+    shares.set_yticks(range(len(names)), [f"{share:.0%} busy" for share in busy])
+    shares.set_ylabel(f"in the longest launch, of\n{name}" if len(timings) > 1 else "", fontsize=8)
+    key = [Patch(color=colour, label=text) for colour, text in _MEANINGS.items()]
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     figure.savefig(path)
+
+
+def _row_label(name: str, rows: Sequence[_Row]) -> str:
+    """The pipe, and the line that it spends most time on, which short slices cannot show."""
+    times: dict[str, float] = defaultdict(float)
+    for row in rows:
+        for each in row.slices if row.name == name else ():
+            times[f"{each.site.name}:{each.site.span.line}"] += each.stop - each.start
+    return f"{name}\n{'mostly ' * (len(times) > 1)}{max(times, key=times.__getitem__)}"
+
+
+def _letters(length: float, total: float) -> int:
+    """How many small letters fit on a stretch of the time axis."""
+    return int(length / total * _LETTERS_ACROSS)
+
+
+def _draw(axes: Any, row: _Row, height: int, total: float) -> None:
+    """Each slice bears its op and its line, or its line alone, as far as there is room."""
+    spans, edge = row.spans(), 0.4 if len(row.slices) < 200 else 0
+    axes.broken_barh(
+        spans, (height - 0.4, 0.8), facecolor=COLOURS[row.pipe], edgecolor="white", linewidth=edge
+    )
+    for each, (start, length) in zip(row.slices, spans, strict=True):
+        choices = (f"{each.site.name}:{each.site.span.line}", str(each.site.span.line))
+        if text := next((text for text in choices if len(text) <= _letters(length, total)), None):
+            axes.text(start + length / 2, height, text, ha="center", va="center", fontsize=_SMALL)
+
+
+def _name_launches(axes: Any, timings: NamedTimings, total: float) -> None:
+    elapsed = 0.0
+    for name, timing in timings:
+        if room := _letters(timing.total_us, total):
+            axes.axvline(elapsed, color="#999999", linewidth=0.6)
+            axes.text(elapsed, -0.65, name[:room] if room > 3 else "", va="bottom", fontsize=_SMALL)
+        elapsed += timing.total_us

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pto_inductor.errors import KernelError, RaceError
-from pto_inductor.ir.nodes import Slot
+from pto_inductor.ir.nodes import Op, Slot
 from pto_inductor.ir.ops.vf.enums import MemBarMode
 from pto_inductor.targets.sim.regions import Footprint
 from pto_inductor.targets.sim.vector.frame import Access, Unbatchable
@@ -21,6 +21,7 @@ class Touch(NamedTuple):
     slot: Slot
     footprint: Footprint
     writes: bool
+    op: Op  # the first that touches the tile in this way
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def analyse(accesses: list[Access], ub_bytes: int) -> Usage:
         if (chosen := kind & (numbers == number)).any()
     ]
     touches = tuple(
-        Touch(slot, footprint, stores)
+        Touch(slot, footprint, stores, accesses[owners[chosen][times[chosen].argmin()]].op)
         for slot, stores, chosen in sorted(groups, key=lambda group: times[group[2]].min())
         for footprint in _merged(starts[chosen], stops[chosen])
     )

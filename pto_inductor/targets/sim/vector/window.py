@@ -136,4 +136,4 @@ class Window:
         )
 
     def _name(self, slot: Any) -> str:
-        return f"tile `{self.tile.slots[int(np.ravel(slot)[0])].name}`"
+        return f"tile `{self.tile.slots[int(np.ravel(slot)[0])].label}`"
