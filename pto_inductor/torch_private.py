@@ -68,6 +68,7 @@ _PLACES = {
     "is_traceable_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "DisableAutocast": "torch._C:_DisableAutocast",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "parse_to": "torch._C:_nn._parse_to",
     # Ops, and the dispatcher.
     "OperatorBase": "torch._ops:OperatorBase",

@@ -7,8 +7,11 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pto_inductor.chip import CHIPS
 from pto_inductor.compat import device, npu_modules
+from pto_inductor.compat.streams import Streams
 from pto_inductor.language.dispatch import Home
+from pto_inductor.language.launches import stand_in_queue
 from pto_inductor.language.modules import package_tree, vendor_modules
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import Settings
@@ -27,15 +30,18 @@ def stand_ins(settings: Settings) -> Iterator[None]:
             replace(settings, target=asked.target) if asked and asked.target in ("cpu", "sim") else settings
         )
 
-    modules = vendor_modules(Home(on_device)) | package_tree(npu_modules.contents(settings))
+    streams = Streams(CHIPS[settings.chip].blocks)
+    modules = vendor_modules(Home(on_device)) | package_tree(npu_modules.contents(settings, streams))
     hidden = {
         name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in _VENDOR_PACKAGES
     }
     sys.modules.update(modules)
+    token = stand_in_queue.set(streams)
     try:
         with device.mapped_to_cpu(modules["torch_npu.npu"]):
             yield
     finally:
+        stand_in_queue.reset(token)
         for name in modules:
             sys.modules.pop(name, None)
         sys.modules.update(hidden)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 
 from pto_inductor import chip
+from pto_inductor.compat.graphs import NPUGraph
 from pto_inductor.compat.streams import Event, Stream, Streams
+from pto_inductor.language.modules import NpuArch
 from pto_inductor.targets.settings import Settings
 
 SOC_VERSION = 260  # torch_npu's number for the Ascend 950
@@ -20,6 +23,7 @@ _WITHOUT_EFFECT = (
     "set_device",
     "set_compile_mode",
     "synchronize",
+    "graph_pool_handle",
     "empty_cache",
     "manual_seed",
     "manual_seed_all",
@@ -77,20 +81,24 @@ def format_cast(tensor: torch.Tensor, npu_format: int) -> torch.Tensor:
     return result
 
 
-def contents(settings: Settings) -> dict[str, dict[str, Any]]:
+def _lacks(module: str, name: str) -> Any:
+    raise AttributeError(
+        f"`pto run` stands in only for what the hosts of kernels call, and lacks {module}.{name}"
+    )
+
+
+def contents(settings: Settings, streams: Streams) -> dict[str, dict[str, Any]]:
     blocks = chip.CHIPS[settings.chip].blocks
     properties = DeviceProperties(f"Ascend{settings.chip}", blocks, blocks * chip.VECTOR_CORES_PER_BLOCK)
-    streams = Streams(blocks)
 
     def nothing(*args: Any, **kwargs: Any) -> None:
         pass
 
-    npu = {
+    npu: dict[str, Any] = {
         **dict.fromkeys(_WITHOUT_EFFECT, nothing),
         **{name: getattr(streams, name) for name in vars(Streams) if not name.startswith("_")},
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_device_name": lambda device=None: properties.name,
@@ -99,10 +107,12 @@ def contents(settings: Settings) -> dict[str, dict[str, Any]]:
         "device": contextlib.nullcontext,
         "Stream": Stream,
         "Event": Event,
+        "NPUGraph": NPUGraph,
         "config": SimpleNamespace(allow_internal_format=False),
     }
-    return {
+    modules: dict[str, dict[str, Any]] = {
         "pypto": {"options": Options},
+        "pypto.pypto_impl": {"NpuArch": NpuArch},
         "torch_npu": {
             "STAND_IN": True,
             "npu_trans_quant_param": trans_quant_param,
@@ -110,4 +120,6 @@ def contents(settings: Settings) -> dict[str, dict[str, Any]]:
             "get_npu_format": get_format,
         },
         "torch_npu.npu": npu,
+        "torch_npu.npu.npugraph_ex.scope": {"limit_core_num": npu.pop("limit_core_num")},
     }
+    return {name: each | {"__getattr__": functools.partial(_lacks, name)} for name, each in modules.items()}

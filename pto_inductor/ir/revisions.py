@@ -92,6 +92,7 @@ MERGED_ROWS = "an `order` of three axes"
 THREADS_BY_SUBSCRIPT = "`function[threads](...)`"
 SIMT_KERNEL = 'jit(mode="simt")'
 SIMT_OPS = "the barriers, atomics, maths and warp ops of pl.simt"
+ARCH_ENUM = "NpuArch"
 AUTOMATIC_MUTEXES = 'mutex_ids="auto"'
 
 _NEW_NAMES = """
@@ -133,6 +134,7 @@ ONE_SIDED: dict[str, Only] = {
     THREADS_BY_SUBSCRIPT: Only(LATER, "use pl.simt.launch", printed_away=True),
     SIMT_KERNEL: Only(LATER, "launch a SIMT function from a vector section", printed_away=True),
     SIMT_OPS: Only(LATER),
+    ARCH_ENUM: Only(LATER),
     AUTOMATIC_MUTEXES: Only(LATER, "list the ids", True),
 }
 

@@ -25,7 +25,7 @@ from pto_inductor.language.decorators import PipelineConfig, check_mode
 from pto_inductor.language.dispatch import Compiled, Home
 from pto_inductor.language.frontend import Source, build_kernel
 from pto_inductor.language.grids import GridKernel
-from pto_inductor.language.launches import Launchable
+from pto_inductor.language.launches import Launchable, stand_in_queue
 from pto_inductor.language.parameters import (
     Parameter,
     PointerParameter,
@@ -101,7 +101,10 @@ class JitKernel(Launchable):
             compiled = None if kwargs else variant.ready_for(args)
             if compiled is None:
                 compiled, args = self._prepare(variant, args, kwargs)
-            compiled.run(stream, blocks or compiled.default_blocks(args), args)
+            if queue := stand_in_queue.get():
+                queue(compiled, stream, blocks, args)
+            else:
+                compiled.run(stream, blocks or compiled.default_blocks(args), args)
         except KernelError as error:
             # The message names the user's line. Frames of the parser or the simulator would only bury it.
             raise error.with_traceback(None) from None

@@ -7,6 +7,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from pto_inductor.errors import LaunchError
 # A graph can hold a string, but no kernel.
 BY_TOKEN: weakref.WeakValueDictionary[str, Launchable] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+# Under `pto run`, what takes each launch: its compiled kernel, stream, blocks and arguments.
+stand_in_queue: ContextVar[Callable[..., None] | None] = ContextVar("pto_inductor.queue", default=None)
 
 
 class Launchable(abc.ABC):

@@ -7,12 +7,14 @@ import importlib.util
 import io
 import linecache
 from dataclasses import dataclass
+from enum import Enum
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from pto_inductor import cache, chip
-from pto_inductor.errors import KernelError, LimitError, Span
+from pto_inductor.errors import KernelError, KernelWarning, LimitError, Span
+from pto_inductor.ir import revisions
 from pto_inductor.language import api
 from pto_inductor.language.dispatch import Home
 from pto_inductor.language.kernels import make_jit
@@ -22,37 +24,58 @@ from pto_inductor.targets.settings import Settings
 MAX_SOURCE_CHARACTERS = 2_000_000
 
 
+# The vendor has a class for each code of error. All are KernelError here, so that scripts catch ours.
+_ERRORS = """
+    PyptoProError InvalidType InvalidVal InvalidOperation InvalidShape InvalidTile InvalidFormat OutOfRange
+    InvalidArgument RuntimeFailure NameNotFound NotSupported KeyNotFound BadFd DynamicShapeUnsupported
+    CommonExternal CommonInner PassInner CodegenInner
+"""
+_WARNINGS = "PyptoProWarning CapacityUnknown CheckSkipped MutexMismatch"
+
+
+class NpuArch(Enum):
+    DAV_3510 = "3510"
+    DAV_9201 = "9201"
+    DAV_UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 @dataclass(frozen=True)
 class PlatformInfo:
     soc_version: str
     core_num: int
     cube_core_num: int
     vector_core_num: int
-    arch: str = "a5"
+    arch: NpuArch | str
 
 
 def vendor_modules(home: Home) -> dict[str, ModuleType]:
     """`pypto_pro` and its submodules by name. Their kernels run where `home` says."""
     jit = make_jit(home)
 
-    def get_platform_info() -> Any:
+    def get_platform_info(force_refresh: bool = False) -> Any:
         settings = home.settings()
         if settings.target == "npu":
             from pto_inductor.targets import npu
 
             return npu.platform_info()
         blocks = chip.CHIPS[settings.chip].blocks
-        return PlatformInfo("DAV_3510", blocks, blocks, blocks * chip.VECTOR_CORES_PER_BLOCK)
+        arch: Any = NpuArch.DAV_3510 if revisions.chosen().has(revisions.ARCH_ENUM) else "a5"
+        return PlatformInfo("DAV_3510", blocks, blocks, blocks * chip.VECTOR_CORES_PER_BLOCK, arch)
 
     errors = dict.fromkeys(("ParserError", "ParserSyntaxError", "ParserTypeError"), KernelError)
     return package_tree(
         {
+            "pypto_pro._errors": dict.fromkeys(_ERRORS.split(), KernelError)
+            | dict.fromkeys(_WARNINGS.split(), KernelWarning),
             "pypto_pro.language": {**api.NAMES, "jit": jit, "__all__": [*api.NAMES, "jit"]},
             "pypto_pro.language.parser.diagnostics": errors,
             "pypto_pro.language.parser.diagnostics._exceptions": errors,
             "pypto_pro.runtime": {"jit": jit},
             "pypto_pro.runtime.pipeline": vars(api.NAMES["pipeline"]),
-            "pypto_pro.runtime.platform": {"get_platform_info": get_platform_info},
+            "pypto_pro.runtime.platform": {"get_platform_info": get_platform_info, "NpuArch": NpuArch},
             "pypto_pro.runtime.tilingkey": {"TilingKeyField": TilingKeyField},
         }
     )

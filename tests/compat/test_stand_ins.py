@@ -85,3 +85,68 @@ def test_a_streams_limit_goes_before_the_devices():
         assert npu.get_stream_limit(npu.current_stream())["cube_core_num"] == 32
         npu.reset_stream_limit(stream)
         assert npu.get_stream_limit(stream) == npu.get_device_limit(0)
+
+
+def counter():
+    import pypto_pro.language as pl
+
+    @pl.jit
+    def count_blocks(step: pl.Tensor[[1], pl.DT_INT64], out: pl.Tensor[[64], pl.DT_INT64]):
+        with pl.section_vector():
+            out[pl.get_block_idx()] += step[0]
+
+    return count_blocks
+
+
+def test_a_launch_keeps_to_its_streams_limit():
+    with compat.stand_ins(Settings("sim")):
+        kernel, one, out = counter(), torch.tensor([1]), torch.zeros(64, dtype=torch.int64)
+        with torch.npu.npugraph_ex.scope.limit_core_num(4, 6):
+            kernel(one, out)
+            assert out.sum() == 6
+            with pytest.raises(RuntimeError, match="7 blocks, and its stream allows 6"):
+                kernel[None, 7](one, out)
+        kernel(one, out)
+        assert out.sum() == 6 + 64
+
+
+def test_a_graph_replays_launches_and_ops_on_new_values():
+    with compat.stand_ins(Settings("sim")):
+        kernel, step, out = counter(), torch.tensor([1]), torch.zeros(64, dtype=torch.int64)
+        graph = torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            assert torch.npu.is_current_stream_capturing()
+            kernel[None, 2](step * 10, out)
+            out[:3].add_(1)
+            total = out.sum()
+            with pytest.raises(RuntimeError, match="capture"):
+                total.item()
+        assert not out.any()
+        graph.replay()
+        step.fill_(5)
+        graph.replay()
+        assert out[:4].tolist() == [62, 62, 2, 0]
+        assert total == 126
+
+
+@pytest.mark.parametrize(("language", "arch"), [("later", "3510"), ("snapshot", "a5")])
+def test_the_vendors_errors_and_architecture(language, arch, monkeypatch):
+    monkeypatch.setenv("PTO_LANGUAGE", language)
+    with compat.stand_ins(Settings("sim")):
+        import pypto_pro.language as pl
+        from pypto.pypto_impl import NpuArch
+        from pypto_pro._errors import InvalidVal
+        from pypto_pro.runtime.platform import get_platform_info
+
+        assert str(get_platform_info().arch) == arch
+        pl.jit(arch=get_platform_info().arch)
+        with pytest.raises(InvalidVal, match="Ascend 950"):
+            pl.jit(arch=NpuArch.DAV_9201)
+
+
+def test_a_name_that_the_stand_in_lacks_says_so():
+    with (
+        compat.stand_ins(Settings("sim")),
+        pytest.raises(AttributeError, match=r"lacks torch_npu\.npu_rms_norm"),
+    ):
+        sys.modules["torch_npu"].npu_rms_norm(torch.ones(2))

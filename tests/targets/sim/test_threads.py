@@ -91,7 +91,7 @@ out[t] = shared[0, 0]"""
         ("if t < 40:\n    pl.simt.syncthreads()", "DeadlockError", "24 of 64 threads(.|\n)*thread 40"),
         ("while x[t] > 0:\n    pass", "DeadlockError", "never ends"),
         ("out[t + 1] = 1", "BoundsError", "thread 63 uses element 64"),
-        ("shared[1, t] = 1", "BoundsError", "outside the tile `shared"),
+        ("shared[1, t] = 1", "BoundsError", "outside the tile `shared`"),
         ("out[t] = shared[0, t]", "UninitializedError", "undefined"),
     ],
 )

@@ -13,8 +13,10 @@ from pto_inductor.ir.nodes import Op, Scalar, TensorRef, TileRef
 from pto_inductor.ir.ops.common import scalar_list, tile_ref
 from pto_inductor.ir.ops.simt.atomics import container_type
 from pto_inductor.ir.types import DType, Pipe
+from pto_inductor.targets.sim.memory import Tensor, Tile
 from pto_inductor.targets.sim.ops.scalar import element
 from pto_inductor.targets.sim.pipes import Site
+from pto_inductor.targets.sim.regions import Region
 from pto_inductor.targets.sim.simt.functions import operands, result_of
 from pto_inductor.targets.sim.simt.threads import Mask, Step, Threads
 from pto_inductor.targets.sim.simt.watch import Elements
@@ -51,6 +53,15 @@ def _choices(container: TileRef | TensorRef) -> Callable[[Threads, Mask], Iterat
     return choose
 
 
+def _element(whole: Tile | Tensor, dtype: DType, place: int) -> Region:
+    if not isinstance(whole, Tile):
+        return element(whole, place)
+    count = whole.type.bytes * 8 // dtype.bits
+    if not 0 <= place < count:
+        raise BoundsError(f"it is outside the tile `{whole.slot.label}`, which has {count}")
+    return whole.bytes_as(dtype, (1, 1), place * dtype.bits // 8)
+
+
 def _access(op: Op, offset: Scalar, use: Callable[[Threads, Mask, Elements], None]) -> Step:
     container: Any = op.operands["container"]
     dtype, site = container_type(op)[0], Site(op.record.name, op.span, Pipe.V)
@@ -68,7 +79,7 @@ def _access(op: Op, offset: Scalar, use: Callable[[Threads, Mask, Elements], Non
             ends = []
             for end in (places.argmin(), places.argmax()):
                 try:
-                    ends.append(element(whole, int(places[end])))
+                    ends.append(_element(whole, dtype, int(places[end])))
                 except BoundsError as error:
                     message = f"thread {numbers[end]} uses element {places[end]}: {error.message}"
                     raise BoundsError(

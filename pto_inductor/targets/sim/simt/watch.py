@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,17 +112,17 @@ class Watch:
         updates = (time for time, each in enumerate(self._statements, 1) if each.verb == UPDATES)
         first_update = next(updates, len(self._statements))
         updated = {each.elements.first.memory for each in self._statements if each.verb == UPDATES}
-        touched: dict[tuple[Site, str, Memory, int, bool, bool], list[np.ndarray]] = defaultdict(list)
+        touched: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
         for time, (elements, verb) in enumerate(self._statements, 1):
             # Other cores may use what is written before a fence, once they have used an atomic themselves.
             first = elements.first
             after_atomic = time > first_update or first.memory in updated
             atomic = {UPDATES: True, WRITES: time <= self._published, READS: after_atomic}[verb]
-            key = elements.site, first.name, first.memory, elements.size, verb != READS, atomic
+            key = elements.site, first.name, first.memory, first.slot, elements.size, verb != READS, atomic
             touched[key].append(elements.addresses)
-        for (site, name, memory, size, writes, atomic), addresses in touched.items():
+        for (site, name, memory, slot, size, writes, atomic), addresses in touched.items():
             for footprint in _footprints(np.unique(np.concatenate(addresses)), size):
-                self._checker.access(self._lane, site, name, memory, footprint, writes, atomic)
+                self._checker.access(self._lane, site, name, memory, footprint, writes, atomic, slot)
 
     def _require_defined(self, elements: Elements) -> None:
         codes = elements.poison()
@@ -150,7 +150,9 @@ class Watch:
             earlier = self._statements[time - 1]
             released = earlier.verb == UPDATES or self._fenced[other] >= time
             if not (released and self._acquired[thread] > time):
-                raise _race(earlier, other, later, thread, int(later.elements.addresses[user]))
+                error = _race(earlier, other, later, thread, int(later.elements.addresses[user]))
+                self._checker.fault(error, earlier.elements.site.span)
+                return
 
 
 def _race(earlier: _Statement, first: int, later: _Statement, second: int, address: int) -> RaceError:
