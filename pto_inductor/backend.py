@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,20 +10,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from pto_inductor import runtime
-from pto_inductor.lowering.attention import replace_attention
+from pto_inductor import capture
+from pto_inductor.attention_calls import AttentionCalls, Refused, calls_among, calls_fused_by
+from pto_inductor.lowering import composites
 from pto_inductor.lowering.cleanup import clean_up
-from pto_inductor.lowering.decompositions import DECOMPOSITIONS
+from pto_inductor.lowering.decompositions import DECOMPOSITIONS, WITH_ATTENTION_WHOLE
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.npu_attention import replace_npu_attention
-from pto_inductor.options import Options
+from pto_inductor.options import CAPTURING_MODES, Options
 from pto_inductor.report import is_recording, record_fallback
+from pto_inductor.runtime import Failures
 from pto_inductor.scheduler.grouping import group, join_prologues, recompute_scores
-from pto_inductor.targets import cpu, settings
-from pto_inductor.torch_private import aot_module_simplified, default_partition
+from pto_inductor.targets import cpu, npu, settings
+from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
 from pto_inductor.wrapper import write_wrapper
 
 Compiled = Callable[..., Any]
+_SAVED_FROM = "pto_saved_from"  # in a forward graph's `meta`: how many of its outputs are the caller's
 
 
 def compile_graph(
@@ -33,73 +36,115 @@ def compile_graph(
 ) -> Compiled:
     """Compiles a graph that Dynamo captured."""
     parsed = Options.parse(mode, options)
+    devices = [each.device for each in example_inputs if torch.is_tensor(each) and each.device.type == "npu"]
+    if devices and "chip" not in (options or {}):
+        parsed = dataclasses.replace(parsed, chip=npu.chip_of(devices[0]))
     # The target is read now: a backward graph is compiled later, perhaps on another thread.
-    on_cpu = _runs_on_cpu(parsed, example_inputs)
-    compile_aten = functools.partial(_compile_aten_graph, options=parsed, on_cpu=on_cpu)
+    target = settings.current().target if parsed.target == "auto" else parsed.target
+    on_cpu = target == "cpu" or (target == "auto" and not devices)
     if on_cpu:
         cpu.prepare()
-    _write_out_attention(module)
-    compiled = aot_module_simplified(
-        module,
-        example_inputs,
-        fw_compiler=compile_aten,
-        bw_compiler=torch.compiler.disable(lambda *args: torch.compiler.disable(compile_aten(*args))),
-        partition_fn=functools.partial(_partition, strict=parsed.strict),
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )
-    return torch.compiler.disable(compiled)
+    return Compiler(parsed, on_cpu, captures=mode in CAPTURING_MODES).compile(module, example_inputs)
 
 
-def _runs_on_cpu(options: Options, inputs: Sequence[Any]) -> bool:
-    target = settings.current().target if options.target == "auto" else options.target
-    if target == "auto":
-        return not any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in inputs)
-    return target == "cpu"
+class Compiler:
+    def __init__(self, options: Options, on_cpu: bool, captures: bool = False) -> None:
+        self.options, self.on_cpu, self.captures = options, on_cpu, captures
+        self.failures = Failures(options.strict)
+
+    def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+        calls = AttentionCalls(module)
+        while True:
+            try:
+                fused = self._trace(calls, example_inputs)
+            except Refused as refusal:
+                refusal.apply()
+            except MissingName as error:
+                reason = self.failures.excuse(error, "This graph runs in ATen instead.")
+                return _reported(calls.as_written().forward, "a whole graph", reason)
+            else:
+                return torch.compiler.disable(calls.guarded(fused, self.compile))
+
+    def _trace(self, calls: AttentionCalls, example_inputs: Sequence[Any]) -> Compiled:
+        def compile_backward(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+            return torch.compiler.disable(self.compile_aten(module, example_inputs, is_backward=True))
+
+        # A call that is kept whole must not be taken apart further down.
+        any_whole = calls.any_whole
+        with calls.written_out(), composites.taken_apart(hidden_attention=not any_whole):
+            return aot_module_simplified(
+                calls.module,
+                example_inputs,
+                fw_compiler=self.compile_aten,
+                bw_compiler=torch.compiler.disable(compile_backward),
+                partition_fn=self._partition,
+                decompositions=WITH_ATTENTION_WHOLE if any_whole else DECOMPOSITIONS,
+                keep_inference_input_mutations=True,
+            )
+
+    def _partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
+        """Splits the joint graph into a forward pass, and a backward pass that recomputes the scores."""
+        try:
+            recompute_scores(joint, kwargs["num_fwd_outputs"])
+        except Exception as error:  # every step of the rewrite leaves a graph that is right
+            self.failures.excuse(error, "Attention's backward pass runs in ATen instead.")
+        forward, backward = default_partition(joint, inputs, **kwargs)
+        forward.meta[_SAVED_FROM] = kwargs["num_fwd_outputs"]
+        return forward, backward
+
+    def compile_aten(
+        self, module: fx.GraphModule, example_inputs: Sequence[Any], is_backward: bool = False
+    ) -> Compiled:
+        """The result takes its inputs as a list."""
+        try:
+            clean_up(module.graph)
+            grouping = group(Graph(module), weigh_cpu_cost=self.on_cpu and not self.options.pins_plan)
+            join_prologues(grouping, self.options, for_chip=not self.on_cpu)
+            run = write_wrapper(grouping, self.options, self.failures, is_backward)
+            kernels, reason = set(grouping.kernels.values()), "no kernel takes this attention whole"
+        except Exception as error:
+            kernels, reason = set(), self.failures.excuse(error, "This graph runs in ATen instead.")
+            module.recompile()
+            run = _boxed(_reported(module, "a whole graph", reason))
+        fused = {call for kernel in kernels for call in calls_fused_by(kernel.nodes)}
+        if unfused := calls_among(module.graph.nodes) - fused:
+            if not is_backward:
+                raise Refused(unfused, reason)
+            run = _refusing(run, Refused(unfused, reason))
+        return self._captured(run, module, is_backward) if self.captures else run
+
+    def _captured(self, run: Compiled, module: fx.GraphModule, is_backward: bool) -> Compiled:
+        if not any(device.type == "npu" for device in capture.devices_of(module.graph)):
+            return run
+        if reason := capture.obstacle(module.graph):
+            return _boxed(_reported(lambda *inputs: run(list(inputs)), "graph capture", reason))
+        static = [] if is_backward else static_inputs()
+        excuse = functools.partial(self.failures.excuse, outcome="This graph runs without capture.")
+        return capture.Captured(run, module.graph, static, module.meta.get(_SAVED_FROM), excuse)
 
 
-def _write_out_attention(module: fx.GraphModule) -> None:
-    for each in module.modules():  # a checkpointed region is a graph of its own
-        if isinstance(each, fx.GraphModule):
-            replaced = [replace_attention(node) or replace_npu_attention(node) for node in each.graph.nodes]
-            if any(replaced):
-                each.recompile()
-
-
-def _partition(joint: fx.GraphModule, inputs: Any, *, strict: bool, **kwargs: Any) -> Any:
-    """Splits the joint graph into a forward pass, and a backward pass that recomputes the scores."""
-    try:
-        recompute_scores(joint, kwargs["num_fwd_outputs"])
-    except Exception as error:  # every step of the rewrite leaves a graph that is right
-        if strict:
-            raise
-        runtime.warn_of_failure("Attention's backward pass", error)
-    return default_partition(joint, inputs, **kwargs)
-
-
-def _compile_aten_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Options, on_cpu: bool
-) -> Compiled:
-    try:
-        clean_up(module.graph)
-        graph = Graph(module)
-        grouping = group(graph, weigh_cpu_cost=on_cpu and not options.pins_plan)
-        join_prologues(grouping, options, for_chip=not on_cpu)
-        return write_wrapper(grouping, options)
-    except Exception as error:
-        if options.strict:
-            raise
-        runtime.warn_of_failure("This graph", error)
-        return _in_aten(module, runtime.describe_failure(error))
-
-
-def _in_aten(module: fx.GraphModule, reason: str) -> Compiled:
-    module.recompile()
-
-    def run(inputs: list[Any]) -> Any:
+def _reported(function: Compiled, op: str, reason: str) -> Compiled:
+    def run(*inputs: Any) -> Any:
         if is_recording():
-            record_fallback("a whole graph", reason)
-        return module(*inputs)
+            record_fallback(op, reason)
+        return function(*inputs)
+
+    return run
+
+
+def _refusing(backward: Compiled, refusal: Refused) -> Compiled:
+    """Its forward pass has already run, so only later calls can keep their attention whole."""
+
+    def run(*inputs: Any) -> Any:
+        refusal.apply()
+        return backward(list(inputs))
+
+    return _boxed(run)
+
+
+def _boxed(function: Compiled) -> Compiled:
+    def run(inputs: list[Any]) -> Any:
+        return function(*inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from pto_inductor import chip, report
-from pto_inductor.loader import load
+from pto_inductor.errors import DeviceError
+from pto_inductor.loader import launch_on, load
 from pto_inductor.lowering.expr import Expr
 from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup, Group
 from pto_inductor.options import Options
@@ -50,25 +51,32 @@ class FusedKernel:
 
     def _run(self, args: Sequence[Any]) -> tuple[tuple[torch.Tensor, ...], int]:
         tensors = args[: self._tensors]
-        key = (target_settings.current(), tensors[0].device, *[tensor.shape for tensor in tensors])
+        device = tensors[0].device
+        budget = None if device.type != "npu" else _budget(tensors)
+        ambient = target_settings.current()
+        key = (ambient, device, budget, *[tensor.shape for tensor in tensors])
         try:
             prepared = self._prepared.get(key)
             if prepared is None:
                 if len(self._prepared) >= _REMEMBERED_SHAPES:
                     self._prepared.clear()
-                prepared = self._prepared[key] = self._prepare(key[0], args)
+                prepared = self._prepared[key] = self._prepare(ambient, budget, args)
             results = prepared[0](*args)
         except CompilerMissing as error:
             _warn_once(str(error))
             raise Unfit(str(error)) from None
         return results if isinstance(results, tuple) else (results,), prepared[1]
 
-    def _prepare(self, ambient: Settings, args: Sequence[Any]) -> tuple[Any, int]:
+    def _prepare(self, ambient: Settings, budget: int | None, args: Sequence[Any]) -> tuple[Any, int]:
         group, tensors = self.group, args[: self._tensors]
         settings = _settings(self.options, ambient, tensors[0].device)
         sizes = measure(group, [tensor.shape for tensor in tensors])
         work = flops(group, sizes)
-        cores = torch.get_num_threads() if settings.target == "cpu" else chip.CHIPS[settings.chip].blocks
+        cores = (
+            torch.get_num_threads()
+            if settings.target == "cpu"
+            else budget or chip.CHIPS[settings.chip].blocks
+        )
         if (parts := count_parts(group, sizes, cores)) > 1:
             return functools.partial(self._split_keys, parts), work
         if needs_chunks(group, sizes):
@@ -81,7 +89,7 @@ class FusedKernel:
         module = load(self._plan(settings, sizes, args), settings)
         if settings.target == "cpu" and not isinstance(group, AttentionGradientGroup):  # it zeroes a result
             return Replay(module, [operand.name for operand in group.operands]), work
-        return module.launch, work
+        return launch_on(module, budget) if budget else module.launch, work
 
     def _plan(self, settings: Settings, sizes: Sizes, args: Sequence[Any]) -> Plan:
         planned = bucket(self.group, sizes, self.static_columns)
@@ -116,15 +124,28 @@ class FusedKernel:
         return lambda *args: kernel._run(args)[0]
 
 
+def _budget(tensors: Sequence[torch.Tensor]) -> int:
+    """The blocks that a launch on these NPU tensors may use."""
+    if not all(map(npu.is_plain, tensors)):
+        raise Unfit("a tensor is in one of the device's own formats, such as NZ")
+    if not (blocks := npu.blocks(tensors[0].device)):
+        raise Unfit("the stream's limit leaves less than one block of cores")
+    return blocks
+
+
 def _settings(options: Options, ambient: Settings, device: torch.device) -> Settings:
     target = ambient.target if options.target == "auto" else options.target
-    if target == "auto":
-        target = "npu" if device.type == "npu" else "cpu"
     if target == "npu":
         npu.require()
+    elif target == "auto" and device.type == "npu":
+        target = "npu"
+        try:
+            npu.require()
+        except DeviceError as error:  # nobody asked for this target by name, so the model still runs
+            raise npu.VendorFailure(error.message, hint=error.hint) from None
     elif device.type != "cpu" and (target, device.type) != ("sim", "meta"):
         raise Unfit(f"its tensors are on {device}, which the target {target!r} cannot reach")
-    return dataclasses.replace(ambient, target=target, chip=options.chip)
+    return dataclasses.replace(ambient, target="cpu" if target == "auto" else target, chip=options.chip)
 
 
 @functools.cache

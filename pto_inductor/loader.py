@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import logging
 import weakref
-from types import ModuleType
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
 
 from pto_inductor import templates
 from pto_inductor.language import load_module
 from pto_inductor.scheduler.plan import Plan
-from pto_inductor.targets import npu
 from pto_inductor.targets.settings import Settings
 
+log = logging.getLogger(__name__)
 _modules: weakref.WeakValueDictionary[tuple[str, Settings], ModuleType] = weakref.WeakValueDictionary()
 
 
@@ -23,6 +26,10 @@ def load(plan: Plan, settings: Settings) -> ModuleType:
     if module is None:
         config = {"target": settings.target, "chip": settings.chip, **plan.config}
         module = _modules[source, settings] = load_module(source, settings, config, reroute=False)
-        if settings.target == "npu":
-            vars(module)["BLOCKS"] = npu.platform_info().cube_core_num
+        log.debug("A kernel for %s, in %s:\n%s", settings.target, module.__file__, source)
     return module
+
+
+def launch_on(module: ModuleType, blocks: int) -> Callable[..., Any]:
+    """A module's `launch`, for a device or a stream with another number of blocks than the chip's."""
+    return FunctionType(module.launch.__code__, {**vars(module), "BLOCKS": blocks})

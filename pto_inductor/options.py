@@ -19,7 +19,13 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "autotune": (False, True),
     "strict": (False, True),
 }
-MODES: dict[str, dict[str, Any]] = {"default": {}, "max-autotune": {"autotune": True}}
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+    "reduce-overhead": {},
+}
+CAPTURING_MODES = ("reduce-overhead", "max-autotune")  # on an NPU, as for Inductor
 TILE_AXES = ("m", "n", "k")
 
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from pto_inductor.errors import KernelError
@@ -199,6 +199,22 @@ def record_launch(kernel: Launched, timing: Any) -> None:
             record.launches += 1
             if timing is not None:
                 record._timings.append(timing)
+
+
+def record_again(earlier: Report) -> None:
+    """Adds what another report holds, as when captured launches are replayed."""
+    if not _reports():
+        return
+    with _lock:
+        for report in _reports():
+            for key, kernel in earlier._kernels.items():
+                fresh = replace(kernel, launches=0, _timings=[])
+                record = report._kernels.setdefault(key, fresh)
+                record.launches += kernel.launches
+                record._timings += kernel._timings
+            report._fallbacks |= earlier._fallbacks
+            report._fused_flops += earlier._fused_flops
+            report._unfused_flops += earlier._unfused_flops
 
 
 def record_fused_flops(flops: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pto_inductor.attention_calls import Refused, calls_fused_by, why_whole
 from pto_inductor.errors import CapacityError, DeviceError
 from pto_inductor.lowering.nodes import display_name, source_line
 from pto_inductor.lowering.values import EXACT_INTEGERS
@@ -17,6 +18,7 @@ from pto_inductor.options import OptionError
 from pto_inductor.report import is_recording, record_fallback
 from pto_inductor.scheduler import Unfit
 from pto_inductor.scheduler.grouping import Kernel
+from pto_inductor.targets.npu import VendorFailure
 
 Sizes = Sequence[int]
 
@@ -52,47 +54,68 @@ def require_exact(integer: int) -> None:
 def require_labels(labels: Tensor, classes: int, ignored: int | None) -> None:
     if labels.is_meta:
         return
-    lowest, highest = (labels if ignored is None else labels.masked_fill(labels == ignored, 0)).aminmax()
+    counted = labels if ignored is None else labels.masked_fill(labels == ignored, 0)
+    if not labels.is_cpu:
+        # Reading back would stall the device. Its own gather fails on such a label, as its own loss does.
+        labels.new_empty(classes, dtype=torch.float16).gather(0, counted.flatten())
+        return
+    lowest, highest = counted.aminmax()
     if lowest.item() < 0 or highest.item() >= classes:
         raise Unfit("a label is out of range")
 
 
 def report_unfused(reasons: Mapping[fx.Node, str], flops: Sizes) -> None:
     for (node, reason), work in zip(reasons.items(), flops, strict=True):
-        record_fallback(display_name(node), reason, source_line(node), work)
+        record_fallback(display_name(node), why_whole(node) or reason, source_line(node), work)
 
 
-def describe_failure(error: Exception) -> str:
-    return f"pto_inductor failed internally ({type(error).__name__}: {error})"
+class Failures:
+    """What one compilation does about a failure: raises it under `strict`, and otherwise warns of it once."""
 
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self._warned_of: set[Any] = set()
 
-def warn_of_failure(what: str, error: Exception) -> None:
-    advice = 'Pass options={"strict": True} to see the whole error.'
-    warnings.warn(
-        f"{describe_failure(error)}. {what} runs in ATen instead. {advice}", RuntimeWarning, stacklevel=2
-    )
+    def excuse(self, error: Exception, outcome: str) -> str:
+        """The reason for the report. `outcome` says what happens instead."""
+        is_vendors = isinstance(error, VendorFailure)
+        if self._strict or (isinstance(error, OptionError | CapacityError | DeviceError) and not is_vendors):
+            raise error
+        reason = (
+            str(error) if is_vendors else f"pto_inductor failed internally ({type(error).__name__}: {error})"
+        )
+        # Where the vendor's compiler is broken, it fails on every kernel.
+        kind = VendorFailure if is_vendors else reason
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            advice = 'Pass options={"strict": True} to see the whole error.'
+            warnings.warn(f"{reason}\n{outcome} {advice}", RuntimeWarning, stacklevel=2)
+        return reason
 
 
 class Unfused:
     """Runs a kernel's original ATen nodes, where its launch raised an error."""
 
-    def __init__(self, kernel: Kernel, module: fx.GraphModule, strict: bool) -> None:
-        self._kernel, self._module, self._strict = kernel, module, strict
-        self._has_warned = False
+    def __init__(self, kernel: Kernel, module: fx.GraphModule, failures: Failures, can_restart: bool) -> None:
+        """`can_restart` says that the graph has done nothing so far that must not be done twice."""
+        self._kernel, self._module, self._failures, self._can_restart = kernel, module, failures, can_restart
         inside = set(kernel.nodes)
         self.inputs = list(
             dict.fromkeys(n for node in kernel.nodes for n in node.all_input_nodes if n not in inside)
         )
 
     def __call__(self, error: Exception, flops: int, *inputs: Any) -> tuple[Tensor, ...]:
-        reason = str(error)
-        if not isinstance(error, Unfit):
-            if self._strict or isinstance(error, OptionError | CapacityError | DeviceError):
-                raise error
-            reason = describe_failure(error)
-            if not self._has_warned:
-                self._has_warned = True
-                warn_of_failure(f"The kernel {self._kernel.group.name}", error)
+        is_unfit, name = isinstance(error, Unfit), self._kernel.group.name
+        reason = (
+            str(error)
+            if is_unfit
+            else self._failures.excuse(error, f"The kernel {name} runs in ATen instead.")
+        )
+        if calls := calls_fused_by(self._kernel.nodes):
+            refusal = Refused(calls, reason, at_any_size=not is_unfit)
+            if self._can_restart:
+                raise refusal
+            refusal.apply()  # from the next call on
         if is_recording():
             record_fallback(
                 self._kernel.group.name, reason, source_line(self._kernel.results[0].value.origin), flops

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ _PLACES = {
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "DisableAutocast": "torch._C:_DisableAutocast",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "tracing_context": "torch._guards:TracingContext.get",
     "parse_to": "torch._C:_nn._parse_to",
     # Ops, and the dispatcher.
     "OperatorBase": "torch._ops:OperatorBase",
@@ -76,10 +78,11 @@ _PLACES = {
     "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
     "safe_softmax": "torch:_safe_softmax",
     "DispatchKey": "torch._C:DispatchKey",
-    "registered_at": "torch._C:_dispatch_get_registrations_for_dispatch_key",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     # Symbolic sizes.
     "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "free_symbols": f"{_SHAPES}:free_symbols",
     "free_unbacked_symbols": f"{_SHAPES}:free_unbacked_symbols",
     "statically_known_true": f"{_SHAPES}:statically_known_true",
     "optimization_hint": f"{_SHAPES}:optimization_hint",
@@ -100,6 +103,7 @@ _SUBSTITUTES = {
     "symbol_hint": _symbol_hint,
     "is_contiguous_or_false": _is_contiguous_or_false,
     "DisableTorchFunction": contextlib.nullcontext,
+    "has_kernel": lambda name, key: False,
     "extension_file": None,
     "cpu_capabilities": _cpu_capabilities,
     "empty_strided_cpu": _empty_strided_cpu,
@@ -135,3 +139,25 @@ def _missing(place: str) -> type:
 def quickest_call(op: Any) -> Any:
     """What calls an op with the least Python in between."""
     return getattr(op, "_op", op) if isinstance(op, _find("OpOverload")) else op
+
+
+@contextlib.contextmanager
+def traced_as(op: Any, key: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, tracing calls `function` for an op's kernel at a dispatch key. Eager never does."""
+    before = dict(op.py_kernels)
+    op.py_kernels[getattr(_find("DispatchKey"), key)] = function
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels = before
+        op._dispatch_cache.clear()
+
+
+def static_inputs() -> list[int]:
+    """The places of parameters, buffers and tensors marked static, among the inputs of the graph in hand."""
+    return list(_find("tracing_context")().fw_metadata.static_input_indices)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return _find("storage_use_count")(storage._cdata)

@@ -20,20 +20,30 @@ from torch import fx
 from pto_inductor import report, runtime
 from pto_inductor.launcher import FusedKernel
 from pto_inductor.lowering.groups import Group
-from pto_inductor.lowering.nodes import SYMBOLIC, base_of, is_alias, is_size_query, matmul_flops
+from pto_inductor.lowering.nodes import (
+    SYMBOLIC,
+    base_of,
+    has_effect,
+    is_alias,
+    is_size_query,
+    matmul_flops,
+    op_name,
+)
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Opaque, Value
 from pto_inductor.options import Options
 from pto_inductor.scheduler.grouping import Argument, Grouping, Kernel, Result, Window, kernel_position
-from pto_inductor.torch_private import PythonPrinter, quickest_call, reinterpret_tensor
+from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
-def write_wrapper(grouping: Grouping, options: Options) -> Callable[[list[Any]], Any]:
+def write_wrapper(
+    grouping: Grouping, options: Options, failures: runtime.Failures, is_backward: bool
+) -> Callable[[list[Any]], Any]:
     """The compiled graph. It takes its inputs as a list, which it empties so that they can be freed early."""
-    writer = _Writer(grouping, options)
+    writer = _Writer(grouping, options, failures, is_backward)
     source = writer.write()
     log.debug("The compiled graph:\n%s", source)
     exec(compile(source, "<pto_inductor graph>", "exec"), writer.namespace)
@@ -43,12 +53,19 @@ def write_wrapper(grouping: Grouping, options: Options) -> Callable[[list[Any]],
 
 
 class _Writer:
-    def __init__(self, grouping: Grouping, options: Options) -> None:
+    def __init__(
+        self, grouping: Grouping, options: Options, failures: runtime.Failures, is_backward: bool
+    ) -> None:
         self.grouping, self.graph, self.options = grouping, grouping.graph, options
+        self.failures = failures
+        self.can_restart = not is_backward  # until something is written that must not run twice
+        examples = (node.meta.get("val") for node in self.graph.position)
+        on_npu = any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in examples)
         self.namespace: dict[str, Any] = {
             "math": math,
             "torch": torch,
-            "window": reinterpret_tensor,
+            # Only torch_npu's own views know what to do with a tensor in one of its formats.
+            "window": as_strided_from if on_npu else reinterpret_tensor,
             "is_recording": report.is_recording,
             "runtime": runtime,
         }
@@ -112,8 +129,8 @@ class _Writer:
     def _sizes(self, sizes: Iterable[Size]) -> str:
         return _tuple(map(self._size, sizes))
 
-    def _constant(self, constant: Any) -> str:
-        name = f"c{len(self.namespace)}"
+    def _constant(self, constant: Any, label: str = "constant") -> str:
+        name = f"{label}_{len(self.namespace)}"
         self.namespace[name] = constant
         return name
 
@@ -166,10 +183,13 @@ class _Writer:
             )
         self._begin(node)
         arguments = [self._literal(each, self._refer) for each in node.args]
+        self.can_restart = self.can_restart and _can_run_twice(node)
         if node.kwargs:
             arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
         function = quickest_call(node.target)
-        self.statements.append(f"{self._name(node)} = {self._constant(function)}({', '.join(arguments)})")
+        self.statements.append(
+            f"{self._name(node)} = {self._constant(function, _label(node))}({', '.join(arguments)})"
+        )
         return self.variables[node]
 
     def _begin(self, step: fx.Node | Kernel) -> None:
@@ -266,14 +286,14 @@ class _Writer:
         key = kernel.group, isinstance(kernel.columns, int)
         if key not in self.launchers:
             self.launchers[key] = self._constant(
-                FusedKernel(kernel.group, self.options, static_columns=key[1])
+                FusedKernel(kernel.group, self.options, static_columns=key[1]), f"launch_{kernel.group.name}"
             )
         arguments = [*map(self._argument, kernel.arguments), *map(self._scalar, kernel.scalars)]
         checks = [f"runtime.require_exact({self._size(bound)})" for bound in kernel.bounds] + [
             f"runtime.require_labels({self._refer(each.node)}, {self._size(each.classes)}, {each.ignored})"
             for each in kernel.labels
         ]
-        unfused = runtime.Unfused(kernel, self.graph.module, self.options.strict)
+        unfused = runtime.Unfused(kernel, self.graph.module, self.failures, self.can_restart)
         originals = [self._size(self._flops(kernel.nodes)), *map(self._refer, unfused.inputs)]
         names = [self._name(node) for node in results]
         self.checked.update(results)
@@ -283,8 +303,21 @@ class _Writer:
             "try:\n"
             + "".join(f"    {line}\n" for line in body)
             + "except Exception as error:\n"
-            + f"    {_tuple(names)} = {self._constant(unfused)}(error, {', '.join(originals)})"
+            + f"    {_tuple(names)} = {self._constant(unfused, 'unfused')}(error, {', '.join(originals)})"
         )
+
+
+def _label(node: fx.Node) -> str:
+    """Only torch's own ops are named: a user's may be called anything."""
+    return f"aten_{op_name(node)}" if getattr(node.target, "namespace", None) == "aten" else "call"
+
+
+def _can_run_twice(node: fx.Node) -> bool:
+    """Writing the same entries of a cache again does no harm. A random draw counts as an effect."""
+    name = op_name(node)
+    if name == "index_put_":
+        return not (any(node.args[3:]) or node.kwargs.get("accumulate"))
+    return name == "index_copy_" or name.startswith("_assert") or not has_effect(node)
 
 
 def _tuple(items: Iterable[str]) -> str:

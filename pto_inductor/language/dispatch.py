@@ -20,7 +20,8 @@ from pto_inductor.ir.rewrite import operators_in, written_pointers
 from pto_inductor.ir.types import Side
 from pto_inductor.language.source import Definition
 from pto_inductor.targets import settings as target_settings
-from pto_inductor.targets.settings import CompilerMissing, Settings, Unsupported
+from pto_inductor.targets.settings import BuildFailed, CompilerMissing, Settings, Unsupported
+from pto_inductor.torch_private import record_function
 
 
 class Runner(Protocol):
@@ -35,6 +36,7 @@ class Home:
     config: dict[str, Any] = field(default_factory=dict)
     standalone: bool = False  # whether their module imports the vendor's names and nothing of ours
     reroute: bool = True  # whether what `cpu` declines runs on `sim`, rather than raising `Unsupported`
+    reported_as: report.Launched | None = None  # the kernel that these stand in for, under `pto run`
 
 
 class Compiled:
@@ -53,7 +55,8 @@ class Compiled:
         self._tested_for_none = [kernel.params.index(pointer) for _, pointer in kernel.null_flags]
         self._runners: dict[str, Runner] = {}
         self._npu: Any = None
-        self._not_on_cpu: str | None = None
+        self._not_on_cpu: Unsupported | None = None
+        self._reported = home.reported_as or self
 
     def written_among(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         """Given an argument for each pointer, those that the kernel may store to."""
@@ -69,7 +72,7 @@ class Compiled:
             if self._target(settings, args) == "npu":
                 from pto_inductor.targets import npu
 
-                blocks = npu.platform_info().cube_core_num
+                blocks = npu.blocks(next(iter(self._devices(args)), torch.device("cpu")))
             else:
                 blocks = chip.CHIPS[settings.chip].blocks
             return blocks * (1 if Side.CUBE in self.kernel.sides else chip.VECTOR_CORES_PER_BLOCK)
@@ -93,6 +96,10 @@ class Compiled:
         return "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
 
     def run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
+        with record_function(self.name):
+            self._run(stream, blocks, args)
+
+    def _run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
         settings = self._home.settings()
         target = self._target(settings, args)
         # Autograd then refuses to use a saved tensor that this launch has overwritten.
@@ -110,17 +117,18 @@ class Compiled:
         if self._tested_for_none:
             args += tuple(args[index] is None for index in self._tested_for_none)
         if target == "cpu" and self._on_cpu(blocks, args, settings):
-            report.record_launch(self, None)
+            report.record_launch(self._reported, None)
         else:
-            report.record_launch(self, self._runner("sim").run(blocks, args, settings))
+            report.record_launch(self._reported, self._runner("sim").run(blocks, args, settings))
 
     def bind_on_cpu(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
-        runner: Any = self._runner("cpu")
+        runner: Any = self._cpu_runner()
         launch = runner.bind(blocks, args)
 
         def run(tensors: Sequence[torch.Tensor]) -> None:
-            launch(tensors)
-            report.record_launch(self, None)
+            with record_function(self.name):
+                launch(tensors)
+            report.record_launch(self._reported, None)
 
         return run
 
@@ -139,22 +147,31 @@ class Compiled:
                 self._runners[target] = Simulation(self.kernel)
         return self._runners[target]
 
+    def _cpu_runner(self) -> Runner:
+        """A refusal is remembered, so that a build that fails is not tried again at every launch."""
+        if self._not_on_cpu:
+            raise self._not_on_cpu.with_traceback(None)
+        try:
+            return self._runner("cpu")
+        except Unsupported as refusal:
+            # Compiled models share their kernels, and a later one may have been given a compiler.
+            if self._home.reroute or not isinstance(refusal, CompilerMissing):
+                self._not_on_cpu = refusal
+            raise
+
     def _on_cpu(self, blocks: int, args: Sequence[Any], settings: Settings) -> bool:
-        reason = self._not_on_cpu
-        if reason is None:
-            try:
-                self._runner("cpu").run(blocks, args, settings)
-                return True
-            except Unsupported as refusal:
-                if not self._home.reroute:
-                    raise
-                reason = str(refusal)
-                if "cpu" not in self._runners:  # a refusal by `run` holds only for these arguments
-                    self._not_on_cpu = reason
-                if isinstance(refusal, CompilerMissing):
-                    _warn_once(reason)
-        report.record_fallback(self.name, f"ran on sim: {reason}")
-        return False
+        try:
+            self._cpu_runner().run(blocks, args, settings)
+            return True
+        except Unsupported as refusal:
+            if not self._home.reroute:
+                raise
+            if isinstance(refusal, CompilerMissing):
+                _warn_once(f"{refusal} Until then, kernels run on the much slower simulator.")
+            elif isinstance(refusal, BuildFailed):
+                _warn_once(f"{refusal}\n`{self.name}` runs on the much slower simulator instead.")
+            report.record_fallback(self.name, f"ran on sim: {refusal}")
+            return False
 
     def _on_npu(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
         from pto_inductor.targets import npu
@@ -163,12 +180,12 @@ class Compiled:
             self._npu = npu.DeviceKernel(self.kernel, self._module)
             if npu.is_stand_in():  # then the "vendor's" kernel is one of ours, and reports its own launches
                 function = self._npu.function
-                function.home = replace(function.home, config=self.config)
+                function.home = replace(function.home, reported_as=self)
         self._npu.run(stream, blocks, args)
         if not npu.is_stand_in():
-            report.record_launch(self, None)
+            report.record_launch(self._reported, None)
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"{reason} Until then, kernels run on the much slower simulator.", stacklevel=1)
+def _warn_once(text: str) -> None:
+    warnings.warn(text, stacklevel=1)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import KERNEL_FLOATS
 from pto_inductor.torch_private import (
     DisableAutocast,
@@ -23,6 +24,8 @@ from pto_inductor.torch_private import (
     safe_softmax,
     statically_known_true,
 )
+
+_GRADIENT_ORDERS = {"flashattentionforcpu": (0, 2, 1, 3), "npufusionattention": (0, 1, 2, 3)}
 
 
 def replace_attention(node: fx.Node) -> bool:
@@ -41,7 +44,30 @@ def replace_attention(node: fx.Node) -> bool:
         return False
     node.target = replacement
     node.kwargs = {**node.kwargs, "dtype": result.dtype, "order": memory_order(result)}
+    if replacement is written_out_sdpa and _gradients_leave_graph(node):
+        node.kwargs = {**node.kwargs, "gradient_order": _gradient_order(result)}
     return True
+
+
+def _gradients_leave_graph(node: fx.Node) -> bool:
+    """Whether a caller can see how the gradients of a node's operands are laid out. A matmul hides that."""
+    waiting, seen = [node], {node}
+    while waiting:
+        for source in set(waiting.pop().all_input_nodes) - seen:
+            seen.add(source)
+            example = source.meta.get("example_value")
+            is_ordered = not torch.is_tensor(example) or (example.requires_grad and example.dim() > 1)
+            if is_ordered and source.op == "placeholder" and torch.is_tensor(example):
+                return True
+            if is_ordered and op_name(source) not in ("linear", "matmul", "addmm"):
+                waiting.append(source)
+    return False
+
+
+def _gradient_order(result: Tensor) -> tuple[int, ...] | None:
+    """How the op that made `result` lays its gradients out. None is the math path, which is like ours."""
+    name = result.grad_fn.name().lower().replace("_", "") if result.grad_fn else ""
+    return next((order for op, order in _GRADIENT_ORDERS.items() if op in name), None)
 
 
 def can_write_out(tensor: Tensor) -> bool:
@@ -98,7 +124,10 @@ def written_out_sdpa(
     enable_gqa: bool = False,
     dtype: torch.dtype,
     order: Sequence[int],
+    gradient_order: Sequence[int] | None = None,
 ) -> Tensor:
+    if gradient_order:
+        query, key, value = (_with_gradient_in(gradient_order, each) for each in (query, key, value))
     # `dtype` already holds what autocast chose. The ops are in fp32 so that they are right unfused, too.
     if attn_mask is not None and attn_mask.is_floating_point() and is_any_autocast_enabled():
         attn_mask = attn_mask.to(dtype)
@@ -110,6 +139,20 @@ def written_out_sdpa(
         if dropout_p > 0:
             weights = F.dropout(weights, dropout_p)
         return laid_out((weights @ value).to(dtype), order)
+
+
+def _with_gradient_in(order: Sequence[int], tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.view_as(tensor)  # so that the hook misses the gradients from its other uses
+        tensor.register_hook(lambda gradient: laid_out(gradient, order))
+    return tensor
+
+
+def hidden_sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For a device's own SDPA, where Dynamo's graph does not show the call: in `nn.MultiheadAttention`."""
+    if not can_write_out(query):
+        return torch.ops.aten.scaled_dot_product_attention.default.decompose(query, *args, **kwargs)
+    return written_out_sdpa(query, *args, **kwargs, dtype=query.dtype, order=range(query.dim()))
 
 
 def _flex_attention(

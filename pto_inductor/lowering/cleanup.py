@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ from pto_inductor.torch_private import is_contiguous_or_false, run_with_rng_stat
 
 aten = torch.ops.aten
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_UNDECLARED_VIEWS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 _IN_PLACE = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
@@ -25,12 +27,12 @@ def clean_up(graph: fx.Graph) -> None:
         _skip_empty_parts(node)
     simplify_scores(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
+    returned = {_owner(node) for node in graph.output_node().all_input_nodes}
     casts: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target is aten.clone.default and _is_needless_clone(node, returned):
             if node in returned:
-                returned.add(base_of(node.all_input_nodes[0]))
+                returned.add(_owner(node.all_input_nodes[0]))
             _replace(node, node.all_input_nodes[0])
         elif node.target in _CASTS and node not in returned:  # autocast casts a tensor anew for each use
             first = casts.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
@@ -40,6 +42,13 @@ def clean_up(graph: fx.Graph) -> None:
             _describe_replayed_draw(node)
         elif node.target is aten.copy_.default:
             _update_in_place(node, returned)
+
+
+def _owner(node: fx.Node) -> fx.Node:
+    """The node that allocated `node`'s memory, through the ops that alias without saying so too."""
+    node = base_of(node)
+    whole = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return _owner(whole.all_input_nodes[0]) if whole.target in _UNDECLARED_VIEWS else node
 
 
 def _replace(node: fx.Node, replacement: fx.Node) -> None:
@@ -77,7 +86,7 @@ def _describe_replayed_draw(node: fx.Node) -> None:
 def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:
     """Dropout leaves such clones outside training."""
     source = clone.all_input_nodes[0]
-    base = base_of(source)
+    base = _owner(source)
     if base.op != "call_function" or has_effect(base) or (clone in returned and base in returned):
         return False
     same_memory = str(base.meta["val"].numel()) == str(clone.meta["val"].numel())

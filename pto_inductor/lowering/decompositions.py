@@ -239,3 +239,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
         else:
             x = F.layer_norm(block(x) + x, (width,), weight, bias, eps)
     return x
+
+
+_OF_ATTENTION = (_cpu_attention, _cpu_attention_backward, _multi_head_attention, _encoder_layer)
+WITH_ATTENTION_WHOLE = {op: parts for op, parts in DECOMPOSITIONS.items() if parts not in _OF_ATTENTION}

@@ -22,6 +22,10 @@ class CompilerMissing(Unsupported):
     """There is no working C++ compiler. The message says what to install, and is shown once."""
 
 
+class BuildFailed(Unsupported):
+    """A working C++ compiler failed on what we wrote, which is a bug of ours."""
+
+
 @dataclass(frozen=True)
 class Settings:
     target: str = "auto"  # `npu` for NPU tensors, else `cpu`

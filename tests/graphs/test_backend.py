@@ -3,6 +3,9 @@
 import cProfile
 import inspect
 import logging
+import os
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -15,6 +18,7 @@ import pto_inductor
 from pto_inductor import backend, wrapper
 from pto_inductor.options import OptionError, Options
 from pto_inductor.scheduler import Unfit
+from pto_inductor.tuning import search
 from tests.graphs.harness import check, compiled, recording
 
 
@@ -125,6 +129,94 @@ def test_outputs_alias_as_in_eager():
     assert len({each.untyped_storage().data_ptr() for each in (x, y, copy, other)}) == 4
 
 
+@pytest.mark.parametrize("split", [torch.unsafe_chunk, lambda x, _: x.unsafe_split_with_sizes([3, 3])])
+def test_a_clone_of_a_view_that_does_not_say_so_is_a_copy(split):
+    def function(x):
+        y = x.sin()
+        return split(x, 2)[0].clone(), split(y, 2)[0], y.clone()
+
+    x = torch.randn(6, 4)
+    with recording():
+        assert len({each.untyped_storage().data_ptr() for each in (x, *compiled(function)(x))}) == 4
+
+
+@pytest.mark.parametrize("scale", [lambda x: x, lambda x: x * 2])
+def test_sdpas_gradients_have_eagers_strides(scale):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(scale(q), scale(k), v)
+
+    inputs = qkv(requires_grad=True)
+    with recording() as run:
+        ours, eager = (torch.autograd.grad(f(*inputs).sum(), inputs) for f in (compiled(function), function))
+    torch.testing.assert_close(ours, eager, check_stride=True)
+    assert "attention_gradient" in run.names
+
+
+def sdpa_ops(function, *inputs):
+    """The results and gradients of a call, and ATen's ops for attention or its parts that it ran."""
+    with torch.profiler.profile() as profile:
+        out = function(*inputs)
+        results = out, torch.autograd.grad(out.square().sum(), inputs)
+    names = {event.name for event in profile.events()}
+    return results, {name for name in names if "flash_attention" in name or "softmax" in name}
+
+
+@pytest.mark.parametrize("fails", ["at launch", "while grouping"])
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.filterwarnings("ignore:pto_inductor failed internally")
+def test_a_refused_sdpa_stays_sdpa(failing_kernels, monkeypatch, fails, hidden):
+    layer = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def function(q, k, v):
+        return (
+            layer(q[0], k[0], v[0], need_weights=False)[0]
+            if hidden
+            else F.scaled_dot_product_attention(q, k, v)
+        )
+
+    failing_kernels(Unfit("the head is too wide"))
+    if fails == "while grouping":
+        monkeypatch.setattr(backend, "group", lambda *args, **kwargs: 1 / 0)
+    inputs, ours = qkv(requires_grad=True), compiled(function, strict=False)
+    sdpa_ops(ours, *inputs)  # the profiler would show tracing too
+    (actual, ops), (expected, eager_ops) = sdpa_ops(ours, *inputs), sdpa_ops(function, *inputs)
+    torch.testing.assert_close(actual, expected)
+    assert ops == eager_ops != set()
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_inductors_modes_are_harmless_off_the_device(monkeypatch, mode, target):
+    monkeypatch.setattr(search, "BUDGET_SECONDS", 0.01)
+    torch._dynamo.reset()
+    inputs, function = qkv(), torch.compile(attend, backend="pto", mode=mode)
+    with pto_inductor.target(target), pto_inductor.explain() as report:
+        torch.testing.assert_close([function(*inputs) for _ in range(3)], [attend(*inputs)] * 3)
+    assert [kernel.launches for kernel in report.kernels] == [3]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_each_launch_is_an_event_in_the_profiler(target):
+    torch._dynamo.reset()
+    inputs, function = qkv(), compiled(attend, target)
+    function(*inputs)
+    with torch.profiler.profile() as profile, pto_inductor.explain() as report:
+        function(*inputs), function(*inputs)
+    (kernel,) = report.kernels
+    assert [event.name for event in profile.events()].count(kernel.name) == 2
+
+
+def test_torch_logs_prints_the_wrapper_and_the_kernels():
+    script = (
+        "import torch; torch.compile(lambda x: (x * 2).softmax(-1).sin(), backend='pto')(torch.ones(4, 8))"
+    )
+    environment = {**os.environ, "TORCH_LOGS": "+pto_inductor", "PTO_TARGET": "sim"}
+    text = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    ).stderr
+    assert all(part in text for part in ("def run(", "aten_sin", "@pl.jit", "def launch("))
+
+
 def test_inputs_are_read_before_they_are_overwritten():
     def function(x, y):
         before = x.clone()
@@ -217,7 +309,7 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
             node.meta["val"] = torch.empty(4, 4)
         module = torch.fx.GraphModule({}, graph)
         with cProfile.Profile() as profile:
-            backend._compile_aten_graph(module, [], options=Options(strict=True), on_cpu=False)
+            backend.Compiler(Options(strict=True), on_cpu=False).compile_aten(module, [])
         return sum(each.callcount for each in profile.getstats())
 
     assert calls_to_compile(2500) < 11 * calls_to_compile(250)  # a layer is four nodes

@@ -8,11 +8,11 @@ import threading
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.launch import CompiledKernel, parallel_entry, threads
-from pto_inductor.targets.settings import CompilerMissing
+from pto_inductor.targets.settings import Unsupported
 
 
 def compile_kernel(kernel: Kernel) -> CompiledKernel:
-    """Raises `Unsupported` if only `sim` can run the kernel faithfully, or else `CompilerMissing`."""
+    """Raises `Unsupported` if only `sim` can run the kernel faithfully, or it cannot be built."""
     return CompiledKernel(kernel)
 
 
@@ -20,7 +20,7 @@ def prepare() -> None:
     """Starts to build the runtime, so that a caller who has a kernel to write first need not wait for it."""
 
     def build() -> None:
-        with contextlib.suppress(CompilerMissing):  # `compile_kernel` will say so
+        with contextlib.suppress(Unsupported):  # `compile_kernel` will say so
             toolchain.find().runtime()
 
     threading.Thread(target=build, name="pto_inductor runtime build").start()

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from pto_inductor import cache
-from pto_inductor.targets.settings import CompilerMissing
+from pto_inductor.targets.settings import BuildFailed, CompilerMissing
 from pto_inductor.torch_private import cpu_capabilities
 
 RUNTIME = Path(__file__).with_name("runtime")
@@ -48,6 +48,7 @@ _SLOW_PASSES = (
 # The first two interleave a register's strips, whose long chains would otherwise run one after the other.
 _GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure", *(f"-fno-{name}" for name in _SLOW_PASSES.split()))
 _RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "pack.cpp")
+_TRIVIAL = "#include <optional>\nint f() { return std::optional(1).value(); }\n"
 _INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler."
 )
@@ -78,15 +79,25 @@ class Toolchain:
     def load_alone(self, source: str) -> ctypes.CDLL:
         return self._library({"kernel.cpp": source})
 
+    def _build(self, names: list[str], folder: Path) -> bytes:
+        program, *chosen = self.command  # the user's flags come last, and so win
+        _run([(program, *self.flags, *chosen, "-I", str(RUNTIME), "-c", name) for name in names], folder)
+        objects = [str(Path(name).with_suffix(".o")) for name in names]
+        _run([(*self.command, "-shared", *objects, "-o", "library.so")], folder)
+        return (folder / "library.so").read_bytes()
+
     def _library(self, files: dict[str, str]) -> ctypes.CDLL:
         def build(folder: Path) -> bytes:
             for name, text in files.items():
                 (folder / name).write_text(text)
-            program, *chosen = self.command  # the user's flags come last, and so win
-            _run([(program, *self.flags, *chosen, "-I", str(RUNTIME), "-c", name) for name in files], folder)
-            objects = [str(Path(name).with_suffix(".o")) for name in files]
-            _run([(*self.command, "-shared", *objects, "-o", "library.so")], folder)
-            return (folder / "library.so").read_bytes()
+            try:
+                return self._build(list(files), folder)
+            except CompilerMissing as failure:
+                # A compiler that builds a trivial program is not to blame.
+                (folder / "trivial.cpp").write_text(_TRIVIAL)
+                self._build(["trivial.cpp"], folder)
+                text = str(failure).removesuffix(_INSTALL).strip()
+                raise BuildFailed(f"C++ that pto_inductor wrote does not build. {text}") from None
 
         key = cache.digest(
             repr((self, self.flags, files)), platform.machine(), *platform.libc_ver(), _headers()

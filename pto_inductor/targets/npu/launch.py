@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import logging
 import sys
@@ -16,25 +18,47 @@ import torch
 
 from pto_inductor import cache
 from pto_inductor.errors import DeviceError, KernelError, LaunchError
+from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel, Pointer, TensorRef, Tiling
 from pto_inductor.ir.printer import function_name, to_source
 from pto_inductor.targets.npu.platform import is_stand_in, require
+
+
+class VendorFailure(DeviceError):
+    """The vendor's software did not build or launch a kernel. A compiled model goes on without the kernel."""
 
 
 class DeviceKernel:
     def __init__(self, kernel: Kernel, module: tuple[str, str] | None = None) -> None:
         """`module` is source that the vendor can import as it is, and the kernel's name in it."""
         require()
-        source, name = module or (to_source(kernel), function_name(kernel))
+        language = importlib.import_module("pypto_pro.language")
+        installed = revisions.chosen() if is_stand_in() else revisions.of_package(language)
+        if module and all(installed.has(spelling) for spelling, _ in kernel.one_sided):
+            source, name = module
+        else:
+            source, name = to_source(kernel, installed), function_name(kernel)
         self.kernel = kernel
-        self.path = cache.store_text(source)
+        self.path = cache.store_text(_named_for_its_source(source, name))
+        self._is_generated = module is not None
+        self._has_run = False
+        self._failure: VendorFailure | None = None
         self._device_type = "cpu" if is_stand_in() else "npu"
+        self._name = name
+
+    @functools.cached_property
+    def _module(self) -> ModuleType:
         with self._vendor_errors():
-            self._module = _import(self.path)
-        self.function = getattr(self._module, name)
+            return _import(self.path)
+
+    @property
+    def function(self) -> Any:
+        return getattr(self._module, self._name)
 
     def run(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
         """Queues the kernel on `stream`, or on the current stream of its tensors' device."""
+        if self._failure:
+            raise self._failure.with_traceback(None)
         values = dict(zip(self.kernel.params, args, strict=False))
         device = self._device_of(values)
         arguments = [self._argument(declared, values) for declared in self.kernel.signature]
@@ -42,6 +66,7 @@ class DeviceKernel:
         # The vendor's launcher passes bare addresses, and uses whichever device is current.
         with npu.device(-1 if device is None else device.index), self._vendor_errors():
             self.function[npu.current_stream() if stream is None else stream, blocks](*arguments)
+        self._has_run = True
 
     def _device_of(self, values: dict[Any, Any]) -> torch.device | None:
         device = None
@@ -70,9 +95,25 @@ class DeviceKernel:
             raise
         except Exception as error:
             text = "\n".join([f"{type(error).__name__}: {error}", *log.messages])
-            raise DeviceError(f"pypto_pro failed on `{self.kernel.name}`, in {self.path}:\n{text}") from error
+            failure = VendorFailure(f"pypto_pro failed on `{self.kernel.name}`, in {self.path}:\n{text}")
+            if self._is_generated and not self._has_run:  # or the vendor would build it again at every call
+                self._failure = failure
+            raise failure from error
         finally:
             logging.root.removeHandler(log)
+
+
+def _named_for_its_source(source: str, name: str) -> str:
+    """The vendor names a build folder after the kernel alone, so two ranks could build each other's."""
+    (function,) = (node for node in ast.parse(source).body if getattr(node, "name", None) == name)
+    assert isinstance(function, ast.FunctionDef)
+    written = function.decorator_list[-1]
+    jit = written if isinstance(written, ast.Call) else ast.Call(written, [], [])
+    unique = ast.keyword("name", ast.Constant(f"{name}_{cache.digest(source)[:12]}"))
+    named = ast.Call(jit.func, jit.args, [unique, *(each for each in jit.keywords if each.arg != "name")])
+    lines = source.split("\n")
+    lines[written.lineno - 1 : written.end_lineno] = [f"@{ast.unparse(named)}"]
+    return "\n".join(lines)
 
 
 class _ErrorLog(logging.Handler):

@@ -12,7 +12,7 @@ import torch
 
 from pto_inductor.targets import cpu
 from pto_inductor.targets.cpu import peak, toolchain
-from pto_inductor.targets.settings import CompilerMissing
+from pto_inductor.targets.settings import BuildFailed, CompilerMissing
 from tests.targets.cpu import programs
 from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import load
@@ -82,6 +82,26 @@ def test_a_failing_compiler_is_quoted(monkeypatch, tmp_path):
     fake_compiler(monkeypatch, tmp_path, "echo out of order; exit 3")
     with pytest.raises(CompilerMissing, match="status 3:\nout of order"):
         compile_something()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_cpp_of_ours_that_does_not_build_is_not_blamed_on_the_compiler(monkeypatch, strict):
+    build, builds = toolchain.Toolchain.load_alone, []
+
+    def broken(self, source):
+        builds.append(source)
+        return build(self, "int x = a_mistake;")
+
+    def function(x):
+        return (x * (7.5 + strict)).exp().softmax(-1)
+
+    monkeypatch.setattr(toolchain.Toolchain, "load_alone", broken)
+    compiled = torch.compile(function, backend="pto", options={"strict": strict, "preload": 0})
+    with pytest.raises(BuildFailed) if strict else pytest.warns(RuntimeWarning) as caught:
+        for x in torch.rand(2, 8, 8):
+            torch.testing.assert_close(compiled(x), function(x))
+    text = str(caught.value if strict else caught.pop(RuntimeWarning).message)
+    assert "a_mistake" in text and "Install" not in text and len(builds) == 1
 
 
 def test_a_hanging_compiler_is_stopped_with_its_children(monkeypatch, tmp_path):

@@ -1,0 +1,43 @@
+"""Has every device's composite ops traced as the same plain ops.
+
+Torch takes `matmul` apart into `mm` or `bmm` only where the device has no kernel for it, and torch_npu has
+one. Ops whose parts no kernel takes, such as `inverse`, are left to the device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pto_inductor.lowering.attention import hidden_sdpa
+from pto_inductor.torch_private import has_kernel, traced_as
+
+_FUSED_IN_PARTS = (
+    "matmul linear einsum tensordot softmax.int log_softmax.int layer_norm rms_norm dropout log_sigmoid "
+    "square cross_entropy_loss nll_loss nll_loss_nd kl_div l1_loss isfinite isclose one_hot "
+    "contiguous reshape flatten.using_ints chunk narrow repeat_interleave.self_int type_as to.dtype to.other"
+)
+_BACKENDS = ("CPU", "PrivateUse1")
+
+
+def _op(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+@contextlib.contextmanager
+def taken_apart(hidden_attention: bool) -> Iterator[None]:
+    """Only tracing is affected. `hidden_attention` adds the SDPA calls that Dynamo's graph does not show."""
+    replacements = {op: op.decompose for op in map(_op, _FUSED_IN_PARTS.split())}
+    if hidden_attention:
+        replacements[_op("scaled_dot_product_attention")] = hidden_sdpa
+    with contextlib.ExitStack() as undo:
+        for op, parts in replacements.items():
+            for backend in _BACKENDS:
+                # The autograd key comes first, so the gradient is that of the parts too.
+                if has_kernel(op.name(), backend) or has_kernel(op.name(), f"Autograd{backend}"):
+                    undo.enter_context(traced_as(op, f"Autograd{backend}", parts))
+        yield
