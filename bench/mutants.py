@@ -30,7 +30,7 @@ STYLES = [
 
 
 def subjects(only):
-    for script in sorted((ROOT / "examples/tutorial").glob("*.py")):
+    for script in sorted((ROOT / "examples/tutorial").glob("[1-5]*.py")):
         if only in script.name:
             yield script.name, launches_of_script(script)
     for make, style in zip(SAMPLES, itertools.cycle(STYLES)):

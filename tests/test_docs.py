@@ -8,7 +8,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
-EXCERPTED = {"writing-kernels.md"}  # its snippets are parts of examples/tutorial, and are tested with those
+# Their snippets are parts of examples/tutorial, and are tested with those.
+EXCERPTED = {"writing-kernels.md", "writing-kernels.zh.md"}
 
 
 def snippets(page):

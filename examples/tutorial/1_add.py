@@ -14,9 +14,9 @@ def add(
     out: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32],
 ):
     tile = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec)
-    x_tiles = pl.make_tile_group(type=tile, addrs=0x00000, mutex_ids=[0, 1])
-    y_tiles = pl.make_tile_group(type=tile, addrs=0x08000, mutex_ids=[2, 3])
-    sum_tiles = pl.make_tile_group(type=tile, addrs=0x10000, mutex_ids=[4, 5])
+    x_tiles = pl.make_tile_group(type=tile, addrs=0x00000, mutex_ids="auto", depth=2)
+    y_tiles = pl.make_tile_group(type=tile, addrs=0x08000, mutex_ids="auto", depth=2)
+    sum_tiles = pl.make_tile_group(type=tile, addrs=0x10000, mutex_ids="auto", depth=2)
     height, width = x.shape
 
     with pl.section_vector():

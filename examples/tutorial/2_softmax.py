@@ -22,7 +22,7 @@ def softmax(
 ):
     block = pl.TileType(shape=[ROWS, MAX_WIDTH], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec)
     column = pl.TileType(shape=[ROWS, 1], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec, layout=pl.DN)
-    blocks = pl.make_tile_group(type=block, addrs=0x00000, mutex_ids=[0, 1])
+    blocks = pl.make_tile_group(type=block, addrs=0x00000, mutex_ids="auto", depth=2)
     scratch = pl.make_tile(block, addr=0x10000)
     statistic = pl.make_tile(column, addr=0x18000)
     height, width = x.shape

@@ -8,9 +8,9 @@ M, K, N = 128, 64, 128
 Space = pl.MemorySpace
 
 
-def pair(shape, dtype, space, address, first_id):
+def pair(shape, dtype, space, address):
     kind = pl.TileType(shape=shape, dtype=dtype, target_memory=space)
-    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[first_id, first_id + 1])
+    return pl.make_tile_group(type=kind, addrs=address, mutex_ids="auto", depth=2)
 
 
 @pl.jit
@@ -19,11 +19,11 @@ def matmul(
     b: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP16],
     out: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32],
 ):
-    a_l1 = pair([M, K], pl.DT_FP16, Space.Mat, 0x0000, 0)
-    b_l1 = pair([K, N], pl.DT_FP16, Space.Mat, 0x8000, 2)
-    lefts = pair([M, K], pl.DT_FP16, Space.Left, 0, 4)
-    rights = pair([K, N], pl.DT_FP16, Space.Right, 0, 6)
-    totals = pair([M, N], pl.DT_FP32, Space.Acc, 0, 8)
+    a_l1 = pair([M, K], pl.DT_FP16, Space.Mat, 0x0000)
+    b_l1 = pair([K, N], pl.DT_FP16, Space.Mat, 0x8000)
+    lefts = pair([M, K], pl.DT_FP16, Space.Left, 0)
+    rights = pair([K, N], pl.DT_FP16, Space.Right, 0)
+    totals = pair([M, N], pl.DT_FP32, Space.Acc, 0)
 
     with pl.section_cube():
         for i in pl.range(pl.get_block_idx(), a.shape[0] // M, pl.get_block_num()):

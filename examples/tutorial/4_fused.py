@@ -10,9 +10,9 @@ READY, FREE = 0, 1
 Space, Pipe = pl.MemorySpace, pl.PipeType
 
 
-def single(shape, dtype, space, address, mutex_id):
+def single(shape, dtype, space, address):
     kind = pl.TileType(shape=shape, dtype=dtype, target_memory=space)
-    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex_id]).current()
+    return pl.make_tile_group(type=kind, addrs=address, mutex_ids="auto", depth=1).current()
 
 
 @pl.jit
@@ -21,13 +21,13 @@ def matmul_relu(
     b: pl.Tensor[[K, N], pl.DT_FP16],
     out: pl.Tensor[[pl.DYNAMIC, N], pl.DT_FP32],
 ):
-    a_l1 = single([M, K], pl.DT_FP16, Space.Mat, 0x0000, 0)
-    b_l1 = single([K, N], pl.DT_FP16, Space.Mat, 0x4000, 1)
-    left = single([M, K], pl.DT_FP16, Space.Left, 0, 2)
-    right = single([K, N], pl.DT_FP16, Space.Right, 0, 3)
-    total = single([M, N], pl.DT_FP32, Space.Acc, 0, 4)
-    product = single([HALF, N], pl.DT_FP32, Space.Vec, 0x0000, 5)
-    result = single([HALF, N], pl.DT_FP32, Space.Vec, 0x8000, 6)
+    a_l1 = single([M, K], pl.DT_FP16, Space.Mat, 0x0000)
+    b_l1 = single([K, N], pl.DT_FP16, Space.Mat, 0x4000)
+    left = single([M, K], pl.DT_FP16, Space.Left, 0)
+    right = single([K, N], pl.DT_FP16, Space.Right, 0)
+    total = single([M, N], pl.DT_FP32, Space.Acc, 0)
+    product = single([HALF, N], pl.DT_FP32, Space.Vec, 0x0000)
+    result = single([HALF, N], pl.DT_FP32, Space.Vec, 0x8000)
     first_row = pl.get_block_idx() // pl.get_subblock_num() * M
     step = pl.get_block_num() * M
 

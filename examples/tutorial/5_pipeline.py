@@ -51,39 +51,46 @@ def matmul_silu(
     a_tiles = pl.make_tile_group(
         type=pl.TileType(shape=[M, K], dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Mat),
         addrs=0x0000,
-        mutex_ids=[0, 1],
+        mutex_ids="auto",
+        depth=2,
     )
     b_tiles = pl.make_tile_group(
         type=pl.TileType(shape=[K, N], dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Mat),
         addrs=0x8000,
-        mutex_ids=[2],
+        mutex_ids="auto",
+        depth=1,
     )
     lefts = pl.make_tile_group(
         type=pl.TileType(shape=[M, K], dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Left),
         addrs=0,
-        mutex_ids=[3, 4],
+        mutex_ids="auto",
+        depth=2,
     )
     rights = pl.make_tile_group(
         type=pl.TileType(shape=[K, N], dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Right),
         addrs=0,
-        mutex_ids=[5],
+        mutex_ids="auto",
+        depth=1,
     )
     totals = pl.make_tile_group(
         type=pl.TileType(shape=[M, N], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Acc),
         addrs=0,
-        mutex_ids=[6, 7],
+        mutex_ids="auto",
+        depth=2,
     )
     products = pl.make_tile_group(
         type=pl.TileType(shape=[HALF, N], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec),
         addrs=0,
-        mutex_ids=[8, 9],
+        mutex_ids="auto",
+        depth=2,
         fwd_ids=[0, 1],
         bwd_ids=[2, 3],
     )
     results = pl.make_tile_group(
         type=pl.TileType(shape=[HALF, N], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec),
         addrs=0x10000,
-        mutex_ids=[10, 11],
+        mutex_ids="auto",
+        depth=2,
     )
     first_row = pl.get_block_idx() // pl.get_subblock_num() * M
 

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import pto_inductor
 from pto_inductor import errors
@@ -13,7 +14,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("target", ["sim", "cpu"])
-@pytest.mark.parametrize("program", sorted(TUTORIAL.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("program", sorted(TUTORIAL.glob("[1-5]*.py")), ids=lambda path: path.stem)
 def test_a_tutorial_program_checks_its_own_answer(program, target, capsys):
     with pto_inductor.target(target), pto_inductor.explain() as report:
         runpy.run_path(str(program))
@@ -22,12 +23,29 @@ def test_a_tutorial_program_checks_its_own_answer(program, target, capsys):
     assert not report.fallbacks
 
 
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+def test_the_tutorials_model_trains_on_its_kernel(target, capsys):
+    torch.compiler.reset()
+    with pto_inductor.target(target), pto_inductor.explain() as report:
+        runpy.run_path(str(TUTORIAL / "6_training.py"))
+    assert "is right" in capsys.readouterr().out
+    assert [kernel.launches for kernel in report.kernels if kernel.name == "relu_times"] == [40]
+
+
+def snippets_of(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_chinese_tutorial_has_the_same_code():
+    assert snippets_of("writing-kernels.zh.md") == snippets_of("writing-kernels.md")
+
+
 def test_every_snippet_of_the_tutorial_is_part_of_a_program():
     def lines(text):
         return "\n".join(line.strip() for line in text.strip().splitlines())
 
     programs = [lines(path.read_text()) for path in TUTORIAL.glob("*.py")]
-    snippets = re.findall(r"```python\n(.*?)```", (DOCS / "writing-kernels.md").read_text(), re.DOTALL)
+    snippets = snippets_of("writing-kernels.md")
     assert snippets
     for snippet in snippets:
         assert any(lines(snippet) in program for program in programs), textwrap.shorten(snippet, 80)
