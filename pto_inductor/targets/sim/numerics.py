@@ -43,6 +43,12 @@ def _values_by_code(dtype: DType) -> np.ndarray:
         return codes.view(dtype.numpy).astype(np.float32)
 
 
+def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+    words = bits.astype(np.uint32)
+    words <<= 16
+    return words.view(np.float32)
+
+
 def decode(bits: np.ndarray, dtype: DType) -> np.ndarray:
     """The values that `bits` hold. A 4-bit element takes a byte here."""
     if dtype is DType.FP16:
@@ -53,7 +59,7 @@ def decode(bits: np.ndarray, dtype: DType) -> np.ndarray:
             else halves.astype(np.float32)
         )
     if dtype is DType.BF16:
-        return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return _widen_bfloat16(bits)
     if dtype is DType.INT4:
         return (bits << np.uint8(4)).view(np.int8) >> 4
     if dtype.bits <= 8 and dtype.is_float:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pto_inductor.chip import DATA_BLOCK_BYTES
 from pto_inductor.targets.sim.checker.races import Access, Races, Unchanged
 from pto_inductor.targets.sim.memory import Memory
 from pto_inductor.targets.sim.pipes import Lane, Site
 from pto_inductor.targets.sim.regions import Footprint
 
 _LAZY_BYTES = 1 << 28
+_COARSEST = 4096
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -114,8 +114,8 @@ class TensorHistory:
     def __init__(self, memory: Memory, element_bytes: int, races: Races, shared_clock: bool) -> None:
         self._memory = memory
         self._element_bytes = element_bytes
-        # Whole data blocks, until an access cuts one. Splitting them would touch every page of a huge tensor.
-        self._granule = DATA_BLOCK_BYTES if len(memory.data) < _LAZY_BYTES else element_bytes
+        # As coarse as the accesses allow. Splitting later would touch every page of a huge tensor.
+        self._granule = _COARSEST if len(memory.data) < _LAZY_BYTES else element_bytes
         self._races = races
         self._shared_clock = shared_clock
         self._users = [_Users()]
@@ -123,9 +123,8 @@ class TensorHistory:
 
     def record(self, access: Access, footprint: Footprint, unchanged: Unchanged) -> None:
         start, length, stride, runs = footprint
-        if (start | length | stride) % self._granule and self._granule != self._element_bytes:
-            self._indices = self._indices.repeat(self._granule // self._element_bytes)
-            self._granule = self._element_bytes
+        if (offsets := start | length | stride) % self._granule and self._granule > self._element_bytes:
+            self._split(max(offsets & -offsets, self._element_bytes))  # the largest power of 2 in all
         granule = self._granule
         indices: np.ndarray = np.ndarray(
             (runs, length // granule),
@@ -134,14 +133,19 @@ class TensorHistory:
             start // granule * 4,
             (stride // granule * 4, 4),
         )
-        flat = indices.ravel()
-        changes = (flat[1:] != flat[:-1]).nonzero()[0]
-        if not len(changes):
-            indices.fill(self._follow(flat.item(0), access, footprint, indices, unchanged))
+        raw = indices.tobytes()
+        if raw.startswith(raw[4:]):  # all are equal
+            indices.fill(self._follow(indices.item(0), access, footprint, indices, unchanged))
             return
-        distinct = sorted({flat.item(-1), *flat[changes].tolist()})
+        flat = np.frombuffer(raw, np.int32)
+        distinct = sorted({flat.item(0), *flat[1:][flat[1:] != flat[:-1]].tolist()})
         followers = [self._follow(index, access, footprint, indices, unchanged) for index in distinct]
         indices[...] = np.array(followers, np.int32)[np.array(distinct, np.int32).searchsorted(indices)]
+
+    def _split(self, granule: int) -> None:
+        parts, self._granule = self._granule // granule, granule
+        used = len(self._users) > 1
+        self._indices = self._indices.repeat(parts) if used else zeros(len(self._indices) * parts, np.int32)
 
     def _follow(
         self, index: int, access: Access, footprint: Footprint, indices: np.ndarray, unchanged: Unchanged

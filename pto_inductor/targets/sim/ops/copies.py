@@ -31,20 +31,21 @@ class _Window:
         self._tile, self._tensor = copy_operands(op)
         self._axes = copy_axes(op)
         self._dtype = RAW[self._tensor.dtype.bits] if raw else self._tensor.dtype
+        self._in_pairs, self._is_fractal = is_mx_scale(self._tile), self._tensor.layout is Layout.NZ
         plain = self._tile.layout in (Layout.ND, Layout.DN)
         # Which axis the copy takes to be contiguous, whatever its stride.
         self._turned = self._tile.layout is Layout.DN if plain else self._axes[0] > self._axes[1]
 
     def region(self, core: Core, tensor: Tensor, offsets: tuple[int, ...], shape: Shape) -> Region:
         dtype, turned = self._dtype, self._turned
-        if is_mx_scale(self._tile):
+        if self._in_pairs:
             dtype, shape = DType.UINT16, in_pairs(shape, self._tile.layout is Layout.ZZ)
         chosen = core.state_of(_Strides).get(self._tensor) if _Strides in core.state else None
-        if self._tensor.layout is Layout.NZ:
+        if self._is_fractal:
             region = self._fractal(tensor, offsets, shape)
         else:
             strides = chosen or (tensor.strides[self._axes[0]], tensor.strides[self._axes[1]])
-            outer, inner = (stride * tensor.dtype.bits for stride in (strides[::-1] if turned else strides))
+            outer, inner = strides[turned] * tensor.dtype.bits, strides[not turned] * tensor.dtype.bits
             geometry = lay_out(tensor.address(offsets), shape, (0, 0), dtype.bits, turned, outer // 8)
             region = tensor.argument.region(geometry, dtype, shape, turned)
             if core.checker and inner != dtype.bits and geometry.width > 1:

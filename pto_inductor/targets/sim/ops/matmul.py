@@ -22,7 +22,10 @@ from pto_inductor.targets.sim.regions import Region, round_up
 def _product(left: np.ndarray, right: np.ndarray, *addends: np.ndarray) -> np.ndarray:
     if left.dtype.kind == "i":  # exact, and far quicker than NumPy's integer product
         return reduce(np.add, addends, (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int32))
-    return reduce(np.add, addends, left @ right)
+    product = left @ right
+    for addend in addends:
+        product += addend
+    return product
 
 
 def _product_poison(_: object, left: np.ndarray, right: np.ndarray, *addends: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import tile_type
 from pto_inductor.ir.ops.enums import AccToVecMode
 from pto_inductor.ir.ops.movement import lands_transposed
-from pto_inductor.ir.types import Layout, Space, TileType
+from pto_inductor.ir.types import Layout, Space
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.memory import Tile
 from pto_inductor.targets.sim.ops import fixpipe
@@ -25,10 +26,11 @@ def transposed_poison(_: object, codes: np.ndarray) -> np.ndarray:
     return codes.T
 
 
-def _part_of(source: TileType, shape: Shape, offset: Shape) -> Shape:
+@lru_cache(maxsize=1024)
+def _part_of(source: Shape, shape: Shape, offset: Shape) -> Shape:
     """Moves into L0 copy whole tiles. What lies past the source's edge can only be padding."""
     rows, columns = (
-        min(size, max(1, limit - at)) for size, limit, at in zip(shape, source.shape, offset, strict=True)
+        min(size, max(1, limit - at)) for size, limit, at in zip(shape, source, offset, strict=True)
     )
     return rows, columns
 
@@ -37,17 +39,17 @@ def _to_cube_operand(op: Op) -> Run:
     dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
     is_scale = dst.space in (Space.ScaleLeft, Space.ScaleRight)
     compact = dst.compact == 1 or (dst.layout is not src.layout and dst.dtype.bits <= 8 and not is_scale)
-    line_axis = int(dst.layout in (Layout.ZN, Layout.ZZ))
+    line_axis, source_axis = int(dst.layout in (Layout.ZN, Layout.ZZ)), int(src.layout is Layout.ZN)
 
     def run(core: Core, dst_tile: Tile, src_tile: Tile, offset: Shape = _ORIGIN) -> None:
         shape, pitch = dst.shape, 0
         if compact:
             shape = dst_tile.valid
             pitch = -(-shape[line_axis] // 2) if is_scale else round_up(shape[line_axis], FRACTAL_ROWS)
-        if not is_scale and offset[src.layout is Layout.ZN] % FRACTAL_ROWS:
+        if not is_scale and offset[source_axis] % FRACTAL_ROWS:
             message = f"the offset {list(offset)} cuts a fractal of the tile `{src_tile.slot.label}`"
             raise BoundsError(message, hint=f"use multiples of {FRACTAL_ROWS}")
-        shape = _part_of(src, shape, offset)
+        shape = _part_of(src.shape, shape, offset)
         core.execute(
             dst_tile.region(shape, pitch=pitch, raw=True), None, src_tile.region(shape, offset, raw=True)
         )
@@ -60,7 +62,7 @@ def _to_table(op: Op) -> Run:
     src = tile_type(op, "src_tile")
 
     def run(core: Core, dst_tile: Tile, src_tile: Tile, offset: Shape = _ORIGIN) -> None:
-        shape = _part_of(src, dst_tile.type.shape, offset)
+        shape = _part_of(src.shape, dst_tile.type.shape, offset)
         target = dst_tile.bytes_as(dst_tile.type.dtype, shape)
         core.execute(target, None, src_tile.region(shape, offset))
 

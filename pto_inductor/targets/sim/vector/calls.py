@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,15 @@ from pto_inductor.targets.sim.vector.tape import Recording, Tape, Untraceable
 
 REMEMBERED_CALLS = 256
 CALLS_BEFORE_TAPE = 2  # a recording costs about as much as two interpreted calls
+POISON_PATTERNS = 3  # that get a tape of their own. A tail meets the same poison on every call
+
+
+class _Take(NamedTuple):
+    """A tape for calls that meet exactly this poison, or with no `met`, one that computes poison too."""
+
+    met: bytes | None  # empty if there is none
+    tape: Tape | None  # None if there can be no such tape
+    left: list[np.ndarray] | None = None  # the poison in each part that is stored, if there is any
 
 
 @dataclass
@@ -30,7 +39,8 @@ class _Repeat:
 
     usage: Usage
     appended: int  # `CoreState.appended` after the call
-    tapes: dict[bool, Tape | None]  # by whether it follows poison. None if there can be no tape
+    takes: list[_Take] = field(default_factory=list)
+    general: _Take | None = None
 
 
 class CompiledFunction:
@@ -65,7 +75,7 @@ class CompiledFunction:
         ub.clean.clear()
         usage = self._interpret(ub.data, ub.poison, state, inputs)
         if not repeat:
-            tapes.count(key, _Repeat(usage, state.appended, {}))
+            tapes.count(key, _Repeat(usage, state.appended))
         return usage
 
     def _interpret(
@@ -99,37 +109,45 @@ class CompiledFunction:
         self, tapes: _Tapes, repeat: _Repeat, ub: Memory, state: CoreState, inputs: Sequence[Any]
     ) -> bool:
         """Says whether there was a tape to play. Floating-point errors are the caller's to silence."""
-        for follows_poison in (False, True) if ub.is_clean(repeat.usage.loaded) else (True,):
-            if follows_poison not in repeat.tapes:
-                repeat.tapes[follows_poison] = self._record(tapes, ub, follows_poison, state, inputs)
-            if tape := repeat.tapes[follows_poison]:
-                tape.play([ub.data, ub.poison, *[kind(inputs[i]) for i, kind in tapes.free]])
-                if follows_poison:
-                    ub.clean.clear()
-                else:
-                    ub.cleanse(repeat.usage.stored)
-                state.appended = repeat.appended
-                return True
-        if len(tapes.free) > len(tapes.floats):  # an integer may have reached an address through a register
-            self._tapes = _Tapes(self.inputs, None)
-        return False
+        usage, poison = repeat.usage, ub.poison
+        met = b""
+        if poison is not None and not ub.is_clean(usage.loaded):
+            met = b"".join([each.of(poison).tobytes() for each in usage.loaded])
+        take = next((take for take in repeat.takes if take.met == met), None)
+        if take is None and len(repeat.takes) < POISON_PATTERNS:
+            repeat.takes.append(take := self._record(tapes, ub, met, state, inputs))
+        if poison is not None and not (take and take.tape):
+            take = repeat.general = repeat.general or self._record(tapes, ub, None, state, inputs)
+        if not (take and take.tape):
+            if len(tapes.free) > len(tapes.floats):  # an integer may reach an address through a register
+                self._tapes = _Tapes(self.inputs, None)
+            return False
+        take.tape.play([ub.data, poison, *[kind(inputs[i]) for i, kind in tapes.free]])
+        if take.met is None or take.left:
+            ub.clean.clear()
+            for each, codes in zip(usage.stored, take.left or (), strict=False):
+                each.of(poison)[...] = codes  # type: ignore[arg-type]
+        else:
+            ub.cleanse(usage.stored)
+        state.appended = repeat.appended
+        return True
 
     def _record(
-        self, tapes: _Tapes, ub: Memory, follows_poison: bool, state: CoreState, inputs: Sequence[Any]
-    ) -> Tape | None:
+        self, tapes: _Tapes, ub: Memory, met: bytes | None, state: CoreState, inputs: Sequence[Any]
+    ) -> _Take:
         """Runs the function on a copy of UB."""
-        copy = Memory(ub.name, ub.data.copy(), None if ub.poison is None else ub.poison.copy())
+        poison = None if ub.poison is None else ub.poison.copy()
         scalars = [kind(inputs[i]) for i, kind in tapes.free]
-        recording = Recording([copy.data, np.zeros(0) if copy.poison is None else copy.poison, *scalars])
+        recording = Recording([ub.data.copy(), np.zeros(0) if poison is None else poison, *scalars])
         traced: list[Any] = recording.inputs
         values = bind_inputs(self.inputs, inputs) | dict(zip(tapes.names, traced[2:], strict=True))
-        poison = traced[1] if follows_poison and copy.poison is not None else copy.poison
+        frame = Frame(traced[0], traced[1] if met is None else poison, replace(state), self.in_order, values)
         try:
-            usage = self._attempt(Frame(traced[0], poison, replace(state), self.in_order, values))
+            usage = self._attempt(frame)
         except (Untraceable, Unbatchable):
-            return None
-        # With no poison to load, a function can still store a register that nothing wrote.
-        return recording.finish() if follows_poison or copy.is_clean(usage.stored) else None
+            return _Take(met, None)
+        left = [] if met is None or poison is None else [each.of(poison).copy() for each in usage.stored]
+        return _Take(met, recording.finish(), left if any(map(np.any, left)) else None)
 
 
 class _Tapes:

@@ -22,9 +22,9 @@ def _pieces(memory: np.ndarray, piece: np.dtype) -> np.ndarray:
 
 def _gather(memory: np.ndarray, piece: np.dtype, starts: np.ndarray) -> np.ndarray:
     try:
-        return _pieces(memory, piece)[starts].view(np.uint8)
+        return _pieces(memory, piece)[starts]
     except IndexError:  # a whole register from the last few bytes
-        return _pieces(np.pad(memory, (0, piece.itemsize)), piece)[starts].view(np.uint8)
+        return _pieces(np.pad(memory, (0, piece.itemsize)), piece)[starts]
 
 
 def _scatter(memory: np.ndarray, starts: np.ndarray, pieces: np.ndarray) -> None:
@@ -69,7 +69,7 @@ class Window:
         frame.log(self.op, self.position, False, starts, lengths, slot, width)
 
         def pieces(memory: np.ndarray) -> np.ndarray:
-            data = apply(_gather, memory, opaque(width), starts)
+            data = apply(_gather, memory, opaque(width), starts).view(np.uint8)
             return data if active is None else data * active.repeat(width, -1)
 
         poison = None if frame.poison is None else pieces(frame.poison)
