@@ -116,7 +116,7 @@ def _write_lanes(frame: Frame, window: Window, value: Value, size: int, active: 
         window.write(frame, ONE_PIECE, value.data.shape[-1], value)
         return
     count = int(np.count_nonzero(active))
-    if active.ndim > 1 and (whole := active.all(-1, keepdims=True)).any():
+    if active.ndim > 1 and (whole := np.asarray(active.all(-1, keepdims=True))).any():
         window.write(frame, ONE_PIECE, value.data.shape[-1], value, whole)
         active = active & ~whole
     if active.ndim > 1 or not active[:count].all():
