@@ -791,6 +791,21 @@ class simt:
     def warp_size() -> Any:
         """The number of threads that run in step."""
     @staticmethod
+    def this_thread_block() -> Any:
+        """The group of all threads of this launch."""
+    @staticmethod
+    def this_grid() -> Any:
+        """The group of the threads of all thread blocks."""
+    @staticmethod
+    def tiled_partition(parent: Any, size: Any) -> Any:
+        """This thread's part, when a thread block or such a part is cut into runs of `size` threads."""
+    @staticmethod
+    def coalesced_threads() -> Any:
+        """The group of the lanes of this warp that are active here."""
+    @staticmethod
+    def binary_partition(parent: Any, predicate: Any) -> Any:
+        """The threads of a group within a warp for which `predicate` is as it is for this one."""
+    @staticmethod
     def function(target: Any = None, *, max_threads: Any = None) -> Any:
         """The snapshot's spelling of `@pl.vector_function(mode="simt")`."""
 class mutex:

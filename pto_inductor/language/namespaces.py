@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from pto_inductor.ir.ops import OPS
-from pto_inductor.language import decorators, threads
+from pto_inductor.language import decorators, thread_groups, threads  # noqa: F401 (it registers intrinsics)
 from pto_inductor.language.calls import KernelOnly, OpFunction
 from pto_inductor.language.intrinsics import INTRINSICS
 

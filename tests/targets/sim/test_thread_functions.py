@@ -173,3 +173,27 @@ def test_a_literal_takes_the_other_operands_dtype_and_rounding_can_give_an_integ
     assert each_thread("max(a, 0.1)", torch.float32, torch.zeros(1).half()) == torch.tensor(0.1).half()
     rounded = each_thread("round(a, dtype=pl.DT_INT64)", torch.int64, torch.tensor([-2.5, 1e30]))
     assert rounded.tolist() == [-3, 2**63 - 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.uint64])
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("warp_reduce_add(a)", [10] * 4),
+        ("warp_reduce_max(a)", [4] * 4),
+        ("warp_shfl_xor(a, 1)", [4, 1, 2, 3]),
+    ],
+)
+def test_a_warp_op_keeps_its_dtype(call, expected, dtype):
+    assert each_thread(call, dtype, torch.tensor([1, 4, 3, 2]).to(dtype)).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_atomics_on_floats(dtype):
+    body = "; ".join(
+        f"pl.simt.atomic_{each}" for each in ("add(x[0], 0.5)", "add(x[1 + t % 2], 1)", "min(x[3], -2)")
+    )
+    source = f'@pl.jit(mode="simt")\ndef kernel(x: pl.Tensor[[4], pl.DT_{NAMES[dtype]}]):\n'
+    x = torch.zeros(4, dtype=dtype)
+    module(f"{source}    t = pl.simt.lane_id(); {body}").kernel[2, 9](x)
+    assert x.tolist() == [9, 10, 8, -2]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -228,6 +230,51 @@ def test_a_warp_op_sees_the_active_lanes(call, expected):
     ]
 
 
+GROUPS = {
+    "tiled_partition(tiled_partition(block, 16), x[0] + 4)": lambda t: [
+        u for u in range(64) if u // 4 == t // 4
+    ],
+    "binary_partition(tiled_partition(block, 32), t % 3 == 0)": lambda t: [
+        u for u in range(64) if u // 32 == t // 32 and (u % 3 == 0) == (t % 3 == 0)
+    ],
+    "coalesced_threads()": lambda t: [u for u in range(64) if u // 32 == t // 32],
+}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_group_within_a_warp(group):
+    methods = [
+        "thread_rank()",
+        "size()",
+        "shfl(t, 5)",
+        "shfl_up(t, 2)",
+        "shfl_down(t, 1)",
+        "ballot(t % 5 == 0)",
+    ]
+    methods += ["any(t == 7)", "all(t != 7)"]
+    body = "block = pl.simt.this_thread_block()\ng = " + re.sub(r"(\w+\()", r"pl.simt.\1", group)
+    body += "".join(f"\nout[{len(methods)} * t + {i}] = g.{method}" for i, method in enumerate(methods))
+    expected = []
+    for t in range(64):
+        members = GROUPS[group](t)
+        rank, ballot = members.index(t), sum((u % 5 == 0) << i for i, u in enumerate(members))
+        expected += [rank, len(members), members[5 % len(members)], members[rank - 2 * (rank >= 2)]]
+        expected += [[*members, t][rank + 1], signed(ballot), 7 in members, 7 not in members]
+    assert run(body, size=len(expected)) == expected
+
+
+def test_a_groups_barrier_orders_only_its_warp():
+    body = "g = pl.simt.tiled_partition(pl.simt.this_thread_block(), 32)\nshared[0, t] = t\ng.sync()\n"
+    assert run(body + "out[t] = shared[0, t ^ 31] + g.meta_group_size()") == [(t ^ 31) + 2 for t in range(64)]
+    with pytest.raises(pto_inductor.RaceError):
+        run(body + "out[t] = shared[0, t ^ 32]")
+
+
+def test_the_grid_as_a_group():
+    body = "g = pl.simt.this_grid()\nout[g.thread_rank()] = g.size() + 100 * g.block_rank()"
+    assert run(body, size=6, blocks=3, count=2) == [6, 6, 106, 106, 206, 206]
+
+
 GRID = """
 @pl.jit(mode="simt", max_threads=12)
 def places(out: pl.Tensor[[pl.DYNAMIC, 12], pl.DT_INT64], skipped: pl.DT_INT64):
@@ -266,6 +313,7 @@ def test_a_simt_kernel_refuses_a_wrong_launch(shape, words):
         ("out[t] = pl.simt.exp(t)", "", "pl.simt.cast"),
         ("out[t] = pl.simt.warp_shfl(t, 0, 12)", "", "power of two"),
         ("out[t] = pl.simt.bitcast(t, pl.DT_FP16)", "", "UINT32 to FP16"),
+        ("pl.simt.this_grid().sync()", "", "the vendor has"),
         ("work[2](x, out, shared)", "", "cannot launch"),
         ("pass", "pl.simt.syncthreads()", "only be used in a SIMT function"),
         ("pass", "work(x, out, shared)", r"work\[threads\]"),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pto_inductor.chip import WARP_SIZE
 from pto_inductor.errors import RaceError
 from pto_inductor.targets.sim.checker import Checker
 from pto_inductor.targets.sim.checker.history import zeros
@@ -61,6 +62,7 @@ class Watch:
 
     A barrier orders all that came before it. A fence orders what its thread has done before whatever another
     thread does after a later atomic, which is how the last thread to arrive may read the others' results.
+    Within a warp, which runs in step, the fence is enough.
     """
 
     def __init__(self, checker: Checker, lane: Lane, width: int) -> None:
@@ -149,7 +151,8 @@ class Watch:
             time, other, thread = int(times[user]), int(others[user]), int(threads[user])
             earlier = self._statements[time - 1]
             released = earlier.verb == UPDATES or self._fenced[other] >= time
-            if not (released and self._acquired[thread] > time):
+            in_step = other // WARP_SIZE == thread // WARP_SIZE and self._fenced[other] >= time
+            if not in_step and not (released and self._acquired[thread] > time):
                 error = _race(earlier, other, later, thread, int(later.elements.addresses[user]))
                 self._checker.fault(error, earlier.elements.site.span)
                 return
