@@ -158,7 +158,7 @@ def _run(options: argparse.Namespace) -> int:
         for kernel in launches.kernels:
             if options.map:
                 print(f"\nBuffers of {kernel.name}\n\n{kernel.buffer_map}", file=sys.stderr)
-            if options.profile:
+            if options.profile and kernel.profile is not None:
                 print(f"\nProfile of {kernel.name}: {kernel.profile}", file=sys.stderr)
         if options.trace:
             launches.save_trace(options.trace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import re
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pto_inductor import report
 from pto_inductor.errors import KernelError, KernelWarning, Span
 from pto_inductor.unwritten import marking_empty_tensors
 
@@ -138,8 +140,13 @@ class Findings(Sequence[Finding]):
 _open: list[Findings] = []
 
 
-def current() -> Findings:
-    return _open[-1] if _open else Findings()
+def current() -> Findings | None:
+    """Those of the innermost block. A trial of the autotuner never keeps going, or a faulty one could win."""
+    if not _open or not report.is_aside():
+        return _open[-1] if _open else None
+    trial = copy.copy(_open[-1])
+    trial.keep_going = False
+    return trial
 
 
 @contextlib.contextmanager

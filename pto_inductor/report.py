@@ -179,6 +179,10 @@ def aside() -> Iterator[Report]:
         _aside.reset(token)
 
 
+def is_aside() -> bool:
+    return _aside.get() is not None
+
+
 def _reports() -> list[Report]:
     private = _aside.get()
     return [private] if private else _open

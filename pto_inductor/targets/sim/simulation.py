@@ -24,7 +24,7 @@ from pto_inductor.targets.sim.checker import Rivals, SharedChecks, rivals_in
 from pto_inductor.targets.sim.cores import CUBE, Core
 from pto_inductor.targets.sim.expressions import scalar_value
 from pto_inductor.targets.sim.launch import Launch
-from pto_inductor.targets.sim.memory import Argument, bind
+from pto_inductor.targets.sim.memory import Argument, Memory, bind
 from pto_inductor.targets.sim.one_thread import one_thread
 from pto_inductor.targets.sim.progress import progress_bar
 from pto_inductor.targets.sim.scheduler import Scheduler, ShuffledScheduler
@@ -95,26 +95,27 @@ class Simulation:
         return dict(launch.scalar_reads)
 
     def _checks(self, blocks: int, arguments: dict[str, Argument]) -> SharedChecks | None:
-        chosen = findings.current()
+        asked = findings.current()
+        chosen = findings.Findings() if asked is None else asked
         if not any(map(chosen.checks_block, range(blocks))):
-            message = (
-                f"`{self.kernel.name}` is not checked: it has {blocks} block(s), and none of them was chosen"
-            )
-            warnings.warn_explicit(message, KernelWarning, self.kernel.span.file, self.kernel.span.line)
+            name, span = self.kernel.name, self.kernel.span
+            message = f"`{name}` is not checked: it has {blocks} block(s), and none of them was chosen"
+            warnings.warn_explicit(message, KernelWarning, span.file, span.line)
             return None
-        uses = [
-            (arguments[tensor.pointer.name].memory, tensor, access) for tensor, access in self._tensor_uses
-        ]
-        # For each memory that the kernel may write, the bytes of the narrowest element used on it.
-        granules = {
-            memory: 8 for memory, _, access in uses if memory and access in (Access.WRITE, Access.UPDATE)
-        }
-        for memory, tensor, _ in uses:
-            if memory in granules:
-                bits = min(tensor.dtype.bits, tensor.pointer.dtype.bits)
-                granules[memory] = min(granules[memory], max(1, bits // 8))
-        for memory in {memory for memory, _, access in uses if memory and access is not Access.WRITE}:
-            memory.poison_unwritten()
+        element_bytes: dict[Memory, int] = {}  # of the narrowest element that is used on it
+        read, written = set(), set()
+        for tensor, access in self._tensor_uses:
+            if memory := arguments[tensor.pointer.name].memory:
+                size = max(1, min(tensor.dtype.bits, tensor.pointer.dtype.bits) // 8)
+                element_bytes[memory] = min(size, element_bytes.get(memory, size))
+                if access in (Access.READ, Access.UPDATE):
+                    read.add(memory)
+                if access in (Access.WRITE, Access.UPDATE):
+                    written.add(memory)
+        if asked is not None:  # only then does `torch.empty` leave its mark
+            for memory in read:
+                memory.poison_unwritten()
+        granules = {memory: element_bytes[memory] for memory in written}
         return SharedChecks(granules, self._joins_blocks, self._rivals, chosen)
 
     @cached_property

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pto_inductor
-from pto_inductor import BoundsError, DeadlockError, RaceError, UninitializedError, checking, cli
+from pto_inductor import BoundsError, DeadlockError, RaceError, UninitializedError, checking, cli, report
 from pto_inductor.errors import KernelWarning
 from tests.targets.sim.harness import run, same, tile
 
@@ -126,6 +126,11 @@ def test_an_unchecked_block_still_writes_and_orders():
     with checking(blocks=[1]):
         args = {"x": torch.randn(8, 16), "workspace": torch.empty(8, 16), "out": torch.zeros(8, 16)}
         same(run(args, {"t": tile((8, 16))}, vector=body, blocks=2), args["x"])
+
+
+def test_a_trial_of_the_autotuner_does_not_keep_going(launch):
+    with checking(keep_going=True, ignore="race"), report.aside(), pytest.raises(UninitializedError):
+        launch()
 
 
 def test_launches_of_other_threads_are_included(launch):
