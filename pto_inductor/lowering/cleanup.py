@@ -20,6 +20,12 @@ _IN_PLACE = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
 }
+_EMPTY = (
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+)
 
 
 def clean_up(graph: fx.Graph) -> None:
@@ -42,6 +48,8 @@ def clean_up(graph: fx.Graph) -> None:
             _describe_replayed_draw(node)
         elif node.target is aten.copy_.default:
             _update_in_place(node, returned)
+        elif "_all_bases" in node.kwargs:
+            _mutate_in_place(node, returned)
 
 
 def _owner(node: fx.Node) -> fx.Node:
@@ -104,3 +112,22 @@ def _update_in_place(write_back: fx.Node, returned: set[fx.Node]) -> None:
     if is_only_reader and reads_once and stays_private and _layout(update) == _layout(target):
         update.target = _IN_PLACE[update.target]
         _replace(write_back, update)
+
+
+def _mutate_in_place(call: fx.Node, returned: set[fx.Node]) -> None:
+    """A custom op, such as a kernel's launch, gets copies of what it mutates. Some tensors can do without."""
+    bases: Any = call.kwargs["_all_bases"]
+    others: list[fx.Node] = []
+    fx.map_arg({name: value for name, value in call.kwargs.items() if name != "_all_bases"}, others.append)
+    is_returned = call in returned or not returned.isdisjoint(call.users)
+
+    def needs_copy(base: fx.Node) -> bool:
+        readers = base.users.keys() - {call}
+        if base in others or base.target in _EMPTY:
+            return base in others or bool(readers)
+        write_backs = [each for each in readers if each.target is aten.copy_.default and each.args[0] is base]
+        is_updated = len(readers) == len(write_backs) == 1 and write_backs[0].args[1] in call.users
+        return base.op != "placeholder" or not is_updated or is_returned
+
+    copied = tuple(index for index, base in enumerate(bases) if needs_copy(base))
+    call.update_kwarg("_only_clone_these_bases", copied)

@@ -200,3 +200,13 @@ def test_an_inference_tensor_can_be_written():
         x = torch.ones(8, 64)
         scaled[1](x, x)
     assert x.eq(2).all()
+
+
+@pytest.mark.parametrize(("layer", "copies"), [(between_ops, 0), (on_an_input, 0), (on_a_view, 1)])
+def test_a_new_tensor_or_an_input_is_written_without_a_copy(layer, copies):
+    compiled, x = torch.compile(layer, backend="pto", fullgraph=True), torch.randn(8, 64)
+    with pto_inductor.target("sim"):
+        compiled(x)
+        with torch.profiler.profile() as profile:
+            compiled(x)
+    assert sum(event.name == "aten::clone" for event in profile.events()) == copies
