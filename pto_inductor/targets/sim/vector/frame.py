@@ -65,7 +65,7 @@ def spread(lanes: np.ndarray | None, size: int) -> np.ndarray | None:
     """A byte for each lane, copied to every byte of the lane."""
     if lanes is None:
         return None
-    ones = UNSIGNED[size](int.from_bytes(b"\1" * size))
+    ones = UNSIGNED[size](int.from_bytes(b"\1" * size, "little"))
     return (lanes.astype(UNSIGNED[size], order="C") * ones).view(np.uint8)
 
 
