@@ -71,7 +71,8 @@ class Compiler:
 
         # A call that is kept whole must not be taken apart further down.
         any_whole = calls.any_whole
-        with calls.written_out(), composites.taken_apart(hidden_attention=not any_whole):
+        on_meta = any(torch.is_tensor(each) and each.is_meta for each in example_inputs)
+        with calls.written_out(), composites.taken_apart(hidden_attention=not any_whole, on_meta=on_meta):
             return aot_module_simplified(
                 calls.module,
                 example_inputs,

@@ -83,7 +83,16 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
     run.set_defaults(command=_run, fail=run.error)
 
-    commands.add_parser("info", help="show which targets work here, and why not").set_defaults(command=_info)
+    info = commands.add_parser("info", help="show which targets work here, and why not")
+    info.add_argument(
+        "--check",
+        nargs="?",
+        const=Path("pto-check.json"),
+        type=Path,
+        metavar="F",
+        help="build, check and time a kernel of each kind, and save the results in F (pto-check.json)",
+    )
+    info.set_defaults(command=_info)
 
     actions = commands.add_parser("cache", help="manage compiled kernels and tuning records").add_subparsers(
         required=True, metavar="ACTION"
@@ -236,14 +245,27 @@ def _info(options: argparse.Namespace) -> int:
         f"pto_inductor {metadata.version('pto_inductor')}, torch {torch.__version__}, cache in {cache.root()}"
     )
     print(f"sim: available\n  chip: Ascend {chip.DEFAULT_CHIP}, unless the option `chip` names another")
+    found: dict[str, dict[str, str]] = {}
     for name, target in (("cpu", cpu), ("npu", npu)):
         try:
-            facts = target.describe()
+            facts = found[name] = target.describe()
         except (KernelError, Unsupported) as error:
+            found[name] = {"not available": str(error)}
             print(f"{name}: not available\n  {error}")
         else:
             print(f"{name}: available", *(f"  {key}: {value}" for key, value in facts.items()), sep="\n")
-    return 0
+    if not options.check:
+        return 0
+
+    from pto_inductor import trial_run
+
+    try:
+        return int(
+            not trial_run.run(options.check, "cpu" if "not available" in found["npu"] else "npu", found)
+        )
+    except OSError as error:
+        print(f"pto info --check: {error}", file=sys.stderr)
+        return 1
 
 
 def _totals(entries: Sequence[cache.Entry]) -> str:

@@ -78,6 +78,7 @@ _PLACES = {
     "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
     "safe_softmax": "torch:_safe_softmax",
     "DispatchKey": "torch._C:DispatchKey",
+    "registered_at": "torch._C:_dispatch_get_registrations_for_dispatch_key",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     # Symbolic sizes.
     "FloorDiv": "torch.utils._sympy.functions:FloorDiv",

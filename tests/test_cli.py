@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from pto_inductor import cli
+from pto_inductor import cli, trial_run
 
 GUIDES = Path(__file__).parents[2] / "shared" / "guides" / "programs"
 SCRIPT = """\
+import json
 import sys
 import pypto_pro.language as pl
 import torch
@@ -116,6 +117,18 @@ def test_info_says_why_a_target_is_missing(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert "sim: available" in out and "cpu: available" in out
     assert "npu: not available" in out and "torch_npu is not installed" in out
+
+
+def test_without_a_device_the_check_runs_on_the_cpu_and_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    monkeypatch.setattr(trial_run, "CASES", trial_run.CASES[2:3])
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["info", "--check"]) == 0
+    saved = json.loads((tmp_path / "pto-check.json").read_text())
+    assert saved["target"] == "cpu" and "not installed" in saved["npu"]["not available"]
+    assert saved["cases"][0]["status"] == "ok" and "measured on cpu" in capsys.readouterr().out
+    assert cli.main(["info", "--check", "no folder/check.json"]) == 1
+    assert "no folder" in capsys.readouterr().err
 
 
 def test_the_cache_is_listed_and_cleared(tmp_path, capsys, monkeypatch):

@@ -48,6 +48,6 @@ def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"add does not broadcast, but the shapes are {list(a.shape)} and {list(b.shape)}")
     out = torch.empty_like(a)
     if out.numel():
-        blocks = host.vector_blocks(host.tiles(out.numel(), WIDTH))
+        blocks = host.vector_blocks(host.tiles(out.numel(), WIDTH), out.device)
         build(DTYPES[a.dtype])[None, blocks](a.view(1, -1), b.view(1, -1), out.view(1, -1))
     return out

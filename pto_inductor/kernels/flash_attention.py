@@ -346,6 +346,6 @@ def attention(
     out = torch.empty_like(q)
     heads = [each.view(-1, *each.shape[-2:]) for each in (q, k, v, out)]
     kernel = build(DTYPES[q.dtype], host.tiles(features, LANES) * LANES, vector == "vf")
-    blocks = host.mixed_blocks(len(heads[0]) * host.tiles(q.shape[-2], TILE))
+    blocks = host.mixed_blocks(len(heads[0]) * host.tiles(q.shape[-2], TILE), q.device)
     kernel[None, blocks](*heads, 1 / math.sqrt(features) if scale is None else float(scale))
     return out

@@ -144,7 +144,7 @@ def matmul_softmax(a: torch.Tensor, b: torch.Tensor, *, handoff: str = "onchip")
     rows, columns = a.shape[0], b.shape[1]
     if not a.numel() or not b.numel():
         return a.new_full((rows, columns), 1 / max(columns, 1))
-    out, blocks = a.new_empty(rows, columns), host.mixed_blocks(host.tiles(rows, BAND))
+    out, blocks = a.new_empty(rows, columns), host.mixed_blocks(host.tiles(rows, BAND), a.device)
     element = (host.FLOATS[a.dtype], a.element_size())
     if handoff == "onchip":
         build_onchip(*element)[None, blocks](a, b, out)

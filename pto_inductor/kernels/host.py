@@ -8,13 +8,13 @@ import torch
 
 import pto_inductor.language as pl
 from pto_inductor import chip
-from pto_inductor.targets import settings
+from pto_inductor.targets import npu, settings
 
 FLOATS = {torch.float32: pl.DT_FP32, torch.float16: pl.DT_FP16, torch.bfloat16: pl.DT_BF16}
 
 
 def prepared(function: str, dtypes: Collection[torch.dtype], **tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors, contiguous. They must share a device and one of `dtypes`."""
+    """The tensors, contiguous and not in NZ. They must share a device and one of `dtypes`."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{function}: `{name}` must be a tensor, not {type(tensor).__name__}")
@@ -25,7 +25,8 @@ def prepared(function: str, dtypes: Collection[torch.dtype], **tensors: torch.Te
     if len({(tensor.dtype, tensor.device) for tensor in tensors.values()}) > 1:
         found = ", ".join(f"`{name}` is {each.dtype} on {each.device}" for name, each in tensors.items())
         raise TypeError(f"{function} needs one dtype and one device, but {found}")
-    return [tensor.detach().contiguous() for tensor in tensors.values()]
+    plain = [npu.as_plain(each) if each.device.type == "npu" else each for each in tensors.values()]
+    return [tensor.detach().contiguous() for tensor in plain]
 
 
 def require_matrices(function: str, a: torch.Tensor, b: torch.Tensor) -> None:
@@ -42,9 +43,13 @@ def tiles(size: int, tile: int) -> int:
     return (size + tile - 1) // tile
 
 
-def mixed_blocks(works: int) -> int:
-    return min(works, chip.CHIPS[settings.current().chip].blocks)
+def mixed_blocks(works: int, device: torch.device) -> int:
+    return min(works, _blocks(device))
 
 
-def vector_blocks(works: int) -> int:
-    return min(works, chip.CHIPS[settings.current().chip].blocks * chip.VECTOR_CORES_PER_BLOCK)
+def vector_blocks(works: int, device: torch.device) -> int:
+    return min(works, _blocks(device) * chip.VECTOR_CORES_PER_BLOCK)
+
+
+def _blocks(device: torch.device) -> int:
+    return npu.blocks(device) if device.type == "npu" else chip.CHIPS[settings.current().chip].blocks

@@ -106,6 +106,6 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if not a.numel() or not b.numel():
         return a.new_zeros(shape)
     out = a.new_empty(shape)
-    blocks = host.mixed_blocks(host.tiles(shape[0], TILE_M) * host.tiles(shape[1], TILE_N))
+    blocks = host.mixed_blocks(host.tiles(shape[0], TILE_M) * host.tiles(shape[1], TILE_N), a.device)
     build(host.FLOATS[a.dtype], a.element_size())[None, blocks](a, b, out)
     return out

@@ -121,6 +121,6 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(x)
     if out.numel():
         rows = x.view(-1, x.shape[-1] if x.dim() else 1)
-        blocks = host.vector_blocks(host.tiles(len(rows), ROWS))
+        blocks = host.vector_blocks(host.tiles(len(rows), ROWS), rows.device)
         build(host.FLOATS[x.dtype])[None, blocks](rows, out.view_as(rows))
     return out

@@ -72,7 +72,7 @@ class Compiled:
             if self._target(settings, args) == "npu":
                 from pto_inductor.targets import npu
 
-                blocks = npu.blocks(next(iter(self._devices(args)), torch.device("cpu")))
+                blocks = npu.blocks(next(iter(self._devices(args)), None))
             else:
                 blocks = chip.CHIPS[settings.chip].blocks
             return blocks * (1 if Side.CUBE in self.kernel.sides else chip.VECTOR_CORES_PER_BLOCK)

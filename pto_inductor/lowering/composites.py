@@ -7,13 +7,14 @@ one. Ops whose parts no kernel takes, such as `inverse`, are left to the device.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from pto_inductor.lowering.attention import hidden_sdpa
-from pto_inductor.torch_private import has_kernel, traced_as
+from pto_inductor.torch_private import DispatchKey, has_kernel, registered_at, traced_as
 
 _FUSED_IN_PARTS = (
     "matmul linear einsum tensordot softmax.int log_softmax.int layer_norm rms_norm dropout log_sigmoid "
@@ -29,7 +30,7 @@ def _op(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def taken_apart(hidden_attention: bool) -> Iterator[None]:
+def taken_apart(hidden_attention: bool, on_meta: bool) -> Iterator[None]:
     """Only tracing is affected. `hidden_attention` adds the SDPA calls that Dynamo's graph does not show."""
     replacements = {op: op.decompose for op in map(_op, _FUSED_IN_PARTS.split())}
     if hidden_attention:
@@ -40,4 +41,14 @@ def taken_apart(hidden_attention: bool) -> Iterator[None]:
                 # The autograd key comes first, so the gradient is that of the parts too.
                 if has_kernel(op.name(), backend) or has_kernel(op.name(), f"Autograd{backend}"):
                     undo.enter_context(traced_as(op, f"Autograd{backend}", parts))
+        for op in _hidden_on_meta() if on_meta else ():
+            undo.enter_context(traced_as(op, "AutogradMeta", op.decompose))
         yield
+
+
+@functools.cache
+def _hidden_on_meta() -> list[Any]:
+    """Torch's own shape functions hide these ops' parts on `meta`, and so their gradients."""
+    names = [name for name in registered_at("CompositeImplicitAutograd") if name.startswith("aten::")]
+    ops = [_op(name.removeprefix("aten::")) for name in names if not has_kernel(name, "Autograd")]
+    return [op for op in ops if op.has_kernel_for_dispatch_key(DispatchKey.Meta)]

@@ -12,7 +12,7 @@ import torch
 
 from pto_inductor import report
 from pto_inductor.errors import CapacityError
-from pto_inductor.loader import load
+from pto_inductor.loader import launch_on, load
 from pto_inductor.lowering.expr import Expr, postorder
 from pto_inductor.lowering.groups import Group, Prologue
 from pto_inductor.options import OptionError, Options
@@ -20,12 +20,15 @@ from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import all_plans, best_plan
 from pto_inductor.scheduler.sizes import Sizes, measure
+from pto_inductor.targets import npu
 from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import records
 from pto_inductor.tuning.search import (
     Config,
     Outcome,
     announce,
+    can_time,
+    host_timer,
     narrowest_float,
     power_of_two,
     require_close,
@@ -55,6 +58,8 @@ def tuned_plan(
             )
 
     default = best_plan(group, planned, options, for_chip)
+    if not can_time(group.name, settings.target):
+        return default
     sizes = measure(group, [tensor.shape for tensor in args[: len(group.operands)]])
     plans = all_plans(group, planned, options, for_chip)
     costs = {plan: estimate(dataclasses.replace(plan, sizes=sizes)) for plan in plans}
@@ -85,6 +90,7 @@ class _Subject:
         self._plan_of, self._settings = plan_of, settings
         self._names = [output.name for output in default.design.group.outputs]
         self._checked = self._timed = args
+        self._device = args[0].device
         if settings.target == "sim":
             self._checked = [_shrunk(arg) if torch.is_tensor(arg) else arg for arg in args]
             self._timed = [
@@ -96,8 +102,14 @@ class _Subject:
             self._expected = self._results(default)
         self._bits = narrowest_float([*filter(torch.is_tensor, args), *self._expected])
 
+    def _launch(self, plan: Plan) -> Callable[..., Any]:
+        module = load(plan, self._settings)
+        return (
+            launch_on(module, npu.blocks(self._device)) if self._settings.target == "npu" else module.launch
+        )
+
     def _results(self, plan: Plan) -> tuple[torch.Tensor, ...]:
-        results = load(plan, self._settings).launch(*self._checked)
+        results = self._launch(plan)(*self._checked)
         return results if isinstance(results, tuple) else (results,)
 
     def check(self, config: Config) -> None:
@@ -105,7 +117,10 @@ class _Subject:
             require_close(*each, self._bits)
 
     def launcher(self, config: Config) -> Callable[[], object]:
-        return functools.partial(load(self._plan_of(config), self._settings).launch, *self._timed)
+        return functools.partial(self._launch(self._plan_of(config)), *self._timed)
+
+    def timer(self, launch: Callable[[], object]) -> Callable[[], float]:
+        return npu.timer(launch, self._device) if self._settings.target == "npu" else host_timer(launch)
 
 
 def _shrunk(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from pto_inductor.errors import KernelError, LaunchError
 from pto_inductor.language import source
 from pto_inductor.language.kernels import JitKernel
 from pto_inductor.language.launches import Launchable
+from pto_inductor.targets import npu
 from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import records
 from pto_inductor.tuning.isolation import Failure, attempt_all
@@ -29,6 +30,8 @@ from pto_inductor.tuning.search import (
     Config,
     Outcome,
     announce,
+    can_time,
+    host_timer,
     narrowest_float,
     power_of_two,
     require_close,
@@ -186,10 +189,16 @@ class TunedKernel(Launchable):
     def _choose(self, grid: tuple[Any, ...], args: dict[str, Any], bucket: str, settings: Settings) -> Config:
         self._require_all_used(grid[1])
         (texts, constants), configs = _dependencies(self.__wrapped__), self.candidates
+        if settings.target == "npu":
+            npu.require()
+            settings = dataclasses.replace(settings, chip=npu.chip_of(_device(args)))
+            grid = (None, *grid[1:])  # trials are copied, run and timed on the current stream
         key = records.Key.here(self.__name__, repr((texts, constants, configs)), bucket, settings)
         record = records.find(key)
         if record and record.config in configs:
             return record.config
+        if not can_time(self.__name__, settings.target):
+            return configs[0]
 
         subject = _Subject(lambda config: self._with(config, grid), args, self._ignore, settings.target)
         outcome = Outcome(configs)
@@ -262,6 +271,17 @@ class _Subject:
 
     def launcher(self, config: Config) -> Callable[[], object]:
         return functools.partial(self._launch(config), *self._scratch.values())
+
+    def timer(self, launch: Callable[[], object]) -> Callable[[], float]:
+        if self._target != "npu":
+            return host_timer(launch)
+        # The vendor copies tiling data from the host at every launch, which cannot be captured.
+        has_tiling = any(map(dataclasses.is_dataclass, self._args.values()))
+        return npu.timer(launch, _device(self._args), captures=not has_tiling)
+
+
+def _device(args: dict[str, Any]) -> torch.device | None:
+    return next((arg.device for arg in args.values() if torch.is_tensor(arg)), None)
 
 
 def _dependencies(function: FunctionType) -> tuple[list[str], dict[str, Any]]:

@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from pto_inductor import report
+from pto_inductor.targets import npu
 from pto_inductor.tuning.isolation import Failure, attempt_all
 
 Config = dict[str, Any]
@@ -34,6 +36,9 @@ class Subject(Protocol):
     def launcher(self, config: Config) -> Callable[[], object]:
         """What to time. It changes none of the user's tensors."""
 
+    def timer(self, launch: Callable[[], object]) -> Callable[[], float]:
+        """A function that measures a launch, in µs."""
+
 
 @dataclass
 class Outcome:
@@ -41,6 +46,7 @@ class Outcome:
     times: dict[int, float] = field(default_factory=dict)  # in µs, by position in `configs`
     failures: dict[int, str] = field(default_factory=dict)
     seconds: float = 0.0
+    seconds_in_trials: float = 0.0  # first launches, which build
     interrupted: bool = False
 
     @property
@@ -72,6 +78,8 @@ def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustiv
                 _try(subject, outcome, batch, target, patience)
                 spent = time.monotonic() - start
                 patience = min(patience, TRIAL_SECONDS + 5 * spent)
+                if target == "npu":  # one build of the vendor's could take the whole budget
+                    spent -= outcome.seconds_in_trials
                 tried = 1 - len(outcome.untried()) / len(outcome.configs)
                 progress.update(bar, completed=max(spent / BUDGET_SECONDS, tried), refresh=True)
                 batch = (
@@ -80,7 +88,7 @@ def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustiv
                     else []
                 )
             if target != "sim" and len(outcome.times) > 1:
-                _play_off(subject, outcome, target)
+                _play_off(subject, outcome)
         except KeyboardInterrupt:
             if not outcome.times:
                 raise
@@ -103,7 +111,9 @@ def _choices(config: Config) -> set[tuple[str, Any]]:
 
 def _try(subject: Subject, outcome: Outcome, batch: list[int], target: str, patience: float) -> None:
     trials = [functools.partial(_trial, subject, outcome.configs[index], target) for index in batch]
+    start = time.monotonic()
     results = attempt_all(trials, target, patience)
+    outcome.seconds_in_trials += time.monotonic() - start
     sound = []
     for index, result in zip(batch, results, strict=True):
         if isinstance(result, Failure):
@@ -116,7 +126,7 @@ def _try(subject: Subject, outcome: Outcome, batch: list[int], target: str, pati
         return
     # A machine's speed drifts, so each is timed beside the best so far, and kept as a ratio to it.
     known = [outcome.best] if outcome.times else []
-    times = _measure(subject, outcome, [*known, *sound], target, seconds=0.25)
+    times = _measure(subject, outcome, [*known, *sound], seconds=0.25)
     scale = outcome.times[known[0]] / times[known[0]] if known else 1.0
     outcome.times |= {index: times[index] * scale for index in sound}
 
@@ -132,47 +142,47 @@ def _trial(subject: Subject, config: Config, target: str) -> float | None:
     return sum(kernel.modelled_us or 0.0 for kernel in launches.kernels)
 
 
-def _play_off(subject: Subject, outcome: Outcome, target: str) -> None:
+def _play_off(subject: Subject, outcome: Outcome) -> None:
     """The lowest of many noisy times is partly luck, so the leaders and the default run again."""
     leaders = sorted(outcome.times, key=outcome.times.__getitem__)[:4]
     default = min(outcome.times)
-    times = _measure(subject, outcome, list(dict.fromkeys([default, *leaders])), target, seconds=2.0)
+    times = _measure(subject, outcome, list(dict.fromkeys([default, *leaders])), seconds=2.0)
     slowest = max(times.values())
     outcome.times = {index: max(each, slowest) for index, each in outcome.times.items()} | times
     if times[outcome.best] > _MARGIN * times[default]:
         outcome.times = {index: max(each, times[default]) for index, each in outcome.times.items()}
 
 
-def _measure(
-    subject: Subject, outcome: Outcome, indices: list[int], target: str, seconds: float
-) -> dict[int, float]:
-    clock = _device_microseconds if target == "npu" else _host_microseconds
+def _measure(subject: Subject, outcome: Outcome, indices: list[int], seconds: float) -> dict[int, float]:
     samples: dict[int, list[float]] = {index: [] for index in indices}
     with report.aside():
-        launchers = {index: subject.launcher(outcome.configs[index]) for index in indices}
-        for launch in launchers.values():
-            launch()
+        timers = {index: subject.timer(subject.launcher(outcome.configs[index])) for index in indices}
         end = time.monotonic() + seconds
         while time.monotonic() < end or len(samples[indices[0]]) < 3:
-            for index, launch in launchers.items():
-                samples[index].append(clock(launch))
+            for index, microseconds in timers.items():
+                samples[index].append(microseconds())
     return {index: statistics.median(each) for index, each in samples.items()}
 
 
-def _host_microseconds(launch: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def host_timer(launch: Callable[[], object]) -> Callable[[], float]:
+    def microseconds() -> float:
+        start = time.perf_counter()
+        launch()
+        return (time.perf_counter() - start) * 1e6
+
     launch()
-    return (time.perf_counter() - start) * 1e6
+    return microseconds
 
 
-def _device_microseconds(launch: Callable[[], object]) -> float:
-    device = torch.get_device_module("npu")
-    start, end = device.Event(enable_timing=True), device.Event(enable_timing=True)
-    start.record()
-    launch()
-    end.record()
-    device.synchronize()
-    return start.elapsed_time(end) * 1e3
+def can_time(name: str, target: str) -> bool:
+    """Warns if it cannot."""
+    if target == "npu" and npu.is_capturing():
+        warnings.warn(
+            f"{name} is not tuned, since its first launch is being captured. Run it once before.",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def announce(name: str, outcome: Outcome, target: str, pasteable: str) -> None:

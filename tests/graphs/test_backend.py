@@ -117,6 +117,20 @@ def test_meta_tensors_are_timed_on_sim():
     assert report.kernels[0].modelled_us > 0
 
 
+def test_meta_tensors_train_through_the_kernels_of_real_ones():
+    def loss(q, k, v):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return out.sum() + F.cross_entropy(q[0, 0], torch.zeros(12, dtype=torch.int64, device=q.device))
+
+    names = []
+    for device in ("cpu", "meta"):
+        inputs = qkv(device=device, requires_grad=True)
+        with recording(kernels=True) as run:
+            torch.autograd.grad(compiled(loss)(*inputs), inputs)
+        names.append(run.names)
+    assert names[0] == names[1] and "attention_gradient" in names[1]
+
+
 def test_outputs_alias_as_in_eager():
     def function(x):
         y = (x * 2).tanh()

@@ -48,9 +48,10 @@ def _with_gradient(function, inputs, gradient):
     excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.AutogradFunctionality)
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        leaves = [each.detach().requires_grad_() for each in inputs]
+        leaves = [each.detach().clone().requires_grad_() for each in inputs]
         return tuple(each.contiguous() for each in torch.autograd.grad(function(*leaves), leaves, gradient))
 
 

@@ -3,13 +3,25 @@
 This has never run on a device. It follows the vendor's source, and is tested in `tests/rehearsal`.
 """
 
-from pto_inductor.targets.npu.device import blocks, capture, chip_of, graph_pool, is_capturing, is_plain
+from pto_inductor.targets.npu.device import (
+    TIMED_LAUNCHES,
+    as_plain,
+    blocks,
+    capture,
+    chip_of,
+    graph_pool,
+    is_capturing,
+    is_plain,
+    timer,
+)
 from pto_inductor.targets.npu.launch import DeviceKernel, VendorFailure
 from pto_inductor.targets.npu.platform import describe, is_stand_in, platform_info, require
 
 __all__ = [
+    "TIMED_LAUNCHES",
     "DeviceKernel",
     "VendorFailure",
+    "as_plain",
     "blocks",
     "capture",
     "chip_of",
@@ -20,4 +32,5 @@ __all__ = [
     "is_stand_in",
     "platform_info",
     "require",
+    "timer",
 ]

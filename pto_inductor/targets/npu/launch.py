@@ -18,10 +18,10 @@ import torch
 
 from pto_inductor import cache
 from pto_inductor.errors import DeviceError, KernelError, LaunchError
-from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel, Pointer, TensorRef, Tiling
 from pto_inductor.ir.printer import function_name, to_source
-from pto_inductor.targets.npu.platform import is_stand_in, require
+from pto_inductor.targets.npu.device import on_device
+from pto_inductor.targets.npu.platform import is_stand_in, require, revision
 
 
 class VendorFailure(DeviceError):
@@ -32,8 +32,7 @@ class DeviceKernel:
     def __init__(self, kernel: Kernel, module: tuple[str, str] | None = None) -> None:
         """`module` is source that the vendor can import as it is, and the kernel's name in it."""
         require()
-        language = importlib.import_module("pypto_pro.language")
-        installed = revisions.chosen() if is_stand_in() else revisions.of_package(language)
+        installed = revision()
         if module and all(installed.has(spelling) for spelling, _ in kernel.one_sided):
             source, name = module
         else:
@@ -64,7 +63,7 @@ class DeviceKernel:
         arguments = [self._argument(declared, values) for declared in self.kernel.signature]
         npu = sys.modules["torch_npu"].npu
         # The vendor's launcher passes bare addresses, and uses whichever device is current.
-        with npu.device(-1 if device is None else device.index), self._vendor_errors():
+        with on_device(device), self._vendor_errors():
             self.function[npu.current_stream() if stream is None else stream, blocks](*arguments)
         self._has_run = True
 

@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 from pto_inductor.errors import DeviceError
+from pto_inductor.ir import revisions
+from pto_inductor.targets.npu import device
 
 _PACKAGES = {"torch_npu": "torch_npu", "pypto_pro": "pypto_pro.language"}
 _DEVICE_NAME = "Ascend950"
@@ -45,11 +47,22 @@ def is_stand_in() -> bool:
     return hasattr(sys.modules.get("torch_npu"), "STAND_IN")
 
 
+def revision() -> revisions.Revision:
+    """The installed revision of the language."""
+    language = importlib.import_module("pypto_pro.language")
+    return revisions.chosen() if is_stand_in() else revisions.of_package(language)
+
+
 def platform_info() -> Any:
     require()
     return importlib.import_module("pypto_pro.runtime.platform").get_platform_info()
 
 
 def describe() -> dict[str, str]:
-    blocks = platform_info().cube_core_num
-    return {"device": sys.modules["torch_npu"].npu.get_device_name(), "blocks": str(blocks)}
+    require()
+    return {
+        "device": sys.modules["torch_npu"].npu.get_device_name(),
+        "chip": device.chip_of(None),
+        "blocks": str(device.blocks(None)),
+        "PyPTO": revision().title,
+    }
