@@ -70,7 +70,7 @@ def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(ca
         return (
             render(plan)
             if plan.config == rendered[0].config
-            else render(plan).replace("vf.adds(", "vf.subs(")
+            else render(plan).replace("vf.adds(", "vf.muls(")
         )
 
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
