@@ -68,8 +68,12 @@ for _word, _fill in ("zeros", 0), ("ones", 1):
 
 @_decomposes(aten.native_dropout.default)
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    """ATen draws the mask just as eager does, and kernels apply it."""
-    if train is False or not x.is_cpu or not x.is_contiguous() or not 0 < p < 1:
+    """ATen draws the mask, on a CPU just as eager does, and kernels apply it.
+
+    torch_npu's op must never stay: its mask is packed in bits, whatever the traced shape says.
+    """
+    is_wanted = x.device.type == "npu" or (x.is_cpu and x.is_contiguous())
+    if train is False or not is_wanted or not 0 < p < 1:
         return NotImplemented
     kept = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
     return x * kept * (1 / (1 - p)), kept

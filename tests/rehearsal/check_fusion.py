@@ -8,7 +8,14 @@ import transformers
 import pto_inductor
 from tests.graphs.models import batch, tiny_model
 from tests.rehearsal.device import tally
-from tests.rehearsal.support import assert_fuses_as_on_sim, compared, launched, to
+from tests.rehearsal.support import (
+    assert_close,
+    assert_fuses_as_on_sim,
+    compared,
+    launched,
+    to,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -31,6 +38,21 @@ def test_the_ops_that_torch_npu_overrides(mode):
         ]
         assert_fuses_as_on_sim(overridden, *inputs)
     assert not {"matmul", "matmul_backward", "_npu_dtype_cast", "l1_loss", "kl_div"} & set(tally.ops)
+
+
+def test_dropout_fuses_and_its_gradient_has_the_same_mask():
+    def function(q, k, v):
+        return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.25).contiguous(), 0.5).tanh()
+
+    inputs, results, reports = [torch.randn(1, 2, 20, 16, requires_grad=True) for _ in range(3)], [], []
+    for device, target in ("cpu", "sim"), ("npu", "auto"):
+        torch.manual_seed(1)  # the rehearsal device draws from the CPU's generator
+        compiled = torch.compile(function, backend="pto", options={"target": target, "strict": True})
+        with pto_inductor.explain() as report:
+            results.append(with_gradients(compiled, *to(device, inputs)))
+        reports.append([kernel.name for kernel in report.kernels if "attention" in kernel.name])
+    assert reports[0] == reports[1] != [] and not {"native_dropout", "bmm"} & set(tally.ops)
+    assert_close(*results)
 
 
 def test_eager_keeps_the_devices_own_kernels():

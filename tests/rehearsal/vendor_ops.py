@@ -7,6 +7,7 @@ at the autograd key too, unless the op has a derivative of its own or is `isclos
 import functools
 import math
 
+import numpy
 import torch
 
 from tests.rehearsal import device
@@ -112,35 +113,57 @@ for _name in ("l1_loss", "kl_div"):
     _aten.impl(_name, functools.partial(_loss, _op(_name)), "AutogradPrivateUse1")
 
 
-# SDPA, which calls the vendor's flash attention. Only that op's leading parameters are here.
+# Dropout packs its mask in bits, though tracing is told that it has the input's shape.
+
+
+def _dropout(x, p, train):
+    out, kept = aten.native_dropout(x, p, train)
+    return out, torch.from_numpy(numpy.packbits(kept.numpy()))
+
+
+def _dropout_backward(gradient, bits, scale):
+    kept = torch.from_numpy(numpy.unpackbits(bits.numpy(), count=gradient.numel()))
+    return gradient * kept.view(gradient.shape) * scale
+
+
+for _name, _function in ("native_dropout", _dropout), ("native_dropout_backward", _dropout_backward):
+    _aten.impl(_name, _kernel(_op(_name), _function), "PrivateUse1")
+
+
+# SDPA, which calls the vendor's flash attention. Only that op's leading parameters are here. Its dropout's
+# seed reaches the backward pass as a plain integer, which tracing takes for a constant.
 
 UNLIMITED, CAUSAL, TRIANGLE = 2**31 - 1, 2, 2048
 
 
-def _attend(query, key, value, dropped, scale, sparse_mode):
+def _attend(query, key, value, dropped, scale, keep_prob, sparse_mode, seed):
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = query.float() @ key.float().mT * scale
     if sparse_mode == CAUSAL:
         dropped = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
     scores = scores if dropped is None else scores.masked_fill(dropped, -math.inf)
-    return (torch._safe_softmax(scores, -1) @ value.float()).to(query.dtype).contiguous()
+    kept = torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed)) < keep_prob
+    return (torch._safe_softmax(scores, -1) * kept / keep_prob @ value.float()).to(query.dtype).contiguous()
 
 
 def _flash(query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, *rest):
-    scale, *_, sparse_mode = (*rest, *_LATER_DEFAULTS[len(rest) :])
+    scale, keep_prob, *_, sparse_mode = (*rest, *_LATER_DEFAULTS[len(rest) :])
     assert input_layout == "BNSD"
-    return _attend(query, key, value, atten_mask, scale, sparse_mode), *_statistics(query)
+    seed = int(torch.randint(2**31, ())) if keep_prob < 1 else 0
+    return _attend(query, key, value, atten_mask, scale, keep_prob, sparse_mode, seed), *_statistics(
+        query, seed
+    )
 
 
-def _statistics(query):
+def _statistics(query, seed=0):
     rows = [query.new_zeros((*query.shape[:3], 8), dtype=torch.float32) for _ in range(2)]
-    return *rows, query.new_empty(0), 0, 0, 0
+    return *rows, query.new_empty(0), seed, 0, 0
 
 
 _LATER_DEFAULTS = (1.0, 1.0, UNLIMITED, UNLIMITED, 0, None, None, None, 0)
 _define(
     "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, Tensor? atten_mask, "
-    "float scale, int sparse_mode) -> (Tensor, Tensor, Tensor)",
+    "float scale, float keep_prob, int sparse_mode, int seed) -> (Tensor, Tensor, Tensor)",
     lambda q, k, v, dy, *rest: _with_gradient(lambda *qkv: _attend(*qkv, *rest), (q, k, v), dy),
     lambda *args: tuple(each.new_empty(each.shape) for each in args[:3]),
 )
@@ -148,7 +171,7 @@ _define(
 
 def _save_for_flash(ctx, inputs, output):
     ctx.save_for_backward(*inputs[:3], inputs[7])
-    ctx.rest = inputs[8], inputs[16]
+    ctx.rest = inputs[8], inputs[9], inputs[16], output[4]
 
 
 def _flash_backward(context, gradient, *unused):
@@ -173,9 +196,9 @@ torch.library.register_autograd(
 
 
 def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
-    """Unlike the vendor's, this flash attention takes no dropout, and heads of any width."""
+    """Unlike the vendor's, this flash attention takes heads of any width."""
     has_bias = attn_mask is not None and attn_mask.dtype is not torch.bool
-    if query.dim() != 4 or has_bias or dropout_p:
+    if query.dim() != 4 or has_bias:
         if attn_mask is not None and not has_bias:
             attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -math.inf)
         return aten._scaled_dot_product_attention_math(
@@ -188,6 +211,7 @@ def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, 
         *(query, key, value, int(query.shape[1]), "BNSD"),
         atten_mask=dropped,
         scale=int(query.shape[-1]) ** -0.5 if scale is None else scale,
+        keep_prob=1 - dropout_p,
         sparse_mode=CAUSAL if is_causal else 0,
     )[0]
 
