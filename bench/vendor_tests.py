@@ -156,6 +156,7 @@ def sweep(options, root):
                 "PYTHONDONTWRITEBYTECODE": "1",
             }
             command = [sys.executable, "-m", "pto_inductor.cli", "run", "--target", options.target]
+            command += ["--language", options.language]
             command += ["--no-check"] * options.no_check + ["-m", "pytest", "-p", Path(__file__).stem]
             command += [
                 "-c",
@@ -193,6 +194,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checkout", type=Path, help="a checkout of hicann/pypto")
     parser.add_argument("--target", choices=("sim", "cpu"), default="sim")
+    parser.add_argument(
+        "--language", choices=("snapshot", "later"), default="snapshot", help="the checkout's revision"
+    )
     parser.add_argument("--no-check", action="store_true", help="turn the simulator's checker off")
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="tests whose folder/file.py::name has TEXT")
     parser.add_argument("--failed", action="store_true", help="skip the tests that have already passed")
@@ -208,7 +212,9 @@ def main():
     root = (options.checkout / TESTS).resolve()
     if not root.is_dir():
         parser.error(f"{root} does not exist: give the root of a hicann/pypto checkout")
-    label = options.target + "-unchecked" * options.no_check + "-shrunk" * options.shrink
+    label = (
+        f"{options.language}-{options.target}" + "-unchecked" * options.no_check + "-shrunk" * options.shrink
+    )
     default = Path(tempfile.gettempdir(), f"pto-vendor-tests-{label}.jsonl")
     options.results = (options.results or default).resolve()
     options.results.touch()

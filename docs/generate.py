@@ -13,6 +13,7 @@ from pathlib import Path
 import pto_inductor.language as pl
 from pto_inductor.ir.ops import FAMILIES
 from pto_inductor.ir.ops.record import Kind
+from pto_inductor.ir.revisions import ONE_SIDED
 from pto_inductor.ir.types import DType, Layout, Pipe, spell
 from pto_inductor.language import api, namespaces
 from pto_inductor.language.calls import KernelOnly, Verbatim
@@ -28,7 +29,8 @@ targets read. [Writing kernels](writing-kernels.md) introduces them, and [the la
 the rules for everything around them.
 
 An op writes into its first operand. *Pipe* is the queue that runs it. *Dtypes* are those of the first tile or
-register that it reads. An op marked † is accepted by the vendor's parser, but is not in its public list.
+register that it reads. An op marked † is accepted by the vendor's parser, but is not in its public list. One
+marked *later* or *snapshot* is only in [that revision](language.md#revisions).
 """
 
 
@@ -48,6 +50,11 @@ def operand(param):
     return f"`{param.name}`: {' or '.join(kinds)}"
 
 
+def only_in(function):
+    only = ONE_SIDED.get(function.spelling)
+    return f" *{only.revision.name}*" if only else ""
+
+
 def op_row(record):
     function = namespaces.FUNCTIONS[record.name]
     pipe = record.pipe.name if isinstance(record.pipe, Pipe) else "by operands" if record.pipe else "none"
@@ -56,7 +63,7 @@ def op_row(record):
         operands.setdefault(kind, []).append(name)
     described = "; ".join(f"{', '.join(names)}: {kind}" for kind, names in operands.items())
     dtypes = " ".join(dtype.name for dtype in record.dtypes)
-    call = f"`{function!r}`{'' if record.exported else ' †'}"
+    call = f"`{function!r}`{'' if record.exported else ' †'}{only_in(function)}"
     return f"| {' | '.join(map(cell, (call, record.summary, described, pipe, dtypes)))} |"
 
 
@@ -64,14 +71,17 @@ def reference():
     lines = [INTRODUCTION, "## Declarations, scalars and control flow\n", "| Call | Meaning |", "|---|---|"]
     tile_type = ", ".join(inspect.signature(pl.TileType).parameters)
     lines.append(f"| `pl.TileType({tile_type})` | {cell(pl.TileType.__doc__)} |")
-    lines += [f"| `{function!r}` | {cell(function.__doc__)} |" for function in INTRINSICS.values()]
+    lines += [
+        f"| `{function!r}`{only_in(function)} | {cell(function.__doc__)} |"
+        for function in INTRINSICS.values()
+    ]
     for family, records in FAMILIES.items():
         lines += [
             f"\n## {family}\n",
             "| Call | Meaning | Operands | Pipe | Dtypes |",
             "|---|---|---|---|---|",
         ]
-        lines += map(op_row, records)
+        lines += (op_row(record) for record in records if record.name not in INTRINSICS)
     lines += ["\n## Options\n", "| Enum | Members |", "|---|---|"]
     lines.append(f"| dtypes | {' '.join(f'`{spell(dtype)}`' for dtype in DType)} |")
     for name, enum in sorted(api.ENUMS.items()):

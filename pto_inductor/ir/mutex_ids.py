@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import replace
 
 from pto_inductor import chip
-from pto_inductor.ir.nodes import Kernel, Slot
+from pto_inductor.ir.nodes import Kernel, Op, Slot, walk
+from pto_inductor.ir.ops.common import constant
 from pto_inductor.ir.rewrite import with_slots
 from pto_inductor.ir.types import Space
 
@@ -19,10 +20,12 @@ def assign_mutex_ids(kernel: Kernel) -> Kernel:
     if not waiting:
         return kernel
     ids = {slot: slot.mutex_ids for slot in declared if slot.mutex_ids not in ((), UNASSIGNED)}
+    locks = (op for op in walk(kernel.body) if isinstance(op, Op) and op.record.name == "system.mutex_lock")
+    by_hand = {constant(op.operands["mutex_id"]) for op in locks}
     # Small tiles first, so that the parts of a large one get an id each, and can be in use at once.
     for slot in sorted(waiting, key=lambda slot: slot.type.bytes):
         inherited = sorted({each for other, held in ids.items() if slot.overlaps(other) for each in held})
-        ids[slot] = tuple(inherited) or (_least_used(ids, slot),)
+        ids[slot] = tuple(inherited) or (_least_used(ids, slot, by_hand),)
     for group in kernel.groups:
         if group.slots[0] in waiting:  # the tiles of a group need equally many
             everyones = [each for slot in group.slots for each in ids[slot]]
@@ -31,11 +34,11 @@ def assign_mutex_ids(kernel: Kernel) -> Kernel:
     return with_slots(kernel, lambda slot: replace(slot, mutex_ids=ids.get(slot.base or slot, ())))
 
 
-def _least_used(ids: dict[Slot, tuple[int, ...]], slot: Slot) -> int:
+def _least_used(ids: dict[Slot, tuple[int, ...]], slot: Slot, by_hand: set[int | None]) -> int:
     """Each core has its own mutexes, so the other side's ids are taken first. Sharing only costs time."""
     anywhere = Counter(each for held in ids.values() for each in held)
     in_ub = slot.type.space is Space.Vec
     on_this_side = Counter(
         each for other, held in ids.items() if (other.type.space is Space.Vec) == in_ub for each in held
     )
-    return min(range(chip.MUTEX_IDS), key=lambda each: (on_this_side[each], anywhere[each]))
+    return min(range(chip.MUTEX_IDS), key=lambda each: (each in by_hand, on_this_side[each], anywhere[each]))

@@ -106,6 +106,7 @@ class Slot:
     mutex_ids: tuple[int, ...]
     span: Span
     base: Slot | None = None  # for a slice or a `reinterpret`, the declared slot whose bytes it sees
+    sliced_from: Slot | None = None  # for a slice, the tile that the author sliced
     label: str = ""  # as the author would write it: `tile`, or `group[1]`
 
     def overlaps(self, other: Slot) -> bool:
@@ -124,6 +125,25 @@ class TileGroup:
     slots: tuple[Slot, ...]
     fwd_ids: tuple[int, ...] = ()
     bwd_ids: tuple[int, ...] = ()
+
+    @property
+    def depth(self) -> int:
+        return len(self.slots)
+
+    @property
+    def span(self) -> Span:
+        return self.slots[0].span
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Slots in global memory that the auto pipeline hands between stages, as it does a group's tiles."""
+
+    name: str  # of the `TensorRef`
+    depth: int
+    fwd_ids: tuple[int, ...]
+    bwd_ids: tuple[int, ...]
+    span: Span
 
 
 @dataclass(frozen=True)
@@ -279,6 +299,7 @@ class Kernel:
     null_flags: tuple[tuple[Var, Pointer], ...] = ()  # the last of `params`: whether each pointer is None
     revision: Revision = LATER  # that it was read in
     one_sided: tuple[tuple[str, Span], ...] = ()  # the spellings in it that only one revision has
+    rings: tuple[Ring, ...] = ()
     placed_by_us: bool = False  # whether its source leaves out some addresses
 
 

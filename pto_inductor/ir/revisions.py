@@ -22,6 +22,7 @@ class Revision:
     remainder: str
     compact: int  # the default of a `TileType`
     least_element_bits: int  # of an element, when the tiles of a group lie back to back
+    widens_elements: bool  # whether an integer element is read as 64 bits
     bare_launch_fills_chip: bool  # `kernel(...)`, without a number of blocks
     pipeline_reads_text: bool  # whether the auto pipeline finds groups and their spaces by how they are spelt
     takes_older_spellings: bool  # whether we accept, with a warning, what only the other revision has
@@ -49,6 +50,7 @@ SNAPSHOT = Revision(
     remainder="%",
     compact=0,
     least_element_bits=8,
+    widens_elements=False,
     bare_launch_fills_chip=False,
     pipeline_reads_text=True,
     takes_older_spellings=False,
@@ -62,6 +64,7 @@ LATER = Revision(
     remainder="floor_mod",
     compact=1,
     least_element_bits=4,
+    widens_elements=True,
     bare_launch_fills_chip=True,
     pipeline_reads_text=False,
     takes_older_spellings=True,
@@ -85,28 +88,36 @@ HANDOFF_IN_HELPER = "helpers that use a tile which the auto pipeline hands betwe
 HANDOFF_IN_PLACE = "stages that both read and write a tile which is handed between cores"
 SCALED_TO_UINT8_OR_BF16 = "a scaled result of UINT8 or BF16"
 SCALE_TILE_WITH_OPTIONS = "a scale tile together with relu_pre_mode, phase or order"
-ACC_TO_MAT = "a path from Acc to Mat"
+ACC_TO_MAT = "a move from Acc to Mat, or an insert from Acc"
 PLAIN_L1_TILE = "ND and DN tiles in L1"
 FRACTAL_SLICE = "slices of NZ, L1 and L0C tiles"
 MERGED_ROWS = "an `order` of three axes"
 THREADS_BY_SUBSCRIPT = "`function[threads](...)`"
 SIMT_KERNEL = 'jit(mode="simt")'
 SIMT_OPS = "the barriers, atomics, maths and warp ops of pl.simt"
+SIZED_STORE = "the members of pl.StoreDist that name a width, other than NORM_B16 and INTLV_B32"
+ADDRESS_BY_STRIDES = "vf.create_addr_reg(stride, ...)"
+ADDRESS_BY_PAIRS = "vf.create_addr_reg(index, stride, ...)"
 ARCH_ENUM = "NpuArch"
 AUTOMATIC_MUTEXES = 'mutex_ids="auto"'
 
 _NEW_NAMES = """
-    system.enable_hf32 system.disable_hf32 init_output astype ceil floor
-    atomic_add atomic_max atomic_min atomic_exch atomic_cas dynamic_input_ptr dynamic_input_dim
-    or_ not_ rem prod expand_add expand_expdif
+    system.enable_hf32 system.disable_hf32 system.set_hf32_round_mode astype ceil floor or_ not_ rem
+    atomic_add atomic_sub atomic_max atomic_min atomic_and atomic_or atomic_xor atomic_exch atomic_cas
+    atomic_inc atomic_dec atomic_load atomic_store dynamic_input_ptr dynamic_input_dim mark_stamp
+    system.icache_preload system.dsb system.wait_pre_task_end system.set_next_task_start
     set_saturation_flag get_saturation_flag set_ctrl_spr get_ctrl_spr reset_ctrl_spr get_spr get_cycle
 """
 _NEW_KEYWORDS = """
     move(phase=) insert(phase=) insert(scale=) insert(relu_pre_mode=) dump_data(flag=)
+    dump_data(logical_order=)
     load(l2_cache_mode=) load_tile(l2_cache_mode=) store(l2_cache_mode=) store_tile(l2_cache_mode=)
 """
+_NEW_VECTOR_NAMES = """
+    squeeze_store_unalign squeeze_store_unalign_post div(precision=) log2(precision=) log10(precision=)
+"""
 _NEW_SHORTHANDS = """
-    reinterpret gemm gemm_mx tensor_view ceildiv scalar_abs array
+    reinterpret gemm gemm_mx tensor_view init_output ceildiv scalar_abs array prod expand_add expand_expdif
     make_tensor(depth=) make_tensor(fwd_ids=) make_tensor(bwd_ids=)
 """
 
@@ -119,6 +130,10 @@ ONE_SIDED: dict[str, Only] = {
     SPARE_ROWS_BY_DEFAULT: Only(SNAPSHOT, "they are kept here, but write compact=0", True),
     **{f"pl.{name}": Only(LATER) for name in (_NEW_NAMES + _NEW_KEYWORDS).split()},
     **{f"pl.{name}": Only(LATER, printed_away=True) for name in _NEW_SHORTHANDS.split()},
+    **{f"vf.{name}": Only(LATER) for name in _NEW_VECTOR_NAMES.split()},
+    SIZED_STORE: Only(LATER, "leave the width out, and give the register that width with vf.bit_cast"),
+    ADDRESS_BY_STRIDES: Only(LATER, "put each loop's counter before its stride", True),
+    ADDRESS_BY_PAIRS: Only(SNAPSHOT, "give only the strides, one for each loop around it", True),
     FLOAT_DIVISION: Only(LATER, "use integers"),
     FLOAT_TO_STAGE: Only(LATER, "pass it inside pl.make_tuple(...), or it is truncated to an integer", True),
     ARRAY_TO_STAGE: Only(LATER, "pass its items one by one", True),

@@ -66,8 +66,9 @@ def with_scalars(statement: Statement, change: Callable[[Scalar], Scalar]) -> St
 def with_slots(kernel: nodes.Kernel, change: Callable[[nodes.Slot], nodes.Slot]) -> nodes.Kernel:
     """`kernel` with each of its slots replaced, everywhere, by what `change` gives for it."""
     slots: dict[nodes.Slot, nodes.Slot] = {}
-    for slot in sorted((slot for group in kernel.groups for slot in group.slots), key=lambda s: bool(s.base)):
-        slots[slot] = replace(change(slot), base=slot.base and slots[slot.base])
+    for slot in (slot for group in kernel.groups for slot in group.slots):  # a view comes after its tile
+        base, sliced_from = (each and slots[each] for each in (slot.base, slot.sliced_from))
+        slots[slot] = replace(change(slot), base=base, sliced_from=sliced_from)
 
     def moved(holder: Any) -> Any:
         return replace(holder, slots=tuple(slots[slot] for slot in holder.slots))
@@ -117,6 +118,12 @@ def written_pointers(body: Body) -> set[nodes.Pointer]:
     )
     items = (item for operand in operands for item in (operand if isinstance(operand, tuple) else (operand,)))
     return {item.pointer for item in items if isinstance(item, TensorRef)}
+
+
+def listed_pointers(body: Body) -> dict[object, nodes.Pointer]:
+    """The results of `dynamic_input_ptr`, each with the parameter that describes the list."""
+    ops = (op for op in nodes.walk(body) if isinstance(op, Op) and op.record.form == "dynamic_input_ptr")
+    return {op.results[0]: x.pointer for op in ops if isinstance(x := op.operands["x"], TensorRef)}
 
 
 def possible_slots(tile: TileRef) -> tuple[nodes.Slot, ...]:

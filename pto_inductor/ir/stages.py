@@ -7,8 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pto_inductor import chip
-from pto_inductor.errors import KernelError, Span
-from pto_inductor.ir.nodes import Body, For, Kernel, Op, Section, Slot, Stage, Statement, TileGroup, walk
+from pto_inductor.errors import KernelError
+from pto_inductor.ir.nodes import (
+    Body,
+    For,
+    Kernel,
+    Op,
+    Ring,
+    Section,
+    Slot,
+    Stage,
+    Statement,
+    TensorRef,
+    TileGroup,
+    walk,
+)
 from pto_inductor.ir.ops import pipe_of
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.revisions import HANDOFF_IN_PLACE, Revision
@@ -116,21 +129,27 @@ def _steps(loop: For, preload: int) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _touches(step: Step) -> Iterator[tuple[Slot, Pipe, Access]]:
+def _touches(step: Step) -> Iterator[tuple[Slot | str, Pipe, Access]]:
+    """The slots, and the names of the tensors, that a stage uses."""
     for op in walk(step.call.body):
         if isinstance(op, Op) and (pipe := pipe_of(op)):
             accesses = {param.name: param.access for param in op.record.params}
             for name, tile in tiles_of(op):
                 if accesses[name] is not Access.NONE:
                     yield from ((slot.base or slot, pipe, accesses[name]) for slot in tile.slots)
+            for name, operand in op.operands.items():
+                if isinstance(operand, TensorRef):
+                    yield operand.name, pipe, accesses[name]
 
 
-def _uses(groups: Sequence[TileGroup], steps: Sequence[Step]) -> dict[TileGroup, list[Use]]:
-    uses: dict[TileGroup, list[Use]] = {}
+def _uses(kernel: Kernel, steps: Sequence[Step]) -> dict[TileGroup | Ring, list[Use]]:
+    members: dict[TileGroup | Ring, Sequence[Slot | str]] = {group: group.slots for group in kernel.groups}
+    members |= {ring: (ring.name,) for ring in kernel.rings}
+    uses: dict[TileGroup | Ring, list[Use]] = {}
     for step in steps:
         touches = list(_touches(step))
-        for group in groups:
-            own = [(pipe, access) for slot, pipe, access in touches if slot in group.slots]
+        for group, held in members.items():
+            own = [(pipe, access) for member, pipe, access in touches if member in held]
             if own:
                 pipes = tuple(dict.fromkeys(pipe for pipe, _ in reversed(own)))[::-1]
                 uses.setdefault(group, []).append(Use(step, pipes, frozenset(access for _, access in own)))
@@ -138,7 +157,7 @@ def _uses(groups: Sequence[TileGroup], steps: Sequence[Step]) -> dict[TileGroup,
 
 
 def _events(kernel: Kernel, steps: Sequence[Step]) -> Iterator[Event]:
-    uses = _uses(kernel.groups, steps)
+    uses = _uses(kernel, steps)
     shared = [group for group in uses if group.fwd_ids or group.bwd_ids]
     for group in shared:
         _check_shared(group, uses[group], kernel.revision)
@@ -148,31 +167,28 @@ def _events(kernel: Kernel, steps: Sequence[Step]) -> Iterator[Event]:
                 yield Event(group.fwd_ids, producer.step, producer.pipes[-1], consumer.step, pipe, 0)
         if group.bwd_ids:
             for freed, needed in itertools.product(consumer.pipes, producer.pipes):
-                yield Event(group.bwd_ids, consumer.step, freed, producer.step, needed, len(group.slots))
+                yield Event(group.bwd_ids, consumer.step, freed, producer.step, needed, group.depth)
     taken = {each for group in shared for each in group.fwd_ids + group.bwd_ids}
     spare = [each for each in range(chip.CROSS_CORE_IDS) if each not in taken]
-    for first, second in _overlaps(shared, list(uses)):
+    on_chip = [group for group in uses if isinstance(group, TileGroup)]
+    for first, second in _overlaps([group for group in on_chip if group in shared], on_chip):
         for old, new in ((first, second), (second, first)):
             yield from _reuse_events(old, uses[old], new, uses[new][0], spare)
 
 
-def _span(group: TileGroup) -> Span:
-    return group.slots[0].span
-
-
-def _check_shared(group: TileGroup, uses: Sequence[Use], revision: Revision) -> None:
-    name, count = group.name, len(group.slots)
-    if group.slots[0].type.space not in (Space.Vec, Space.Mat):
+def _check_shared(group: TileGroup | Ring, uses: Sequence[Use], revision: Revision) -> None:
+    name, count = group.name, group.depth
+    if isinstance(group, TileGroup) and group.slots[0].type.space not in (Space.Vec, Space.Mat):
         message = f"stages hand over tiles only in UB or L1, and `{name}` is in neither"
-        raise KernelError(message, _span(group), "move an accumulator to UB first")
+        raise KernelError(message, group.span, "move an accumulator to UB first")
     for ids in (group.fwd_ids, group.bwd_ids):
         if len(ids) not in (0, 1, count):
             message = f"`{name}` has {count} tiles and {len(ids)} event ids in one direction"
-            raise KernelError(message, _span(group), "give one id for each tile, or one for all")
+            raise KernelError(message, group.span, "give one id for each tile, or one for all")
     if len(uses) != 2 or uses[0].step.side is uses[1].step.side:
         users = ", ".join(f"`{use.step.call.name}`" for use in uses)
         message = f"`{name}` must be used by one cube stage and one vector stage, but is used by {users}"
-        raise KernelError(message, _span(group), "declare a group for each handoff")
+        raise KernelError(message, group.span, "declare a group for each handoff")
     for use, access in zip(uses, (Access.WRITE, Access.READ), strict=True):
         if use.accesses != {access}:
             revision.admit(HANDOFF_IN_PLACE, use.step.call.span)
@@ -181,7 +197,7 @@ def _check_shared(group: TileGroup, uses: Sequence[Use], revision: Revision) -> 
         message = (
             f"`{name}` has {count} tile(s), but its writer runs {needed - 1} task(s) ahead of its reader"
         )
-        raise KernelError(message, _span(group), f"give it {needed} tiles, or lower `preload`")
+        raise KernelError(message, group.span, f"give it {needed} tiles, or lower `preload`")
 
 
 def _overlaps(
@@ -191,14 +207,14 @@ def _overlaps(
         others = [other for other in used if other is not group and _overlap(group, other)]
         if len(others) > 1:
             raise KernelError(
-                f"`{group.name}` overlaps more than one other group of the pipeline", _span(group)
+                f"`{group.name}` overlaps more than one other group of the pipeline", group.span
             )
         for other in others:
             if [slot.mutex_ids for slot in group.slots] != [slot.mutex_ids for slot in other.slots]:
                 message = (
                     f"`{group.name}` and `{other.name}` overlap, so they need the same slots and mutex ids"
                 )
-                raise KernelError(message, _span(other))
+                raise KernelError(message, other.span)
             if other not in shared[:index]:
                 yield group, other
 
@@ -217,14 +233,12 @@ def _reuse_events(
     lead = count * ((first.delay - written[0] + (first.position >= written[1]) + count - 1) // count)
     if lead < 0 or (last.step.delay - lead, last.step.position) > written:
         message = f"`{new.name}` would overwrite `{old.name}` before `{last.step.call.name}` has read it"
-        raise KernelError(
-            message, _span(new), "give them separate addresses or more tiles, or lower `preload`"
-        )
+        raise KernelError(message, new.span, "give them separate addresses or more tiles, or lower `preload`")
     if last.step.side is writer.step.side:
         return  # their shared mutexes order them
     for freed, needed in itertools.product(last.pipes, writer.pipes):
         if not spare:
             raise KernelError(
-                f"no event id is left to guard the overlap of `{old.name}` and `{new.name}`", _span(new)
+                f"no event id is left to guard the overlap of `{old.name}` and `{new.name}`", new.span
             )
         yield Event((spare.pop(0),), last.step, freed, writer.step, needed, lead)

@@ -8,6 +8,8 @@ from enum import Enum
 import ml_dtypes
 import numpy as np
 
+from pto_inductor.chip import DATA_BLOCK_BYTES
+
 
 class DType(Enum):
     """An element type. `pl.DT_FP32` is `DType.FP32`."""
@@ -113,6 +115,11 @@ class TileType:
     @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.bits // 8
+
+    @property
+    def block_bytes(self) -> int:
+        """The width of a fractal, in a tile that has them."""
+        return DATA_BLOCK_BYTES * (2 if self.space is Space.Acc or self.fractal == 1024 else 1)
 
 
 PUBLIC_NAMES: dict[type, str] = {

@@ -13,18 +13,13 @@ from pto_inductor.ir.rewrite import tiles_of, walk_sides
 from pto_inductor.ir.types import DType, Layout, Pipe, Side, Space, TileType
 
 _LAYOUTS = {
-    Space.Mat: (Layout.NZ, Layout.ZN),
+    Space.Mat: (Layout.NZ, Layout.ZN, Layout.ND, Layout.DN),
     Space.Left: (Layout.NZ,),
     Space.Right: (Layout.ZN,),
     Space.Acc: (Layout.NZ,),
     Space.Scaling: (Layout.ND,),
     Space.ScaleLeft: (Layout.ZZ,),
     Space.ScaleRight: (Layout.NN,),
-}
-_MORE_MAT_LAYOUTS = {
-    DType.INT64: (Layout.ND,),
-    DType.UINT64: (Layout.ND,),
-    DType.FP8E8M0: (Layout.ZZ, Layout.NN),
 }
 _PIPE_SIDES = dict.fromkeys((Pipe.MTE1, Pipe.M, Pipe.FIX), Side.CUBE) | dict.fromkeys(
     (Pipe.V, Pipe.MTE3), Side.VECTOR
@@ -109,8 +104,8 @@ def _check_views(kernel: Kernel) -> None:
 def _check_type(name: str, slot: Slot) -> None:
     type_ = slot.type
     allowed = _LAYOUTS.get(type_.space, tuple(Layout))
-    if type_.space is Space.Mat:
-        allowed += _MORE_MAT_LAYOUTS.get(type_.dtype, ())
+    if type_.space is Space.Mat and type_.dtype is DType.FP8E8M0:
+        allowed += (Layout.ZZ, Layout.NN)
     if type_.layout not in allowed:
         message = f"`{name}` is {type_.layout.name}, which a {type_.space.name} tile cannot be"
         raise KernelError(message, slot.span, f"use {' or '.join(f'pl.{layout.name}' for layout in allowed)}")

@@ -8,6 +8,7 @@ import pto_inductor.ir.types
 import pto_inductor.language.decorators
 import pto_inductor.language.modules
 import pto_inductor.language.parameter_types
+import pto_inductor.language.tensor_lists
 import pto_inductor.language.tile_type
 import pto_inductor.language.tiling
 
@@ -64,6 +65,10 @@ SyncCoreType = pto_inductor.ir.ops.enums.SyncCoreType
 SyncAllMode = pto_inductor.ir.ops.enums.SyncAllMode
 CacheLine = pto_inductor.ir.ops.enums.CacheLine
 DcciDst = pto_inductor.ir.ops.enums.DcciDst
+SaturationFlagMode = pto_inductor.ir.ops.enums.SaturationFlagMode
+HF32RoundMode = pto_inductor.ir.ops.enums.HF32RoundMode
+TLoadL2Hint = pto_inductor.ir.ops.enums.TLoadL2Hint
+TStoreL2Hint = pto_inductor.ir.ops.enums.TStoreL2Hint
 BinType = pto_inductor.ir.ops.vf.enums.BinType
 CastLayout = pto_inductor.ir.ops.vf.enums.CastLayout
 DataCopyMode = pto_inductor.ir.ops.vf.enums.DataCopyMode
@@ -91,7 +96,11 @@ Tile: Any
 """`pl.Tile[[rows, columns], dtype]`: documents a helper's tile parameter."""
 Scalar: Any
 """`pl.Scalar[dtype]`: the same as the dtype alone."""
+Input = pto_inductor.language.parameter_types.Direction.Input
+Output = pto_inductor.language.parameter_types.Direction.Output
+Layout = pto_inductor.ir.types.Layout
 TileType = pto_inductor.language.tile_type.TileType
+make_list_tensor_desc = pto_inductor.language.tensor_lists.make_list_tensor_desc
 vector_function = pto_inductor.language.decorators.vector_function
 inline = pto_inductor.language.decorators.inline
 class Vf:
@@ -106,7 +115,7 @@ class Vf:
     def mul(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
         """`src0 * src1`."""
     @staticmethod
-    def div(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+    def div(src0: Any, src1: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
         """`src0 / src1`."""
     @staticmethod
     def max(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
@@ -157,10 +166,10 @@ class Vf:
     def log(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
         """The natural logarithm."""
     @staticmethod
-    def log2(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+    def log2(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
         """`ln(src)` times `1 / ln(2)`."""
     @staticmethod
-    def log10(src: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
+    def log10(src: Any, mask: Any, *, precision: Any = None, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
         """`ln(src)` times `1 / ln(10)`."""
     @staticmethod
     def abs_sub(src0: Any, src1: Any, mask: Any, *, mode: Any = MergeMode.ZEROING, dtype: Any = None) -> Any:
@@ -322,14 +331,20 @@ class Vf:
     def store_unalign_post(dst_ptr: Any, align_reg: Any, stride: Any = None, *, post_update: Any = False) -> Any:
         """Ends a run of unaligned stores."""
     @staticmethod
+    def squeeze_store_unalign(dst_ptr: Any, src: Any, align_reg: Any) -> Any:
+        """Appends the lanes of the last `squeeze`."""
+    @staticmethod
+    def squeeze_store_unalign_post(dst_ptr: Any, align_reg: Any) -> Any:
+        """Ends a run of such stores."""
+    @staticmethod
     def gather(src: Any, indices: Any, mask: Any = None, *, data_copy_mode: Any = DataCopyMode.NORM, dtype: Any = None) -> Any:
         """Picks elements of a tile, or lanes of a register, by index. `DATA_BLOCK_LOAD` picks 32-byte blocks."""
     @staticmethod
     def scatter(base_ptr: Any, src: Any, index: Any, mask: Any) -> Any:
         """Stores each active lane at its own index."""
     @staticmethod
-    def create_addr_reg(index0: Any, stride0: Any, index1: Any = None, stride1: Any = None, index2: Any = None, stride2: Any = None, index3: Any = None, stride3: Any = None, *, dtype: Any = None) -> Any:
-        """The offset `index0 * stride0 + index1 * stride1 + ...` for `load_align` and `store_align`."""
+    def create_addr_reg(index0: Any, stride0: Any = None, index1: Any = None, stride1: Any = None, index2: Any = None, stride2: Any = None, index3: Any = None, stride3: Any = None, *, dtype: Any = None) -> Any:
+        """The offset `index0 * stride0 + ...` for `load_align` and `store_align`. Later PyPTO takes only the strides: the indices count the turns of the loops around it, the outermost first."""
     @staticmethod
     def clear_spr() -> Any:
         """Restarts the position at which `store_unalign` appends."""
@@ -383,6 +398,27 @@ class system:
     @staticmethod
     def set_mm_layout_transform(*, enabled: Any) -> Any:
         """Choose the order in which the cube walks the accumulator. Values do not change."""
+    @staticmethod
+    def enable_hf32() -> Any:
+        """From now on the cube rounds FP32 factors to 10 bits of mantissa."""
+    @staticmethod
+    def disable_hf32() -> Any:
+        """From now on the cube takes FP32 factors as they are."""
+    @staticmethod
+    def set_hf32_round_mode(mode: Any) -> Any:
+        """How those ties round: a `HF32RoundMode`, or its number."""
+    @staticmethod
+    def icache_preload(length: Any) -> Any:
+        """Fetch instructions ahead, in units of 2 KiB. It does nothing here."""
+    @staticmethod
+    def dsb() -> Any:
+        """Wait for the scalar unit's own accesses to memory. It does nothing here."""
+    @staticmethod
+    def wait_pre_task_end(force: Any = False) -> Any:
+        """Wait for the launch before, in a fused launch. It does nothing here."""
+    @staticmethod
+    def set_next_task_start(force: Any = False) -> Any:
+        """Let the next launch start, in a fused launch. It does nothing here."""
 class simt:
     """Scalar code run by many threads."""
     @staticmethod
@@ -822,18 +858,18 @@ class pipeline:
     def stage(function: Any) -> Any:
         """Marks a function as one stage of the auto pipeline."""
     PipelineConfig = pto_inductor.language.decorators.PipelineConfig
-def load(dst_tile: Any, src_tensor: Any, offsets: Any, *, order: Any = None) -> Any:
-    """Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes."""
-def load_tile(dst_tile: Any, src_tensor: Any, tile_offsets: Any, *, order: Any = None) -> Any:
+def load(dst_tile: Any, src_tensor: Any, offsets: Any, *, order: Any = None, l2_cache_mode: Any = None) -> Any:
+    """Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes. With three axes, the outer two are the tile's lines, merged."""
+def load_tile(dst_tile: Any, src_tensor: Any, tile_offsets: Any, *, order: Any = None, l2_cache_mode: Any = None) -> Any:
     """`load`, with the offsets along the tile's two axes counted in whole tiles."""
-def store(dst_tensor: Any, src_tile: Any, offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None) -> Any:
+def store(dst_tensor: Any, src_tile: Any, offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None, l2_cache_mode: Any = None) -> Any:
     """Copy the valid region of a tile to a tensor. An accumulator may be scaled, rectified and narrowed."""
-def store_tile(dst_tensor: Any, src_tile: Any, tile_offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None) -> Any:
+def store_tile(dst_tensor: Any, src_tile: Any, tile_offsets: Any, *, relu_pre_mode: Any = None, scale: Any = None, order: Any = None, atomic: Any = AtomicType.AtomicNone, phase: Any = None, l2_cache_mode: Any = None) -> Any:
     """`store`, with the offsets along the tile's two axes counted in whole tiles."""
 def move(dst_tile: Any, src_tile: Any, offset: Any = None, *, acc_to_vec_mode: Any = None, relu_pre_mode: Any = None, scale: Any = None, phase: Any = None) -> Any:
     """Copy one tile to another. `offset` picks a part of a larger source, or a place in a larger destination."""
-def insert(dst_tile: Any, src_tile: Any, offset: Any) -> Any:
-    """Copy the valid region of a UB tile into a larger tile, at `[row, column]`, without changing its layout."""
+def insert(dst_tile: Any, src_tile: Any, offset: Any, *, relu_pre_mode: Any = None, scale: Any = None, phase: Any = None) -> Any:
+    """Copy the valid region of an accumulator or a UB tile, in its layout, into a larger tile at `offset`."""
 def matmul(dst_tile: Any, lhs_tile: Any, rhs_tile: Any, bias_tile: Any = None, *, phase: Any = None) -> Any:
     """`dst = lhs @ rhs`, plus a `[1, N]` bias if given. Takes FP16, BF16, FP32, INT8, FP8 or HF8."""
 def matmul_acc(dst_tile: Any, acc_tile: Any, lhs_tile: Any, rhs_tile: Any, *, phase: Any = None) -> Any:
@@ -854,14 +890,20 @@ def maximum(out: Any, lhs: Any, rhs: Any, *, dim: Any = None) -> Any:
     """`out = max(lhs, rhs)`. With `dim=0` or `dim=1`, the max of each row or column of `lhs` instead, and `rhs` is a scratch tile."""
 def minimum(out: Any, lhs: Any, rhs: Any, *, dim: Any = None) -> Any:
     """`out = min(lhs, rhs)`. With `dim=0` or `dim=1`, the min of each row or column of `lhs` instead, and `rhs` is a scratch tile."""
+def rem(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = fmod(lhs, rhs)`."""
 def and_(out: Any, lhs: Any, rhs: Any) -> Any:
     """`out = lhs & rhs`."""
+def or_(out: Any, lhs: Any, rhs: Any) -> Any:
+    """`out = lhs | rhs`."""
 def xor(out: Any, lhs: Any, rhs: Any, tmp: Any) -> Any:
     """`out = lhs ^ rhs`."""
 def shl(out: Any, lhs: Any, rhs: Any) -> Any:
     """`out = lhs << rhs`."""
 def shr(out: Any, lhs: Any, rhs: Any) -> Any:
     """`out = lhs >> rhs`."""
+def not_(out: Any, src: Any) -> Any:
+    """`out = ~src`."""
 def neg(out: Any, src: Any) -> Any:
     """`out = -src`."""
 def abs(out: Any, src: Any) -> Any:
@@ -914,10 +956,14 @@ def ands(out: Any, lhs: Any, rhs: Any) -> Any:
     """`and_` with a scalar."""
 def sum(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
     """Sum, in the tile's own dtype, over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def prod(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
+    """Product, in the tile's own dtype, over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def argmax(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
     """Position of the first largest value over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def argmin(out: Any, src: Any, tmp: Any, *, dim: Any = 0) -> Any:
     """Position of the first smallest value over `src`'s valid region. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_add(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = src + scalar`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def expand_sub(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
     """`out = src - scalar`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def expand_mul(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
@@ -928,6 +974,8 @@ def expand_max(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
     """`out = max(src, scalar)`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def expand_min(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
     """`out = min(src, scalar)`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
+def expand_expdif(out: Any, src: Any, scalar: Any, *, dim: Any = 0) -> Any:
+    """`out = exp(src - scalar)`, broadcasting the vector `scalar`. `dim=0` works along each row, with an `[R, 1]` DN vector; `dim=1` down each column, with a `[1, C]` one."""
 def row_sum(out: Any, src: Any, tmp: Any) -> Any:
     """The sum of each row of `src`'s valid region."""
 def col_sum(out: Any, src: Any, tmp: Any) -> Any:
@@ -1058,13 +1106,59 @@ def reset_mask() -> Any:
     """Set every bit of the vector mask. Tile ops ignore it on this chip."""
 def set_vec_mask(mask_high: Any, mask_low: Any) -> Any:
     """Set the 128-bit vector mask, which `vf.get_mask_spr` reads. Tile ops ignore it on this chip."""
+def set_saturation_flag(*, mode: Any, enable: Any) -> Any:
+    """Turn saturation on or off. Here it acts on the `vf.astype` calls that follow, not on arithmetic."""
+def get_saturation_flag(*, mode: Any) -> Any:
+    """Whether that saturation is on."""
+def set_ctrl_spr(start_bit: Any, end_bit: Any, value: Any) -> Any:
+    """Write bits of the control register."""
+def get_ctrl_spr(start_bit: Any, end_bit: Any) -> Any:
+    """Read bits of the control register."""
+def reset_ctrl_spr(start_bit: Any, end_bit: Any) -> Any:
+    """Give bits of the control register their defaults."""
+def get_spr() -> Any:
+    """The bytes that squeezing stores have appended since `vf.clear_spr`."""
+def get_cycle() -> Any:
+    """The cycle counter. On `sim` it rises by one with each read, and is no time."""
+def mark_stamp(pipe: Any, id: Any) -> Any:
+    """A mark for the vendor's profiler. It does nothing here."""
+def atomic_add(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old + value`, and give `old`."""
+def atomic_sub(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old - value`, and give `old`."""
+def atomic_max(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `max(old, value)`, and give `old`."""
+def atomic_min(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `min(old, value)`, and give `old`."""
+def atomic_and(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old & value`, and give `old`."""
+def atomic_or(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old | value`, and give `old`."""
+def atomic_xor(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old ^ value`, and give `old`."""
+def atomic_exch(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `value`, and give `old`."""
+def atomic_cas(tensor: Any, offset: Any, compare: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `value` if it equals `compare`, and give `old`."""
+def atomic_inc(tensor: Any, offset: Any, limit: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old + 1`, or to 0 from `limit` on, and give `old`."""
+def atomic_dec(tensor: Any, offset: Any, limit: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `old - 1`, or to `limit` from 0 and from above it, and give `old`."""
+def atomic_load(tensor: Any, offset: Any) -> Any:
+    """In one step, set the element `old` at `offset` to itself, and give `old`."""
+def atomic_store(tensor: Any, offset: Any, value: Any) -> Any:
+    """In one step, set the element `old` at `offset` to `value`."""
+def dynamic_input_ptr(x: Any, i: Any, /) -> Any:
+    """The address of tensor `i` of a list, which the host describes with `pl.make_list_tensor_desc`."""
+def dynamic_input_dim(x: Any, i: Any, axis: Any, /) -> Any:
+    """A size of tensor `i` of such a list."""
 def printf(format_str: Any, *args: Any, loc: Any = False) -> Any:
     """Print scalars, as C's `printf` does."""
 def pto_assert(condition: Any, format_str: Any = None, *args: Any, loc: Any = False) -> Any:
     """Print a message if the condition is false. The kernel goes on: follow it with `trap` to stop."""
 def trap() -> Any:
     """Stop the kernel with an error."""
-def dump_data(data: Any, offsets: Any = None, shapes: Any = None, *, workspace: Any = None, loc: Any = False, flag: Any = None) -> Any:
+def dump_data(data: Any, offsets: Any = None, shapes: Any = None, *, workspace: Any = None, loc: Any = False, flag: Any = None, logical_order: Any = False) -> Any:
     """Print a tensor, a UB tile or an accumulator, or the window at `offsets` of size `shapes`."""
 def ssbuf_store(struct_var: Any, offset: Any) -> Any:
     """Write a struct at a byte offset of the small buffer that the cores of a block share."""
@@ -1081,24 +1175,14 @@ def make_tile_group(*, type: Any, addrs: Any = None, mutex_ids: Any = None, dept
     is room. `mutex_ids` has an id, or a list of ids, for each tile; with "auto", or without it, give `depth`.
     `fwd_ids` and `bwd_ids` are the cross-core events with which the auto pipeline says that a tile is full,
     and that it is free again."""
-def make_ptr(ptr: Any, dtype: Any = None) -> Any:
-    """The address of a tensor or a pointer, as a pointer to `dtype`."""
-def addptr(ptr: Any, offset: Any) -> Any:
-    """The pointer `offset` elements further on. `ptr + offset` is the same."""
-def make_tensor(ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> Any:
-    """A view of global memory. Sizes and strides count elements, and may be run-time values."""
 def struct(name: Any, /, **fields: Any) -> Any:
     """A mutable record of scalars and of lists of scalars. Each field takes the type of its first value."""
 def struct_array(size: Any, name: Any, /, **fields: Any) -> Any:
     """`size` structs with the same first values. The index may be a run-time value."""
+def array(size: Any, /, *, dtype: Any) -> Any:
+    """A mutable row of scalars, which every name for it shares. Write an element before you read it."""
 def make_tuple(**fields: Any) -> Any:
     """An immutable record of any values, tiles and groups included."""
-def min(lhs: Any, rhs: Any, /) -> Any:
-    """The smaller of two scalars."""
-def max(lhs: Any, rhs: Any, /) -> Any:
-    """The larger of two scalars."""
-def const(value: Any, dtype: Any, /) -> Any:
-    """A number as a constant of the given dtype."""
 def constexpr(condition: Any, /) -> Any:
     """The condition of an `if`, refused unless it is known at compile time."""
 def range(start: Any, stop: Any = None, step: Any = 1, /) -> Any:
@@ -1115,4 +1199,46 @@ def get_subblock_idx() -> Any:
     """Which of the block's two vector cores this is. 0 on the cube."""
 def get_subblock_num() -> Any:
     """2 on the vector cores of a kernel with both kinds of section, else 1."""
+def reinterpret(tile: Any, /, *, dtype: Any = None, shape: Any = None, layout: Any = None) -> Any:
+    """The bytes of a tile, or of a group's tiles, under another dtype, shape or layout. Nothing is converted.
+
+    The view shares the mutexes, and a group's turn. It has a valid shape of its own, which starts full."""
+def gemm(acc: Any, l1a: Any, l1b: Any, *, l0a: Any, l0b: Any, init: Any = True, trans_a: Any = False, trans_b: Any = False, bias: Any = None, m: Any = None, n: Any = None, k: Any = None, splitn: Any = None, splitk: Any = None) -> Any:
+    """`acc = l1a @ l1b` from two L1 tiles, or `acc += ...` with `init=False`.
+
+    The factors pass through `l0a` and `l0b`, each a tile or a group whose next tile is taken. `m`, `n` and
+    `k` narrow the product. `splitk` or `splitn` works through that axis in steps of that size."""
+def gemm_mx(acc: Any, l1a: Any, l1b: Any, l1a_scale: Any, l1b_scale: Any, *, l0a: Any, l0b: Any, scale_a: Any, scale_b: Any, init: Any = True, trans_a: Any = False, trans_b: Any = False, m: Any = None, n: Any = None, k: Any = None) -> Any:
+    """`gemm` for MX factors, whose scales pass from L1 through `scale_a` and `scale_b`. It does not split."""
+def make_ptr(ptr: Any, dtype: Any = None) -> Any:
+    """The address of a tensor or a pointer, as a pointer to `dtype`."""
+def addptr(ptr: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on. `ptr + offset` is the same."""
+def make_tensor(ptr: Any, shape: Any, stride: Any = None, dtype: Any = None, *, depth: Any = None, fwd_ids: Any = None, bwd_ids: Any = None) -> Any:
+    """A view of global memory. Sizes and strides count elements, and may be run-time values.
+
+    With `depth` it is a ring for the auto pipeline: that many such views lie back to back, and a stage is
+    handed the one of its task. `fwd_ids` and `bwd_ids` are as for a tile group."""
+def tensor_view(tensor: Any, offset: Any, shape: Any) -> Any:
+    """The part of a tensor that starts at `offset`: a position on each axis, or a number of elements."""
+def init_output(tensor: Any, *, offset: Any = 0, size: Any, value: Any = 0) -> Any:
+    """Sets `size` elements of a tensor, from element `offset` on, to `value`. Other cores are not waited for.
+
+    It uses 8 KiB of UB after the tiles that are declared so far, so call it before any tile is in use."""
+def min(lhs: Any, rhs: Any, /) -> Any:
+    """The smaller of two scalars."""
+def max(lhs: Any, rhs: Any, /) -> Any:
+    """The larger of two scalars."""
+def const(value: Any, dtype: Any, /) -> Any:
+    """A number as a constant of the given dtype."""
+def astype(x: Any, dtype: Any, /) -> Any:
+    """A scalar as another dtype. As in C, a float is truncated to an integer, and an integer wraps."""
+def scalar_abs(x: Any, /) -> Any:
+    """The absolute value of a scalar."""
+def floor(x: Any, /) -> Any:
+    """A scalar rounded down to a whole number, in its own dtype."""
+def ceil(x: Any, /) -> Any:
+    """A scalar rounded up to a whole number, in its own dtype."""
+def ceildiv(lhs: Any, rhs: Any, /) -> Any:
+    """`lhs / rhs`, rounded up."""
 load_module = pto_inductor.language.modules.load_module

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import ModuleType
 
 from pto_inductor.errors import BoundsError, KernelError
 from pto_inductor.ir import scalars
-from pto_inductor.ir.nodes import Const, Element, Scalar, TensorRef, TileGroup, TileRef, Var
+from pto_inductor.ir.nodes import Const, Element, Scalar, TensorRef, TileRef, Var
 from pto_inductor.ir.ops import OPS
-from pto_inductor.ir.types import Layout, Space
-from pto_inductor.language import constants, values
-from pto_inductor.language.builder import Builder, Region
+from pto_inductor.language import constants, values, views
+from pto_inductor.language.builder import Builder
 from pto_inductor.language.calls import did_you_mean, emit_op
 from pto_inductor.language.values import (
     Group,
@@ -109,7 +108,11 @@ def subscript(builder: Builder, owner: Value, index: Value) -> Value:
     if isinstance(owner, TileRef | TensorRef):
         indices = index if isinstance(index, tuple) else (index,)
         if any(isinstance(each, slice) for each in indices):
-            return _view(builder, owner, indices)
+            if isinstance(owner, TensorRef):
+                raise KernelError(
+                    "a tensor cannot be sliced", hint="use pl.tensor_view, or pl.load's offsets"
+                )
+            return views.sliced(builder, owner, indices)
         return emit_op(builder, OPS["getval"], {"container": owner, "offset": _flat_offset(owner, indices)})
     if isinstance(owner, NamedTuple):
         owner = owner.items
@@ -162,53 +165,3 @@ def _flat_offset(owner: TileRef | TensorRef, indices: tuple[Value, ...]) -> Scal
         before = offset if offset == scalars.ZERO else scalars.binary("*", offset, size)
         offset = scalars.binary("+", before, values.to_index(index, "an index"))
     return offset
-
-
-def _view(builder: Builder, tile: TileRef | TensorRef, bounds: tuple[Value, ...]) -> TileRef:
-    if isinstance(tile, TensorRef):
-        raise KernelError("a tensor cannot be sliced", hint="pass offsets to pl.load, or use pl.make_tensor")
-    if builder.region is not Region.KERNEL:
-        raise KernelError(f"a tile cannot be sliced in a {builder.region.value}")
-    type_ = tile.type
-    if type_.space is not Space.Vec or type_.layout not in (Layout.ND, Layout.DN):
-        raise KernelError("only an ND or DN tile in MemorySpace.Vec can be sliced")
-    if len(bounds) != 2 or not all(isinstance(each, slice) and each.step is None for each in bounds):
-        raise KernelError("a view of a tile takes two slices without steps", hint="tile[r0:r1, c0:c1]")
-    last_set = builder.valid_shapes.get(tile, (-1, -1))
-    (row, rows), (column, columns) = (
-        _window(bounds[axis], type_.shape[axis], (type_.valid_shape[axis], last_set[axis])) for axis in (0, 1)
-    )
-    major, minor = (row, column) if type_.layout is Layout.ND else (column, row)
-    pitch = scalars.integer(type_.shape[type_.layout is Layout.ND])
-    elements = scalars.binary("+", scalars.binary("*", major, pitch), minor)
-    offset = scalars.binary("*", elements, scalars.integer(max(1, type_.dtype.bits // 8)))
-
-    def make(name: str) -> TileGroup:
-        resizable = replace(type_, valid_shape=(-1, -1))
-        slots = (
-            replace(slot, name=builder.names.fresh(f"{name}_{index}"), type=resizable, base=slot.base or slot)
-            for index, slot in enumerate(tile.slots)
-        )
-        return TileGroup(name, tuple(slots))
-
-    offset = scalars.binary("+", tile.byte_offset or scalars.ZERO, offset)
-    view = builder.freeze(
-        TileRef(builder.declare((tile.slots, row, column, rows, columns), make).slots, tile.index, offset),
-        "offset",
-    )
-    emit_op(builder, OPS["set_validshape"], {"tile": view, "shape": (rows, columns)})
-    return view
-
-
-def _window(bound: slice, extent: int, valid_sizes: tuple[Value, ...]) -> tuple[Scalar, Scalar]:
-    """The start and size of a slice. As in the vendor's compiler, only a constant start is clipped."""
-    start = values.to_index(bound.start or 0, "the start of a slice")
-    stop = values.to_index(extent if bound.stop is None else bound.stop, "the end of a slice")
-    if isinstance(stop, Const):
-        stop = scalars.binary("min", stop, scalars.integer(extent))
-    if isinstance(start, Const):
-        _position(start, extent, "a tile's axis")
-        for valid in valid_sizes:
-            if valid != -1:
-                stop = scalars.binary("min", stop, values.to_scalar(valid))
-    return start, scalars.binary("-", stop, start)

@@ -13,6 +13,7 @@ from pto_inductor.ir.nodes import (
     Array,
     Assign,
     Element,
+    Ring,
     Scalar,
     Statement,
     TensorRef,
@@ -62,8 +63,12 @@ class Builder:
         self.threads = (1, 1, 1)  # of the SIMT launch being parsed
         self.grid: tuple[Value, Value] | None = None  # in a SIMT kernel: its thread block, and its sizes
         self.loop_depth = 0
+        self.vector_loops: list[
+            tuple[Var, Scalar, Scalar]
+        ] = []  # the counter, start and step of each open one
         self.call_path: tuple[Hashable, ...] = ()
         self.groups: dict[Hashable, TileGroup] = {}  # by place, since a loop's body may be parsed twice
+        self.rings: dict[str, Ring] = {}  # by the name of their tensor
         self.valid_shapes: dict[TileRef, Value] = {}  # the last set in source order, which bounds a view
         self.parameters: set[TensorRef] = set()  # the kernel's own tensors, which nothing can change
         self.mutable: set[Var] = set()  # may change while another name still needs the present value

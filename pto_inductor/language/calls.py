@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -20,9 +21,11 @@ from pto_inductor.ir.nodes import (
     Scalar,
     TensorRef,
     TileRef,
+    Var,
 )
+from pto_inductor.ir.ops.common import INTEGERS
 from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
-from pto_inductor.ir.revisions import spelling_of
+from pto_inductor.ir.revisions import ADDRESS_BY_PAIRS, ADDRESS_BY_STRIDES, spelling_of
 from pto_inductor.ir.types import DType, spell
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder, Region
@@ -101,6 +104,8 @@ def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) 
     """The call of `record` with `arguments` by parameter name. It has no results yet, and is not emitted."""
     _check_region(builder.region, record)
     builder.calls(record.name, arguments)
+    if record.form == "vf.create_addr_reg":
+        arguments = _with_indices(builder, record, arguments)
     operands: dict[str, Operand] = {}
     options: dict[str, Any] = {}
     for param in record.params:
@@ -119,6 +124,26 @@ def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) 
     for spelling in record.depends_on(op) if record.depends_on else ():
         builder.uses(spelling)
     return op
+
+
+def _with_indices(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) -> Mapping[str, Value]:
+    """The arguments of `vf.create_addr_reg` as pairs of an index and a stride, however they are written."""
+    names = [param.name for param in record.params if Kind.SCALAR in param.kinds]
+    given = [values.to_scalar(arguments[name]) for name in names if arguments.get(name) is not None]
+    loops = builder.vector_loops[-len(given) :]
+    counters = {counter for counter, _, _ in builder.vector_loops}
+    counts = any(counters.intersection(scalars.reads(each)) for each in given[::2])
+    if len(given) % 2 == 0 and (counts or len(loops) < len(given)):
+        builder.uses(ADDRESS_BY_PAIRS)
+        return arguments
+    builder.uses(ADDRESS_BY_STRIDES)
+    if len(given) > min(len(loops), len(names) // 2):
+        raise KernelError("vf.create_addr_reg takes one stride for each loop around it, and at most four")
+    turns = (
+        scalars.binary("//", scalars.binary("-", counter, start), step) for counter, start, step in loops
+    )
+    pairs = itertools.chain.from_iterable(zip(turns, given, strict=True))
+    return {**arguments, **dict(zip(names, pairs, strict=False))}
 
 
 def _check_region(region: Region, record: OpRecord) -> None:
@@ -212,4 +237,8 @@ def emit_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) 
         for result in (record.results(op) if record.results else ())
     )
     builder.emit(Op(record, op.operands, op.options, op.span, results) if results else op)
+    if record.form == "getval" and builder.revision.widens_elements and builder.region is Region.KERNEL:
+        (element,) = results
+        if isinstance(element, Var) and element.dtype in INTEGERS:
+            return scalars.cast(element, DType.INT64)
     return results[0] if len(results) == 1 else results or None

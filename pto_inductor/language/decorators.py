@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pto_inductor import chip
 from pto_inductor.errors import KernelError
+from pto_inductor.language import missing
 from pto_inductor.language.values import is_integer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +46,8 @@ def vector_function(
 
 
 def check_mode(mode: str, max_threads: int | None) -> None:
+    if mode == "aicpu_kernel":
+        missing.not_covered(f'mode="{mode}"', missing.AICPU)
     if mode not in ("simd", "simt"):
         raise KernelError(f'`mode` must be "simd" or "simt", not {mode!r}')
     if max_threads is not None and mode != "simt":

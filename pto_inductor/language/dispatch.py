@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,9 +17,10 @@ from pto_inductor.errors import LaunchError
 from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Kernel, Pointer
 from pto_inductor.ir.printer import to_source
-from pto_inductor.ir.rewrite import operators_in, written_pointers
+from pto_inductor.ir.rewrite import listed_pointers, operators_in, written_pointers
 from pto_inductor.ir.types import Side
 from pto_inductor.language.source import Definition
+from pto_inductor.language.tensor_lists import gathered
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import BuildFailed, CompilerMissing, Settings, Unsupported
 from pto_inductor.torch_private import record_function
@@ -52,6 +54,7 @@ class Compiled:
         self._pointers = [index for index, param in enumerate(kernel.params) if isinstance(param, Pointer)]
         stored = written_pointers(kernel.body)
         self._written = [index for index in self._pointers if kernel.params[index] in stored]
+        self._lists = set(map(kernel.params.index, listed_pointers(kernel.body).values()))
         self._tested_for_none = [kernel.params.index(pointer) for _, pointer in kernel.null_flags]
         self._runners: dict[str, Runner] = {}
         self._npu: Any = None
@@ -119,7 +122,11 @@ class Compiled:
         if target == "cpu" and self._on_cpu(blocks, args, settings):
             report.record_launch(self._reported, None)
         else:
-            report.record_launch(self._reported, self._runner("sim").run(blocks, args, settings))
+            with contextlib.ExitStack() as stack:
+                staged = list(args)
+                for index in self._lists:
+                    staged[index] = stack.enter_context(gathered(args[index], self.kernel.params[index].name))
+                report.record_launch(self._reported, self._runner("sim").run(blocks, staged, settings))
 
     def bind_on_cpu(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
         runner: Any = self._cpu_runner()

@@ -12,7 +12,7 @@ from typing import Any
 from pto_inductor.errors import KernelError, LimitError
 from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.nodes import Address, Const, If, Register, Scalar, Statement, TileRef
-from pto_inductor.language import access, constants, intrinsics, namespaces, threads, values
+from pto_inductor.language import access, constants, global_memory, intrinsics, namespaces, threads, values
 from pto_inductor.language.builder import Region
 from pto_inductor.language.calls import OpFunction, emit_op
 from pto_inductor.language.scope import Scope
@@ -103,7 +103,7 @@ class Evaluator:
         if op is None:
             raise KernelError(f"a kernel cannot use this operator ({type(kind).__name__})")
         if op == "+" and isinstance(left, Ptr):
-            return intrinsics.addptr.handler(self.builder, left, right)
+            return global_memory.addptr.handler(self.builder, left, right)
         if op == "+" and isinstance(left, TileRef | Address):
             return self._address(left, right)
         if values.is_constant(left) and values.is_constant(right):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +16,7 @@ from pto_inductor.ir.mutex_ids import assign_mutex_ids
 from pto_inductor.ir.nodes import Kernel, walk
 from pto_inductor.ir.revisions import Revision
 from pto_inductor.ir.rewrite import prune, variables_read
+from pto_inductor.ir.saturation import apply_saturation
 from pto_inductor.ir.types import DType
 from pto_inductor.ir.verify import verify
 from pto_inductor.language import values
@@ -67,6 +68,7 @@ def build_kernel(
     try:
         kernel = assign_mutex_ids(place_tiles(_parse(builder, source, parameters, statics)))
         verify(kernel)
+        kernel = replace(kernel, body=apply_saturation(kernel.body))
     except KernelError as error:
         error.span = error.span or builder.span
         raise
@@ -112,4 +114,5 @@ def _parse(
         null_flags,
         source.revision,
         tuple(builder.one_sided),
+        tuple(builder.rings.values()),
     )

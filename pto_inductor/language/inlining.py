@@ -9,13 +9,14 @@ from types import FunctionType
 from pto_inductor.errors import KernelError
 from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.names import identifier
-from pto_inductor.ir.nodes import Op, Scalar, Stage, Statement, TileRef, Var, VectorFunction, walk
+from pto_inductor.ir.nodes import Op, Scalar, Stage, Statement, TensorRef, TileRef, Var, VectorFunction, walk
 from pto_inductor.ir.ops import pipe_of
 from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType
 from pto_inductor.language import constants, values
 from pto_inductor.language.builder import Builder, Region
 from pto_inductor.language.decorators import Role, role_of
+from pto_inductor.language.global_memory import in_slot
 from pto_inductor.language.threads import Launch
 from pto_inductor.language.values import Row, Struct, StructArray, StructItem, Value
 
@@ -102,6 +103,7 @@ def _stage(
 ) -> None:
     """A delayed stage sees its arguments as they were in its own task, so they become the stage's inputs."""
     inputs: list[tuple[Var, Scalar]] = []
+    turns: list[tuple[Var, int]] = []  # for each ring in global memory, this stage's slot and the depth
 
     def saved(name: str, value: Scalar) -> Scalar:
         if builder.preload and value.dtype.is_float:
@@ -133,6 +135,10 @@ def _stage(
         return value
 
     def passed(name: str, value: Value) -> Value:
+        if isinstance(value, TensorRef) and value.name in builder.rings:
+            slot = builder.variable(f"{name}_slot", DType.INT64, mutable=True)
+            turns.append((slot, builder.rings[value.name].depth))
+            return in_slot(values.map_scalars(value, lambda part: unchanging(name, part)), slot)
         if not builder.preload:
             return builder.freeze(value, name)
         if isinstance(value, StructArray):
@@ -153,4 +159,8 @@ def _stage(
     with builder.block() as body:
         if parse(builder, function, arguments) is not None:
             raise KernelError("a stage returns nothing", hint="leave its results in a tile")
+        for slot, depth in turns:
+            builder.assign(
+                slot, scalars.binary("%", scalars.binary("+", slot, scalars.ONE), scalars.integer(depth))
+            )
     builder.emit(Stage(identifier(function.__name__), tuple(inputs), tuple(body), span))

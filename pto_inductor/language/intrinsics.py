@@ -11,8 +11,8 @@ from pto_inductor.errors import KernelError, LimitError
 from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.addresses import UNPLACED
 from pto_inductor.ir.mutex_ids import UNASSIGNED
-from pto_inductor.ir.nodes import Apply, Element, Scalar, Slot, TensorRef, TileGroup, TileRef, Var
-from pto_inductor.ir.types import DType, Side
+from pto_inductor.ir.nodes import Apply, Element, Scalar, Slot, TileGroup, TileRef, Var
+from pto_inductor.ir.types import DType, Layout, Side, Space
 from pto_inductor.language import constants, values
 from pto_inductor.language.builder import Builder, Region
 from pto_inductor.language.calls import KernelOnly
@@ -20,7 +20,6 @@ from pto_inductor.language.tile_type import TileType
 from pto_inductor.language.values import (
     Group,
     NamedTuple,
-    Ptr,
     Range,
     Row,
     Struct,
@@ -47,15 +46,15 @@ def intrinsic(name: str) -> Callable[[Callable[..., Value]], Intrinsic]:
     return lambda handler: INTRINSICS.setdefault(name, Intrinsic(name, handler))
 
 
-def _known(value: Value, what: str) -> Any:
+def known(value: Value, what: str) -> Any:
     value = values.plain(value)
     if not values.is_constant(value):
         raise KernelError(f"{what} must be known at compile time, but it is {describe(value)}")
     return value
 
 
-def _count(value: Value, what: str) -> int:
-    value = _known(value, what)
+def positive(value: Value, what: str) -> int:
+    value = known(value, what)
     if not values.is_integer(value) or value < 1:
         raise KernelError(f"{what} must be a positive integer, not {describe(value)}")
     return value
@@ -67,15 +66,25 @@ def dtype_of(value: Value) -> DType:
     return value
 
 
+def scalar_dtype(value: Value) -> DType:
+    if dtype_of(value).bits < 8 or (value.is_float and value.bits == 8):
+        raise KernelError(f"{value!r} is only for storage, and no scalar can have it")
+    return value
+
+
 # Tiles.
 
 
 def _ids(value: Value, what: str, limit: int) -> tuple[int, ...]:
-    value = _known(value, what)
+    value = known(value, what)
     ids = () if value is None else value
     if not isinstance(ids, tuple) or not all(values.is_integer(each) and 0 <= each < limit for each in ids):
         raise KernelError(f"{what} must be a list of integers from 0 to {limit - 1}, not {describe(value)}")
     return ids
+
+
+def event_ids(fwd_ids: Value, bwd_ids: Value) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _ids(fwd_ids, "`fwd_ids`", chip.CROSS_CORE_IDS), _ids(bwd_ids, "`bwd_ids`", chip.CROSS_CORE_IDS)
 
 
 def _declare(
@@ -94,6 +103,8 @@ def _declare(
             raise KernelError(f"a tile's address must be an integer from 0, not {describe(address)}")
 
     resolved = tile_type.in_revision(builder.revision)
+    if resolved.space is Space.Mat and resolved.layout in (Layout.ND, Layout.DN) and resolved.dtype.bits < 64:
+        builder.uses(revisions.PLAIN_L1_TILE)
     if tile_type.compact is None and tile_type.has_spare_rows:
         builder.uses(revisions.SPARE_ROWS_BY_DEFAULT)
 
@@ -128,9 +139,9 @@ def make_tile(builder: Builder, tile_type: Value, *, addr: Value = None, size: V
     `auto_mutex` does not synchronise it.
     """
     if size is not None:
-        _count(size, "`size`")
+        positive(size, "`size`")
     return TileRef(
-        _declare(builder, _tile_type(tile_type), (_known(addr, "`addr`"),), [()]).slots, scalars.ZERO
+        _declare(builder, _tile_type(tile_type), (known(addr, "`addr`"),), [()]).slots, scalars.ZERO
     )
 
 
@@ -153,10 +164,12 @@ def make_tile_group(
     and that it is free again.
     """
     tile_type = _tile_type(type)
-    per_slot = _known(mutex_ids, "`mutex_ids`") or ()
+    per_slot = known(mutex_ids, "`mutex_ids`") or ()
     is_automatic = per_slot == "auto"
     if is_automatic:
         builder.uses(revisions.AUTOMATIC_MUTEXES)
+        if not builder.auto_mutex:
+            raise KernelError('mutex_ids="auto" needs @pl.jit(auto_mutex=True)')
         if depth is None:
             raise KernelError('a group with mutex_ids="auto" needs `depth`, its number of tiles')
         per_slot = ()
@@ -167,10 +180,10 @@ def make_tile_group(
         raise KernelError("every tile of a group needs the same number of mutex ids, all different")
     if depth is None and not locks:
         raise KernelError("a group without `mutex_ids` needs `depth`, its number of tiles")
-    count = len(locks) if depth is None else _count(depth, "`depth`")
+    count = len(locks) if depth is None else positive(depth, "`depth`")
     if count > MAX_DEPTH:
         raise LimitError(f"a group has at most {MAX_DEPTH} tiles")
-    addresses = _known(addrs, "`addrs`")
+    addresses = known(addrs, "`addrs`")
     if addresses is None:
         addresses = (None,) * count
     elif values.is_integer(addresses):
@@ -180,7 +193,7 @@ def make_tile_group(
     for name, given in (("addrs", addresses), ("mutex_ids", tuple(locks) or addresses)):
         if not isinstance(given, tuple) or len(given) != count:
             raise KernelError(f"the group has {count} tiles, but `{name}` is {describe(given)}")
-    events = _ids(fwd_ids, "`fwd_ids`", chip.CROSS_CORE_IDS), _ids(bwd_ids, "`bwd_ids`", chip.CROSS_CORE_IDS)
+    events = event_ids(fwd_ids, bwd_ids)
     group = _declare(
         builder, tile_type, addresses, locks or [UNASSIGNED if is_automatic else ()] * count, events
     )
@@ -189,55 +202,6 @@ def make_tile_group(
     cursor = builder.variable(f"{group.name}_cursor", DType.INT64, mutable=True)
     builder.assign(cursor, scalars.integer(count - 1))  # so the first `next()` gives slot 0
     return Group(group, cursor)
-
-
-# Global memory.
-
-
-def _pointer(value: Value) -> Ptr:
-    if not isinstance(value, Ptr | TensorRef):
-        raise KernelError(f"expected a pointer or a tensor, not {describe(value)}")
-    return Ptr(value.pointer, value.byte_offset, value.dtype)
-
-
-def _indices(items: Value, what: str) -> tuple[Scalar, ...]:
-    if not isinstance(items, tuple) or not items:
-        raise KernelError(f"{what} must be a list of integers, not {describe(items)}")
-    return tuple(values.to_index(item, f"each item in {what}") for item in items)
-
-
-@intrinsic("make_ptr")
-def make_ptr(builder: Builder, ptr: Value, dtype: Value = None) -> Ptr:
-    """The address of a tensor or a pointer, as a pointer to `dtype`."""
-    source = _pointer(ptr)
-    return Ptr(source.pointer, source.byte_offset, dtype_of(dtype or source.dtype))
-
-
-@intrinsic("addptr")
-def addptr(builder: Builder, ptr: Value, offset: Value) -> Ptr:
-    """The pointer `offset` elements further on. `ptr + offset` is the same."""
-    if not isinstance(ptr, Ptr):
-        raise KernelError(f"pl.addptr needs a pointer, not {describe(ptr)}", hint="get one with pl.make_ptr")
-    if ptr.dtype.bits < 8:
-        hint = "step through bytes with pl.make_ptr(ptr, dtype=pl.DT_UINT8)"
-        raise KernelError(f"a pointer cannot step by {ptr.dtype!r}, which is half a byte", hint=hint)
-    step = scalars.binary("*", values.to_index(offset, "`offset`"), scalars.integer(ptr.dtype.bits // 8))
-    return Ptr(ptr.pointer, scalars.binary("+", ptr.byte_offset, step), ptr.dtype)
-
-
-@intrinsic("make_tensor")
-def make_tensor(
-    builder: Builder, ptr: Value, shape: Value, stride: Value = None, dtype: Value = None
-) -> TensorRef:
-    """A view of global memory. Sizes and strides count elements, and may be run-time values."""
-    source, sizes = _pointer(ptr), _indices(shape, "`shape`")
-    strides = values.contiguous_strides(sizes) if stride is None else _indices(stride, "`stride`")
-    if len(strides) != len(sizes):
-        raise KernelError(f"`shape` has {len(sizes)} sizes, but `stride` has {len(strides)}")
-    dtype = dtype_of(dtype or source.dtype)
-    return TensorRef(
-        source.pointer, source.byte_offset, dtype, sizes, strides, name=builder.names.fresh(builder.name_hint)
-    )
 
 
 # Aggregates.
@@ -276,7 +240,7 @@ def struct(builder: Builder, name: Value, /, **fields: Value) -> Struct:
 def struct_array(builder: Builder, size: Value, name: Value, /, **fields: Value) -> StructArray:
     """`size` structs with the same first values. The index may be a run-time value."""
     _check_struct(name, fields)
-    length = _count(size, "the size of a struct array")
+    length = positive(size, "the size of a struct array")
     columns = {}
     for field, initial in fields.items():
         parts, dtype = _field(field, initial)
@@ -290,6 +254,15 @@ def struct_array(builder: Builder, size: Value, name: Value, /, **fields: Value)
     return StructArray(columns, length)
 
 
+@intrinsic("array")
+def array(builder: Builder, size: Value, /, *, dtype: Value) -> Row:
+    """A mutable row of scalars, which every name for it shares. Write an element before you read it."""
+    length = positive(size, "the size of an array")
+    if length > constants.MAX_ITEMS:
+        raise LimitError(f"an array holds at most {constants.MAX_ITEMS:,} values")
+    return Row(builder.array(builder.name_hint, scalar_dtype(dtype), length), scalars.ZERO, length)
+
+
 @intrinsic("make_tuple")
 def make_tuple(builder: Builder, /, **fields: Value) -> NamedTuple:
     """An immutable record of any values, tiles and groups included."""
@@ -298,38 +271,13 @@ def make_tuple(builder: Builder, /, **fields: Value) -> NamedTuple:
     return NamedTuple(tuple(fields), tuple(fields.values()))
 
 
-# Scalars and control flow.
-
-
-def _extreme(op: str, left: Value, right: Value) -> Value:
-    if isinstance(left, values.Number) and isinstance(right, values.Number):
-        return constants.fold(op, left, right)
-    what = f"an operand of pl.{op} (for tiles, use pl.{op}imum)"
-    return scalars.binary(op, values.to_scalar(left, what), values.to_scalar(right, what))
-
-
-@intrinsic("min")
-def minimum(builder: Builder, lhs: Value, rhs: Value, /) -> Value:
-    """The smaller of two scalars."""
-    return _extreme("min", lhs, rhs)
-
-
-@intrinsic("max")
-def maximum(builder: Builder, lhs: Value, rhs: Value, /) -> Value:
-    """The larger of two scalars."""
-    return _extreme("max", lhs, rhs)
-
-
-@intrinsic("const")
-def const(builder: Builder, value: Value, dtype: Value, /) -> Scalar:
-    """A number as a constant of the given dtype."""
-    return scalars.cast(values.to_scalar(_known(value, "the value of pl.const")), dtype_of(dtype))
+# Control flow.
 
 
 @intrinsic("constexpr")
 def constexpr(builder: Builder, condition: Value, /) -> Value:
     """The condition of an `if`, refused unless it is known at compile time."""
-    return _known(condition, "the condition in pl.constexpr")
+    return known(condition, "the condition in pl.constexpr")
 
 
 @intrinsic("range")

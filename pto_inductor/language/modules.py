@@ -15,7 +15,7 @@ from typing import Any
 from pto_inductor import cache, chip
 from pto_inductor.errors import KernelError, KernelWarning, LimitError, Span
 from pto_inductor.ir import revisions
-from pto_inductor.language import api
+from pto_inductor.language import api, missing
 from pto_inductor.language.dispatch import Home
 from pto_inductor.language.kernels import make_jit
 from pto_inductor.language.tiling import TilingKeyField
@@ -70,10 +70,16 @@ def vendor_modules(home: Home) -> dict[str, ModuleType]:
         {
             "pypto_pro._errors": dict.fromkeys(_ERRORS.split(), KernelError)
             | dict.fromkeys(_WARNINGS.split(), KernelWarning),
-            "pypto_pro.language": {**api.NAMES, "jit": jit, "__all__": [*api.NAMES, "jit"]},
+            "pypto_pro.language": {
+                **api.NAMES,
+                "jit": jit,
+                "__all__": [*api.NAMES, "jit"],
+                "__getattr__": missing.attribute_of_pl,
+            },
+            "pypto_pro.language.distribute": {"__getattr__": missing.attribute_of_distribute},
             "pypto_pro.language.parser.diagnostics": errors,
             "pypto_pro.language.parser.diagnostics._exceptions": errors,
-            "pypto_pro.runtime": {"jit": jit},
+            "pypto_pro.runtime": {"jit": jit, "make_list_tensor_desc": api.NAMES["make_list_tensor_desc"]},
             "pypto_pro.runtime.pipeline": vars(api.NAMES["pipeline"]),
             "pypto_pro.runtime.platform": {"get_platform_info": get_platform_info, "NpuArch": NpuArch},
             "pypto_pro.runtime.tilingkey": {"TilingKeyField": TilingKeyField},

@@ -6,9 +6,20 @@ from types import ModuleType
 from typing import Any
 
 from pto_inductor.ir.ops import OPS
-from pto_inductor.language import decorators, thread_groups, threads  # noqa: F401 (it registers intrinsics)
+from pto_inductor.language import (
+    decorators,
+    gemm,
+    global_memory,
+    scalar_functions,
+    thread_groups,
+    threads,
+    views,
+)
 from pto_inductor.language.calls import KernelOnly, OpFunction
 from pto_inductor.language.intrinsics import INTRINSICS
+
+# These are imported for the intrinsics that they define.
+del gemm, global_memory, scalar_functions, thread_groups, views
 
 FUNCTIONS: dict[str, KernelOnly] = {
     **{name: OpFunction(record) for name, record in OPS.items()},

@@ -17,6 +17,19 @@ class Size(Enum):
     STATIC = "read at launch, and compiled in"
 
 
+class Direction(Enum):
+    """A last item of `pl.Tensor[...]` or `pl.Ptr[...]`, for the vendor's profiler. It has no effect."""
+
+    Input = "read"
+    Output = "written"
+
+
+def _undirected(items: Any) -> tuple[Any, ...]:
+    return tuple(
+        each for each in (items if isinstance(items, tuple) else (items,)) if not isinstance(each, Direction)
+    )
+
+
 @dataclass(frozen=True)
 class Tensor:
     """`pl.Tensor[[sizes], dtype]`: a contiguous tensor in global memory. A third item gives its layout.
@@ -31,7 +44,8 @@ class Tensor:
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         example = "pl.Tensor[[pl.DYNAMIC, 64], pl.DT_FP16]"
-        shape, dtype, *layout = items if isinstance(items, tuple) and len(items) in (2, 3) else (None, None)
+        items = _undirected(items)
+        shape, dtype, *layout = items if len(items) in (2, 3) else (None, None)
         if not isinstance(shape, list | tuple) or not isinstance(dtype, DType):
             raise KernelError("pl.Tensor takes a list of sizes and a dtype", hint=example)
         if layout and not isinstance(layout[0], Layout):
@@ -51,9 +65,10 @@ class Ptr:
 
     dtype: DType
 
-    def __class_getitem__(cls, dtype: Any) -> Ptr:
-        if not isinstance(dtype, DType):
-            raise KernelError(f"pl.Ptr takes a dtype, not {dtype!r}", hint="pl.Ptr[pl.DT_FP16]")
+    def __class_getitem__(cls, items: Any) -> Ptr:
+        dtype, *others = _undirected(items) or (None,)
+        if others or not isinstance(dtype, DType):
+            raise KernelError(f"pl.Ptr takes a dtype, not {items!r}", hint="pl.Ptr[pl.DT_FP16]")
         return cls(dtype)
 
 

@@ -242,6 +242,7 @@ class FunctionParser:
         bounds = self._bounds(node) if isinstance(node, ast.For) else None
         self._jumps.append([])
         builder.loop_depth += 1
+        around = builder.vector_loops
         try:
             with builder.block() as body:
                 if isinstance(node, ast.While):
@@ -250,9 +251,12 @@ class FunctionParser:
                     assert isinstance(node.target, ast.Name) and bounds
                     counter = builder.variable(node.target.id, bounds[0].dtype)
                     scope.bindings[node.target.id] = counter
+                    if builder.region is Region.VECTOR:
+                        builder.vector_loops = [*around, (counter, bounds[0], bounds[2])]
                 self.block(node.body)
         finally:
             builder.loop_depth -= 1
+            builder.vector_loops = around
             at_jumps = self._jumps.pop()
         scope.leave_loop(at_jumps)
         scope.bindings |= carried
@@ -305,8 +309,9 @@ def _parse_callee(builder: Builder, function: FunctionType, arguments: Mapping[s
     if returns.has_return(definition.node.body) and builder.region is Region.VECTOR:
         raise KernelError("a vector function cannot return", definition.span, "store its results into a tile")
     if isinstance(last, ast.Return) and not returns.has_return(body):
+        hint = builder.name_hint
         parser.function(body)
-        builder.span = Span(definition.file, last.lineno)
+        builder.span, builder.name_hint = Span(definition.file, last.lineno), hint
         return last.value and parser.evaluate(last.value)
     if not returns.has_return(definition.node.body):
         parser.function(definition.node.body)

@@ -163,7 +163,7 @@ def to_scalar(value: Value, what: str = "this operand") -> Scalar:
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
             raise KernelError(f"{what} does not fit 64 bits")
-        return scalars.constant(value, DType.INT64)
+        return scalars.constant(int(value), DType.INT64)
     if isinstance(value, float):
         return Const(value, DType.FP32)
     raise KernelError(f"{what} must be a scalar, not {describe(value)}")

@@ -54,7 +54,7 @@ def test_the_reported_source_has_the_addresses_and_runs():
 
 
 def test_tiles_that_cannot_fit_are_named():
-    with pytest.raises(CapacityError, match="`tiles` does not fit UB"):
+    with pytest.raises(CapacityError, match=r"`tiles\[3\]` does not fit UB"):
         slots("tiles = pl.make_tile_group(type=kind(256, 64), depth=4)")
 
 

@@ -205,6 +205,9 @@ def test_an_unknown_target_lists_the_choices():
 
 
 def test_ops_show_signatures_and_docstrings():
-    assert str(inspect.signature(pl.load)) == "(dst_tile, src_tensor, offsets, *, order=None)"
+    assert (
+        str(inspect.signature(pl.load))
+        == "(dst_tile, src_tensor, offsets, *, order=None, l2_cache_mode=None)"
+    )
     assert list(inspect.signature(pl.make_tile).parameters) == ["tile_type", "addr", "size"]
     assert all(inspect.getdoc(each) for each in (pl.load, pl.Vf.add, pl.system.sync_src, pl.range, pl.jit))

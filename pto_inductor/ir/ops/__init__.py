@@ -2,8 +2,10 @@
 
 from pto_inductor.ir.ops import (
     compound,
+    control,
     debug,
     elementwise,
+    global_scalars,
     matmul,
     movement,
     reductions,
@@ -25,6 +27,8 @@ FAMILIES: dict[str, tuple[OpRecord, ...]] = {
     "Compound": compound.RECORDS,
     "Gathering and sorting": shuffles.RECORDS,
     "Synchronisation and control": system.RECORDS,
+    "Special registers": control.RECORDS,
+    "Atomics and lists of tensors": global_scalars.RECORDS,
     "Debugging": debug.RECORDS,
     "Vector functions": vf.RECORDS,
     "SIMT": simt.RECORDS,

@@ -85,6 +85,7 @@ RECORDS = (
             Param("workspace", (Kind.TENSOR,), Access.WRITE, default=None, keyword_only=True),
             _LOCATION,
             option("flag", default=None),
+            option("logical_order", (False, True), default=False),
         ),
         None,
         check=_check_dump,

@@ -42,6 +42,7 @@ from pto_inductor.ir.types import DType, Pipe
 
 _ANY = (*NUMBERS, *INT64S)
 _WIDE = (*INT16S, *INT32S, *INT64S, *FLOATS)
+_BITS = (*INTEGERS, *INT64S)
 _BINARY = (output(), tile("lhs"), tile_or_scalar("rhs"))
 ROUND_MODE = option("mode", RoundMode, default=RoundMode.CAST_ROUND)
 
@@ -176,16 +177,13 @@ PRIMITIVES = {
         _binary("div", "lhs / rhs", arithmetic.divide, _WIDE, cost="exp"),
         _extremum("maximum", "max", np.maximum),
         _extremum("minimum", "min", np.minimum),
-        _binary("and_", "lhs & rhs", np.bitwise_and, INTEGERS),
-        _binary(
-            "xor", "lhs ^ rhs", np.bitwise_xor, INTEGERS, (output(), tile("lhs"), tile("rhs"), scratch())
-        ),
-        _binary(
-            "shl", "lhs << rhs", np.left_shift, (*INTEGERS, *INT64S), (output(), tile("lhs"), tile("rhs"))
-        ),
-        _binary(
-            "shr", "lhs >> rhs", np.right_shift, (*INTEGERS, *INT64S), (output(), tile("lhs"), tile("rhs"))
-        ),
+        _binary("rem", "fmod(lhs, rhs)", np.fmod, _WIDE, cost="exp"),
+        _binary("and_", "lhs & rhs", np.bitwise_and, _BITS),
+        _binary("or_", "lhs | rhs", np.bitwise_or, _BITS),
+        _binary("xor", "lhs ^ rhs", np.bitwise_xor, _BITS, (*_BINARY, scratch())),
+        _binary("shl", "lhs << rhs", np.left_shift, _BITS),
+        _binary("shr", "lhs >> rhs", np.right_shift, _BITS),
+        _unary("not_", "~src", np.invert, _BITS),
         _unary("neg", "-src", np.negative, (*_WIDE, DType.BF16)),
         _unary("abs", "|src|", np.abs, (*FLOATS, *_SIGNED)),
         _unary("exp", "exp(src)", np.exp, FLOATS, "exp"),
@@ -228,7 +226,10 @@ def _with_scalar(name: str, general: str) -> OpRecord:
         return (call(record, op, op.operands["out"], op.operands["lhs"], op.operands["rhs"]),)
 
     params = (output(), tile("lhs"), scalar("rhs"))
-    return composed(name, f"`{general}` with a scalar.", params, expand, dtypes=record.dtypes, exported=False)
+    exported = general in ("add", "sub", "mul")
+    return composed(
+        name, f"`{general}` with a scalar.", params, expand, dtypes=record.dtypes, exported=exported
+    )
 
 
 RECORDS = (

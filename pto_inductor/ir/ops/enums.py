@@ -1,6 +1,6 @@
 """The vendor's option enums, name for name."""
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 
 class ReluPreMode(Enum):
@@ -89,3 +89,33 @@ class DcciDst(Enum):
     CACHELINE_UB = auto()
     CACHELINE_ALL = auto()
     CACHELINE_ATOMIC = auto()
+
+
+class SaturationFlagMode(Enum):
+    """The values are the flags' bits in the control register."""
+
+    FLOAT = 48
+    FLOAT8 = 50
+    INT = 53
+    CAST = 59
+
+
+class HF32RoundMode(IntEnum):
+    NEAREST_AWAY = 0
+    NEAREST_EVEN = 1
+
+
+class TLoadL2Hint(Enum):
+    NormalFirstVictim = auto()
+    NormalLastVictim = auto()
+    NormalPersistent = auto()
+    NotAllocKeep = auto()
+    NotAllocClean = auto()
+    NotAllocDrop = auto()
+
+
+class TStoreL2Hint(Enum):
+    NormalFirstVictim = auto()
+    NormalLastVictim = auto()
+    NormalPersistent = auto()
+    NotAllocClean = auto()

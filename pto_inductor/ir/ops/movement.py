@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pto_inductor import chip
 from pto_inductor.errors import BoundsError
+from pto_inductor.ir import revisions
 from pto_inductor.ir.nodes import Apply, Const, Op, Scalar, TensorRef, TileRef
 from pto_inductor.ir.ops.common import (
     FLOATS,
@@ -14,7 +16,6 @@ from pto_inductor.ir.ops.common import (
     INT8S,
     INT64S,
     STORABLE,
-    call,
     check_parts,
     composed,
     constant,
@@ -30,7 +31,14 @@ from pto_inductor.ir.ops.common import (
     tile,
     tile_type,
 )
-from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType, ReluPreMode, STPhase
+from pto_inductor.ir.ops.enums import (
+    AccToVecMode,
+    AtomicType,
+    ReluPreMode,
+    STPhase,
+    TLoadL2Hint,
+    TStoreL2Hint,
+)
 from pto_inductor.ir.ops.record import Access, Kind, OpRecord, Param
 from pto_inductor.ir.types import DType, Layout, Pipe, Space, TileType
 
@@ -43,6 +51,7 @@ MOVE_PIPES = {
     (Space.Mat, Space.ScaleRight): Pipe.MTE1,
     (Space.Mat, Space.Scaling): Pipe.FIX,
     (Space.Acc, Space.Vec): Pipe.FIX,
+    (Space.Acc, Space.Mat): Pipe.FIX,
     (Space.Vec, Space.Vec): Pipe.V,
     (Space.Vec, Space.Mat): Pipe.MTE3,
 }
@@ -61,8 +70,8 @@ _HOLDS = {
 # What the FIX pipe can turn an accumulator into, without and with `scale`.
 _PLAIN = {DType.FP32: (*FLOATS, DType.BF16), DType.INT32: (DType.INT32,)}
 _SCALED = {
-    DType.FP32: (DType.INT8, *FLOATS, DType.HF8, DType.FP8E4M3FN),
-    DType.INT32: (DType.INT8, DType.FP16),
+    DType.FP32: (*INT8S, *FLOATS, DType.BF16, DType.HF8, DType.FP8E4M3FN),
+    DType.INT32: (*INT8S, DType.FP16, DType.BF16),
 }
 
 
@@ -77,11 +86,18 @@ def copy_operands(op: Op) -> tuple[TileType, TensorRef]:
     return tile_type(op, "src_tile"), tensor_ref(op, "dst_tensor")
 
 
+def merged_axis(op: Op) -> int | None:
+    """With an `order` of three axes, the outer of the two that run along the tile's lines as one."""
+    order = op.options["order"] or ()
+    return min(order) if len(order) == 3 else None
+
+
 def copy_axes(op: Op) -> tuple[int, int]:
     """The tensor axes along a tile's rows and columns. The rows of a tensor of rank 1 have the axis -1."""
     type_, tensor = copy_operands(op)
-    if op.options["order"] is not None:
-        rows, columns = op.options["order"]
+    order = op.options["order"] or ()
+    if len(order) > 1:  # the vendor's compiler ignores an order of one axis
+        rows, columns = (axis for axis in order if axis != merged_axis(op))
         return rows, columns
     last = len(tensor.shape) - (2 if is_mx_scale(type_) else 1)  # MX scales end in an axis of pairs
     return last - 1, last
@@ -105,9 +121,26 @@ def _check_offsets(op: Op, offsets: tuple[Scalar, ...], sizes: tuple[int | None,
 def _check_order(op: Op) -> None:
     order, rank = op.options["order"], len(copy_operands(op)[1].shape)
     if order is not None:
-        legal = isinstance(order, tuple | list) and len(order) == 2 and order[0] != order[1]
+        most = 3 if op.record.name == "load" else 2
+        legal = isinstance(order, tuple) and 0 < len(set(order)) == len(order) <= most
         legal = legal and all(type(axis) is int and 0 <= axis < rank for axis in order)
         require(op, legal, f"`order` must name two different axes of a tensor of rank {rank}, not {order!r}")
+
+
+def _check_merged_rows(op: Op) -> None:
+    (type_, tensor), order = copy_operands(op), op.options["order"]
+    ascending = tuple(sorted(order))
+    legal = order in (ascending, ascending[::-1]) and ascending[2] == len(tensor.shape) - 1
+    require(
+        op, legal, "an `order` of three axes ascends to the tensor's last axis, or is the reverse of that"
+    )
+    layout = Layout.NZ if order == ascending else Layout.ZN
+    legal = type_.space is Space.Mat and type_.layout is layout and type_.dtype.bits in (8, 16, 32)
+    require(op, legal, f"order={list(order)} loads into an {layout.name} tile in L1, of 8 to 32 bits")
+    middle = scalar_list(op, "offsets")[ascending[1]]
+    require(
+        op, constant(middle) == 0, f"the offset on the middle axis, {ascending[1]}, must be the constant 0"
+    )
 
 
 def _check_copy(op: Op) -> None:
@@ -148,6 +181,8 @@ def _check_load(op: Op) -> None:
     _check_same_size(op)
     _check_layouts(op)
     type_, tensor = copy_operands(op)
+    if merged_axis(op) is not None:
+        _check_merged_rows(op)
     if is_mx_scale(type_):
         legal = len(tensor.shape) >= 3 and constant(tensor.shape[-1]) == 2
         require(op, legal, "a tensor of MX scales has at least 3 axes, and the last has size 2")
@@ -209,15 +244,30 @@ def _check_store(op: Op) -> None:
         _check_same_size(op)
         _check_layouts(op)
     if isinstance(op.operands.get("scale"), TileRef):
-        require(
-            op, not op.options["relu_pre_mode"], "a scale tile cannot be used together with relu_pre_mode"
-        )
-        require(op, not op.options["phase"], "a scale tile cannot be combined with phase")
-        # The vendor's compiler accepts these two, and silently drops them.
-        plain = op.options["atomic"] is AtomicType.AtomicNone and rows == len(tensor.shape) - 2
-        require(op, plain, "with a scale tile, the chip ignores `atomic` and `order`", "use a scalar scale")
+        plain = op.options["atomic"] is AtomicType.AtomicNone
+        require(op, plain, "a scale tile cannot be combined with `atomic`", "use a scalar scale")
     if op.options["atomic"] is AtomicType.AtomicAdd:
         require(op, tensor.dtype in _ATOMIC, f"an atomic add takes {names(_ATOMIC)}, not {tensor.dtype.name}")
+
+
+def _later_uses(op: Op) -> Iterator[str]:
+    """What a copy does that the snapshot's cannot."""
+    target, order = op.operands.get("dst_tensor") or op.operands["dst_tile"], op.options.get("order")
+    if isinstance(order, tuple) and len(order) == 3:
+        yield revisions.MERGED_ROWS
+    if "src_tile" not in op.operands or tile_type(op, "src_tile").space is not Space.Acc:
+        return
+    assert isinstance(target, TensorRef | TileRef)
+    dtype = target.dtype if isinstance(target, TensorRef) else target.type.dtype
+    if "scale" in op.operands and dtype in (DType.UINT8, DType.BF16):
+        yield revisions.SCALED_TO_UINT8_OR_BF16
+    if isinstance(target, TileRef):
+        if target.type.space is Space.Mat or op.record.name == "insert":
+            yield revisions.ACC_TO_MAT
+    elif isinstance(op.operands.get("scale"), TileRef):
+        last_two = tuple(range(len(target.shape)))[-2:]
+        if op.options["relu_pre_mode"] or op.options["phase"] or order not in (None, last_two):
+            yield revisions.SCALE_TILE_WITH_OPTIONS
 
 
 def _in_tiles(record: OpRecord) -> OpRecord:
@@ -236,7 +286,10 @@ def _in_tiles(record: OpRecord) -> OpRecord:
     params = tuple(scalars("tile_offsets") if param.name == "offsets" else param for param in record.params)
     summary = f"`{record.name}`, with the offsets along the tile's two axes counted in whole tiles."
     assert record.pipe
-    return composed(f"{record.name}_tile", summary, params, expand, pipe=record.pipe, dtypes=record.dtypes)
+    in_tiles = composed(
+        f"{record.name}_tile", summary, params, expand, pipe=record.pipe, dtypes=record.dtypes
+    )
+    return replace(in_tiles, depends_on=record.depends_on)
 
 
 def _times(value: Scalar, factor: int) -> Scalar:
@@ -259,7 +312,11 @@ def lands_transposed(dst: TileType, src: TileType) -> bool:
 def _move_as_insert(op: Op) -> tuple[Op, ...] | None:
     """A move into a part of a larger tile, or from UB into an L1 tile of the turned layout, is an insert."""
     dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
-    if src.space is not Space.Vec or dst.space not in (Space.Vec, Space.Mat):
+    if (
+        op.options["acc_to_vec_mode"]
+        or src.space not in (Space.Vec, Space.Acc)
+        or dst.space not in (Space.Vec, Space.Mat)
+    ):
         return None
     turned = lands_transposed(dst, src)
     rows, columns = dst.shape[::-1] if turned else dst.shape
@@ -268,7 +325,8 @@ def _move_as_insert(op: Op) -> tuple[Op, ...] | None:
     else:
         inserts = "offset" in op.operands and rows >= src.shape[0] and columns >= src.shape[1]
     offset = op.operands.get("offset", (Const(0, DType.INT64),) * 2)
-    return (call(INSERT, op, op.operands["dst_tile"], op.operands["src_tile"], offset),) if inserts else None
+    options = {name: op.options[name] for name in ("relu_pre_mode", "phase")}
+    return (Op(INSERT, {**op.operands, "offset": offset}, options, op.span),) if inserts else None
 
 
 def _check_move(op: Op) -> None:
@@ -293,9 +351,14 @@ def _check_move(op: Op) -> None:
         require(op, dst.dtype is src.dtype, "a split move cannot convert", "move as FP32, then pl.cast")
         require(op, dst.layout is not Layout.DN, "a split move cannot write a DN tile")
     if src.space is Space.Acc:
-        allowed = (Layout.ND,) if "offset" in op.operands else (Layout.ND, Layout.DN, Layout.NZ)
+        require(op, not mode or dst.space is Space.Vec, "`acc_to_vec_mode` is for a move into UB")
+        in_part = Layout.ND if dst.space is Space.Vec else Layout.NZ
+        allowed = (in_part,) if "offset" in op.operands else (Layout.ND, Layout.DN, Layout.NZ)
         require(
-            op, dst.layout in allowed, f"this move cannot write a {dst.layout.name} tile", "declare it ND"
+            op,
+            dst.layout in allowed,
+            f"this move cannot write a {dst.layout.name} tile",
+            f"declare it {in_part.name}",
         )
     else:
         _check_destination(op, dst, src)
@@ -324,8 +387,10 @@ def _check_destination(op: Op, dst: TileType, src: TileType) -> None:
 
 def _check_insert(op: Op) -> None:
     dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
-    require_one_dtype(op)
-    require_dtype(op, "src_tile", _FRACTAL)
+    _check_fixpipe(op, dst.dtype)
+    if src.space is not Space.Acc:
+        require_one_dtype(op)
+        require_dtype(op, "src_tile", _FRACTAL)
     _check_offsets(
         op, scalar_list(op, "offset"), dst.shape[:: -1 if lands_transposed(dst, src) else 1], "tile"
     )
@@ -339,17 +404,20 @@ _SCALE = Param("scale", (Kind.SCALAR, Kind.TILE, Kind.TENSOR), default=None, key
 
 LOAD = OpRecord(
     "load",
-    "Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes.",
+    "Copy the valid region of a tile from a tensor. `order` picks the two axes; descending, it transposes. "
+    "With three axes, the outer two are the tile's lines, merged.",
     "load",
     (
         output("dst_tile", Space.Vec, Space.Mat),
         Param("src_tensor", (Kind.TENSOR,)),
         scalars("offsets"),
         _ORDER,
+        option("l2_cache_mode", TLoadL2Hint, default=None),
     ),
     Pipe.MTE2,
     STORABLE,
     check=_check_load,
+    depends_on=_later_uses,
 )
 STORE = OpRecord(
     "store",
@@ -364,19 +432,29 @@ STORE = OpRecord(
         _ORDER,
         option("atomic", AtomicType, default=AtomicType.AtomicNone),
         _PHASE,
+        option("l2_cache_mode", TStoreL2Hint, default=None),
     ),
     lambda op: Pipe.FIX if tile_type(op, "src_tile").space is Space.Acc else Pipe.MTE3,
     STORABLE,
     check=_check_store,
+    depends_on=_later_uses,
 )
 INSERT = OpRecord(
     "insert",
-    "Copy the valid region of a UB tile into a larger tile, at `[row, column]`, without changing its layout.",
+    "Copy the valid region of an accumulator or a UB tile, in its layout, into a larger tile at `offset`.",
     "insert",
-    (output("dst_tile", Space.Mat, Space.Vec), tile("src_tile"), scalars("offset")),
+    (
+        output("dst_tile", Space.Mat, Space.Vec),
+        tile("src_tile", Space.Vec, Space.Acc),
+        scalars("offset"),
+        _RELU,
+        _SCALE,
+        _PHASE,
+    ),
     lambda op: MOVE_PIPES.get(_path(op), Pipe.MTE3),
     STORABLE,
     check=_check_insert,
+    depends_on=_later_uses,
 )
 MOVE = OpRecord(
     "move",
@@ -394,6 +472,7 @@ MOVE = OpRecord(
     lambda op: MOVE_PIPES.get(_path(op), Pipe.V),
     STORABLE,
     check=_check_move,
+    depends_on=_later_uses,
     expand=_move_as_insert,
 )
 RECORDS = (LOAD, _in_tiles(LOAD), STORE, _in_tiles(STORE), MOVE, INSERT)

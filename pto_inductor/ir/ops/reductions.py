@@ -115,22 +115,23 @@ _FORMULAS: dict[str, tuple[str, Callable[..., Any]]] = {
     "max": ("max(src, scalar)", np.maximum),
     "min": ("min(src, scalar)", np.minimum),
 }
+_EXPDIF = ("exp(src - scalar)", lambda src, scalar: np.exp(src - scalar))
 _SUMMABLE = (*FLOATS, DType.INT16, DType.INT32)
 _ORDERED = (*INTEGERS, *FLOATS)
 _ANY = (*NUMBERS, *INT64S)
 _PRIMITIVES = {
     record.name: record
     for record in (
-        *_reductions("sum", "sum", np.add.reduce, _SUMMABLE, _ANY),
+        *_reductions("sum", "sum", np.add.reduce, (*_SUMMABLE, *INT64S), _ANY),
         *_reductions(
             "prod", "product", np.multiply.reduce, _SUMMABLE, (*FLOATS, DType.BF16, *INT16S, *INT32S)
         ),
-        *_reductions("max", "largest value", np.maximum.reduce, (*_SUMMABLE, *INT8S), _ANY),
-        *_reductions("min", "smallest value", np.minimum.reduce, (*_SUMMABLE, *INT8S), _ANY),
+        *_reductions("max", "largest value", np.maximum.reduce, (*_SUMMABLE, *INT8S, *INT64S), _ANY),
+        *_reductions("min", "smallest value", np.minimum.reduce, (*_SUMMABLE, *INT8S, *INT64S), _ANY),
         *_reductions("argmax", "position of the first largest value", np.argmax, _ORDERED, _ORDERED),
         *_reductions("argmin", "position of the first smallest value", np.argmin, _ORDERED, _ORDERED),
-        *(record for name, how in _FORMULAS.items() for record in _broadcasts(name, *how, NUMBERS)),
-        *_broadcasts("expdif", "exp(src - scalar)", lambda src, scalar: np.exp(src - scalar), FLOATS),
+        *(record for name, how in _FORMULAS.items() for record in _broadcasts(name, *how, _ANY)),
+        *_broadcasts("expdif", *_EXPDIF, FLOATS),
         *(
             OpRecord(
                 f"{axis}_expand",
@@ -166,6 +167,7 @@ RECORDS = (
         composed(name, f"{what} over `src`'s valid region. {_AXES}", (*_REDUCE, _DIM), along_dim(name))
         for name, what in (
             ("sum", "Sum, in the tile's own dtype,"),
+            ("prod", "Product, in the tile's own dtype,"),
             ("argmax", "Position of the first largest value"),
             ("argmin", "Position of the first smallest value"),
         )
@@ -176,10 +178,9 @@ RECORDS = (
             f"`out = {formula}`, broadcasting the vector `scalar`. {_AXES}",
             (*_BROADCAST, _DIM),
             along_dim(f"expand_{name}"),
-            dtypes=NUMBERS,
+            dtypes=_PRIMITIVES[f"row_expand_{name}"].dtypes,
         )
-        for name, (formula, _) in _FORMULAS.items()
-        if name != "add"
+        for name, (formula, _) in (*_FORMULAS.items(), ("expdif", _EXPDIF))
     ),
     *_PRIMITIVES.values(),
 )

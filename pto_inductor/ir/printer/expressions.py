@@ -27,7 +27,8 @@ from pto_inductor.ir.nodes import (
     walk,
 )
 from pto_inductor.ir.printer.variables import Variables
-from pto_inductor.ir.types import DType, spell
+from pto_inductor.ir.rewrite import listed_pointers
+from pto_inductor.ir.types import DType, Layout, spell
 
 _LEVELS = (
     "select",
@@ -64,6 +65,8 @@ class Speller:
             slot: (group, index) for group in kernel.groups for index, slot in enumerate(group.slots)
         }
         self.in_simt = False
+        # To the vendor's compiler these variables are pointers; to us they are offsets from a parameter.
+        self.listed = listed_pointers(kernel.body)
         # The vendor's operators make the casts that ours do, so only those of the author need saying.
         self.spells_casts = any(name in ("pl.astype", "pl.ceil", "pl.floor") for name, _ in kernel.one_sided)
         # Whatever is written as something other than its own name.
@@ -151,7 +154,7 @@ class Speller:
         if isinstance(index, Const):
             slots = (slots[int(index.value)],)
         group, position = self.groups[slots[0]]
-        if slots[0].base:
+        if slots[0].sliced_from:
             raise KernelError("a run-time choice between views of tiles cannot be printed", slots[0].span)
         if len(slots) == 1:
             return group.name if is_lone_tile(group.slots) else f"{group.name}[{position}]"
@@ -167,13 +170,23 @@ class Speller:
         return f"({' '.join(itertools.chain(tests, choices[-1:]))})"
 
     def view(self, tile: TileRef, rows: Scalar, columns: Scalar) -> str:
-        type_, bases = tile.type, tuple(slot.base or slot for slot in tile.slots)
-        elements = scalars.binary(
-            "//", tile.byte_offset or scalars.ZERO, scalars.integer(max(1, type_.dtype.bits // 8))
-        )
-        by_rows = type_.layout.name == "ND"
-        pitch = scalars.integer(type_.shape[by_rows])
-        starts = scalars.binary("//", elements, pitch), scalars.binary("%", elements, pitch)
+        type_, bases = tile.type, tuple(slot.sliced_from or slot for slot in tile.slots)
+        by_rows = type_.layout in (Layout.ND, Layout.NZ)
+        lines, width = type_.shape if by_rows else type_.shape[::-1]
+
+        def divided(value: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+            quotient, rest = (scalars.binary(op, value, scalars.integer(divisor)) for op in ("//", "%"))
+            return quotient, rest
+
+        offset = tile.byte_offset or scalars.ZERO
+        if type_.layout in (Layout.ND, Layout.DN):
+            starts = divided(divided(offset, max(1, type_.dtype.bits // 8))[0], width)
+        else:
+            block, line = divided(divided(offset, type_.block_bytes)[0], lines)
+            starts = (
+                line,
+                scalars.binary("*", block, scalars.integer(type_.block_bytes * 8 // type_.dtype.bits)),
+            )
         slices = (
             f"{self.scalar(start, 'or')}:{self.scalar(scalars.binary('+', start, size), 'or')}"
             for start, size in zip(starts if by_rows else starts[::-1], (rows, columns), strict=True)
@@ -184,6 +197,11 @@ class Speller:
         text = self.spellings.get(tensor.pointer, tensor.pointer.name)
         if tensor.byte_offset == scalars.ZERO:
             return text
+        if tensor.byte_offset in self.listed:
+            return self.scalar(tensor.byte_offset)
+        if tensor.pointer in self.listed.values():
+            message = "a pointer computed from pl.dynamic_input_ptr cannot be printed"
+            raise KernelError(message, self.kernel.span, "view it with pl.make_tensor, and pass offsets")
         return f"pl.addptr(pl.make_ptr({text}, dtype=pl.DT_UINT8), {self.scalar(tensor.byte_offset)})"
 
     def tensor_arguments(self, tensor: TensorRef) -> list[str]:

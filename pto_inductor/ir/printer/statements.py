@@ -17,7 +17,7 @@ from pto_inductor.ir.ops.record import Kind
 from pto_inductor.ir.ops.simt.atomics import AS_SUBSCRIPT
 from pto_inductor.ir.printer.expressions import Speller, is_lone_tile
 from pto_inductor.ir.printer.lines import INDENT, call_lines
-from pto_inductor.ir.revisions import THREADS_BY_SUBSCRIPT
+from pto_inductor.ir.revisions import ADDRESS_BY_STRIDES, THREADS_BY_SUBSCRIPT
 from pto_inductor.ir.rewrite import assigned_by, scalars_in, tiles_of, variables_read, written
 from pto_inductor.ir.types import Layout, Pad, spell
 
@@ -34,7 +34,7 @@ class BodyPrinter:
     def kernel_body(self) -> list[str]:
         kernel, variables = self.spell.kernel, self.spell.variables
         for group in kernel.groups:
-            if not group.slots[0].base:
+            if not group.slots[0].sliced_from:
                 self._declare(group)
         if variables.fields:
             fields = [f"{each.name}={self._zero(each)}" for each in variables.fields]
@@ -80,7 +80,8 @@ class BodyPrinter:
             return
         addresses = ", ".join(f"{slot.address:#x}" for slot in group.slots)
         ids = tuple(slot.mutex_ids[0] if len(slot.mutex_ids) == 1 else slot.mutex_ids for slot in group.slots)
-        count = f"mutex_ids={spell(ids)}" if first.mutex_ids else f"depth={len(ids)}"
+        is_locked = first.mutex_ids and self.spell.kernel.auto_mutex  # later PyPTO refuses ids without it
+        count = f"mutex_ids={spell(ids)}" if is_locked else f"depth={len(ids)}"
         self._call(f"{group.name} = pl.make_tile_group", [f"type={type_name}", f"addrs=[{addresses}]", count])
 
     @contextlib.contextmanager
@@ -170,11 +171,17 @@ class BodyPrinter:
             self._line(f"{results} = {self._element(op)}")
         elif form == "setval":
             self._line(f"{self._element(op)} = {speller.operand(op.operands['value'])}")
+        elif form.startswith("dynamic_input"):
+            descriptor, *indices = op.operands.values()
+            assert isinstance(descriptor, TensorRef)
+            self._call(f"{results} = pl.{form}", [descriptor.pointer.name, *map(speller.operand, indices)])
         elif "struct_var" in op.operands:
             self._mailbox(op)
         else:
             name = op.record.name if op.record.name.startswith("vf.") else f"pl.{op.record.name}"
             arguments = self._thread_arguments(op) if form.startswith("simt.") else self._arguments(op)
+            if form == "vf.create_addr_reg" and speller.kernel.revision.has(ADDRESS_BY_STRIDES):
+                del arguments[: len(op.operands) : 2]
             self._call(f"{results} = {name}" if results else name, arguments)
 
     def _thread_arguments(self, op: Op) -> list[str]:
@@ -300,7 +307,8 @@ def _respelt(op: Op) -> tuple[Op, ...]:
 
 
 def _tensors(statement: nodes.Statement) -> list[TensorRef]:
-    operands = statement.operands.values() if isinstance(statement, Op) else ()
+    takes_views = isinstance(statement, Op) and not statement.record.form.startswith("dynamic_input")
+    operands = statement.operands.values() if isinstance(statement, Op) and takes_views else ()
     return [operand for operand in operands if isinstance(operand, TensorRef)]
 
 

@@ -60,6 +60,9 @@ class Context:
         ref = tile_ref(op, name)
         if ref.type.dtype.bits < 8:
             unsupported(op, f"on {ref.type.dtype.name}")
+        is_plain = ref.type.space is Space.Vec and ref.type.layout in (Layout.ND, Layout.DN)
+        if ref.byte_offset is not None and not is_plain:
+            unsupported(op, "on a slice of a fractal or L1 tile")
         slot = self.slot(ref)
         shape = self.code.let("shape", f"valid[{slot}]")
         return Tile(ref, self.layouts.kind(ref), slot, f"{shape}.rows", f"{shape}.cols")

@@ -9,7 +9,7 @@ from pto_inductor.chip import FRACTAL_ROWS
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import scalar_list, tile_type
 from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType
-from pto_inductor.ir.ops.movement import copy_axes, copy_operands, lands_transposed
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, lands_transposed, merged_axis
 from pto_inductor.ir.types import DType, Layout, Pad, Space
 from pto_inductor.targets.cpu.code import element_type, expression, literal, unsupported
 from pto_inductor.targets.cpu.operands import Context, Tile, in_fractals
@@ -92,6 +92,8 @@ def _part(context: Context, corner: tuple[str, str], rows: str, cols: str, withi
 
 def load(context: Context, op: Op) -> None:
     tile = context.tile(op, "dst_tile")
+    if merged_axis(op) is not None:
+        unsupported(op, "with an `order` of three axes")
     row_axis, column_axis = copy_axes(op)
     transposes = row_axis > column_axis
     if tile.kind is Kind.BYTES:
@@ -254,8 +256,8 @@ def insert(context: Context, op: Op) -> None:
     code, to, source = context.code, context.tile(op, "dst_tile"), context.tile(op, "src_tile")
     _require_layout(op, source, Layout.NZ)
     _require_layout(op, to, *_FRACTALS)
-    if to.type.space is not Space.Mat:
-        unsupported(op, "into UB")
+    if (source.type.space, to.type.space) != (Space.Vec, Space.Mat):
+        unsupported(op, f"from {source.type.space.name} to {to.type.space.name}")
     height, width = to.type.shape
     within = (width, height) if lands_transposed(to.type, source.type) else (height, width)
     part = _part(context, _offset(context, op), source.rows, source.cols, within)

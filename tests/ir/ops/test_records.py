@@ -87,12 +87,12 @@ def test_vector_rules(line, message):
         ("pl.matmul(acc, left, brain)", "FP16 by BF16"),
         ("pl.matmul(acc, left, right, bias)", "FP32"),
         ("pl.move(bias, row)", "FP32, INT32"),
-        ("pl.move(a1, acc)", "no path from Acc to Mat"),
+        ("pl.move(left, acc)", "no path from Acc to Left"),
         ("pl.move(deep, b1)", "cannot move"),
         ("pl.move(narrow, acc, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)", "cannot convert"),
         ("pl.load(zn, h, [0, 0])", "laid out as ND or NZ"),
         ("pl.store(q, acc, [0, 0, 0])", "without `scale`"),
-        ("pl.store(q, acc, [0, 0, 0], scale=words, order=[0, 2])", "ignores `atomic` and `order`"),
+        ("pl.store(q, acc, [0, 0, 0], scale=words, atomic=pl.AtomicType.AtomicAdd)", "with `atomic`"),
     ],
 )
 def test_cube_rules(line, message):

@@ -198,7 +198,7 @@ def _unaligned(op: Op) -> _Transfer:
         count: Scalar = _number(REGISTER_BYTES // size // 8)
         return _Transfer(place, Distribution("UNALIGNED", size), {"src": source}, advance=count)
     size = lane_bytes(source.dtype)
-    if op.record.name == "vf.store_unalign" and "stride" not in given:
+    if op.record.name.endswith("store_unalign") and "stride" not in given:
         return _Transfer(place, Distribution("APPEND", size), {"src": source})
     count = _times(given.get("stride") or given.get("count") or _number(REGISTER_BYTES // size), size)
     advance = count if op.record.name == "vf.store" or op.options["post_update"] else _number(0)

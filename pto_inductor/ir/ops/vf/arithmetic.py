@@ -183,7 +183,7 @@ RECORDS = (
     _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, np.add, "add", mode=ZEROING_OR_MERGING),
     _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, np.subtract, "add"),
     _lanewise("mul", "`src0 * src1`.", BINARY, MULTIPLIABLE, np.multiply, "mul"),
-    _lanewise("div", "`src0 / src1`.", BINARY, (*INTEGERS, *FLOATS), divide, "div"),
+    _lanewise("div", "`src0 / src1`.", (*BINARY, PRECISION), (*INTEGERS, *FLOATS), divide, "div"),
     _lanewise("max", "The larger source.", BINARY, NUMBERS, np.maximum, "max", mode=ZEROING_OR_MERGING),
     _lanewise("min", "The smaller source.", BINARY, NUMBERS, np.minimum, "max", mode=ZEROING_OR_MERGING),
     _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, np.add, "add"),
@@ -221,8 +221,12 @@ RECORDS = (
     _lanewise("exp", "`e ** src`.", (*UNARY, PRECISION), FLOATS, np.exp, "exp"),
     _lanewise("ln", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
     _lanewise("log", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
-    _lanewise("log2", "`ln(src)` times `1 / ln(2)`.", UNARY, FLOATS, _scaled_log(2), "scaled_ln"),
-    _lanewise("log10", "`ln(src)` times `1 / ln(10)`.", UNARY, FLOATS, _scaled_log(10), "scaled_ln"),
+    _lanewise(
+        "log2", "`ln(src)` times `1 / ln(2)`.", (*UNARY, PRECISION), FLOATS, _scaled_log(2), "scaled_ln"
+    ),
+    _lanewise(
+        "log10", "`ln(src)` times `1 / ln(10)`.", (*UNARY, PRECISION), FLOATS, _scaled_log(10), "scaled_ln"
+    ),
     _lanewise(
         "abs_sub", "`abs(src0 - src1)`.", BINARY, (*FLOATS, DType.INT64), lambda a, b: np.abs(a - b), "add"
     ),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
 
@@ -58,6 +58,7 @@ def record(
     dtypes: tuple[DType, ...] = (),
     meaning: Callable[..., Any] | None = None,
     check: Callable[[Op], None] | None = None,
+    depends_on: Callable[[Op], Iterable[str]] | None = None,
 ) -> OpRecord:
     """`cost` is a key of `chip.VECTOR_INSTRUCTIONS`, or None for an op that issues no instruction."""
     if results and not any(param.name == "dtype" for param in params):
@@ -75,7 +76,17 @@ def record(
             check(op)
 
     return OpRecord(
-        f"vf.{name}", summary, f"vf.{form}", params, Pipe.V, dtypes, meaning, results, check_all, cost
+        f"vf.{name}",
+        summary,
+        f"vf.{form}",
+        params,
+        Pipe.V,
+        dtypes,
+        meaning,
+        results,
+        check_all,
+        cost,
+        depends_on=depends_on,
     )
 
 

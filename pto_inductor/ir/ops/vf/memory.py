@@ -19,6 +19,7 @@ from pto_inductor.ir.ops.vf.common import (
     require,
 )
 from pto_inductor.ir.ops.vf.enums import DataCopyMode, LoadDist, MemBarMode, StoreDist
+from pto_inductor.ir.revisions import SIZED_STORE
 from pto_inductor.ir.types import DType, Space
 
 POST_UPDATE = option("post_update", False)
@@ -33,7 +34,7 @@ def moves_blocks(op: Op) -> bool:
 
 
 def interleaves(op: Op) -> bool:
-    return op.options["dist"] in (StoreDist.INTLV, StoreDist.INTLV_B32)
+    return op.options["dist"].name.startswith("INTLV")
 
 
 def _loaded(op: Op) -> tuple[Register, ...]:
@@ -72,6 +73,11 @@ def _check_store(op: Op) -> None:
         require(
             not (moves_blocks(op) and isinstance(fourth, tuple)), op, "needs a number as its block stride"
         )
+
+
+def _sized_store(op: Op) -> list[str]:
+    name = op.options["dist"].name
+    return [SIZED_STORE] if "_B" in name and name not in ("NORM_B16", "INTLV_B32") else []
 
 
 def _check_indices(op: Op, data: DType, indices: DType) -> None:
@@ -131,6 +137,7 @@ RECORDS = (
         ),
         "store",
         check=_check_store,
+        depends_on=_sized_store,
     ),
     record(
         "load",
@@ -205,6 +212,20 @@ RECORDS = (
         "store",
     ),
     record(
+        "squeeze_store_unalign",
+        "Appends the lanes of the last `squeeze`.",
+        "store",
+        (address("dst_ptr", Access.WRITE), operand("src"), operand("align_reg")),
+        "store",
+    ),
+    record(
+        "squeeze_store_unalign_post",
+        "Ends a run of such stores.",
+        "declare",
+        (address("dst_ptr", Access.WRITE), operand("align_reg")),
+        "store",
+    ),
+    record(
         "gather",
         "Picks elements of a tile, or lanes of a register, by index. `DATA_BLOCK_LOAD` picks 32-byte blocks.",
         "gather",
@@ -228,10 +249,11 @@ RECORDS = (
     ),
     record(
         "create_addr_reg",
-        "The offset `index0 * stride0 + index1 * stride1 + ...` for `load_align` and `store_align`.",
+        "The offset `index0 * stride0 + ...` for `load_align` and `store_align`. Later PyPTO takes only the "
+        "strides: the indices count the turns of the loops around it, the outermost first.",
         "create_addr_reg",
         tuple(
-            operand(f"{name}{axis}", Kind.SCALAR, optional=axis > 0)
+            operand(f"{name}{axis}", Kind.SCALAR, optional=(name, axis) != ("index", 0))
             for axis in range(4)
             for name in ("index", "stride")
         ),

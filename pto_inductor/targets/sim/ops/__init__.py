@@ -7,7 +7,17 @@ Its operands are the run-time values: a `Tile`, a `Tensor`, a number or a tuple 
 from collections.abc import Callable
 
 from pto_inductor.ir.nodes import Op
-from pto_inductor.targets.sim.ops import copies, matmul, moves, scalar, shuffles, sync, tilewise
+from pto_inductor.targets.sim.ops import (
+    control,
+    copies,
+    global_scalars,
+    matmul,
+    moves,
+    scalar,
+    shuffles,
+    sync,
+    tilewise,
+)
 from pto_inductor.targets.sim.ops.functions import set_vec_mask, vector_function
 
 EXECUTORS: dict[str, Callable[[Op], Callable[..., None]]] = {
@@ -17,6 +27,8 @@ EXECUTORS: dict[str, Callable[[Op], Callable[..., None]]] = {
     **shuffles.EXECUTORS,
     **scalar.EXECUTORS,
     **sync.EXECUTORS,
+    **control.EXECUTORS,
+    **global_scalars.EXECUTORS,
     "matmul": matmul.matmul,
     "set_vec_mask": set_vec_mask,
 }

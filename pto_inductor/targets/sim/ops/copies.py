@@ -11,7 +11,7 @@ from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Op, TensorRef
 from pto_inductor.ir.ops.common import tensor_ref
 from pto_inductor.ir.ops.enums import AtomicType
-from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale, merged_axis
 from pto_inductor.ir.types import DType, Layout, Pad, Space
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.memory import Tensor, Tile, in_pairs
@@ -94,19 +94,33 @@ def load(op: Op) -> Run:
     axis = int(type_.layout in (Layout.ND, Layout.NZ))
     block = 8 * DATA_BLOCK_BYTES // type_.dtype.bits
 
-    def run(core: Core, dst_tile: Tile, src_tensor: Tensor, offsets: tuple[int, ...]) -> None:
-        rows, columns = valid = dst_tile.valid
-        target, source = dst_tile.region(raw=True), window.region(core, src_tensor, offsets, valid)
+    outer = merged_axis(op)
+
+    def copy(core: Core, dst_tile: Tile, source: Region, valid: Shape, origin: Shape) -> None:
         if not pads or valid[axis] % block == 0:
-            core.execute(target, None, source)
+            core.execute(dst_tile.region(valid, origin, raw=True), None, source)
             return
+        rows, columns = valid
         shape = (rows, round_up(columns, block)) if axis else (round_up(rows, block), columns)
         core.execute(
-            dst_tile.region(shape, raw=True),
+            dst_tile.region(shape, origin, raw=True),
             lambda bits: padded(bits, shape, filler),
             source,
             spread=lambda _, codes: padded(codes, shape, 0),
         )
+
+    def run(core: Core, dst_tile: Tile, src_tensor: Tensor, offsets: tuple[int, ...]) -> None:
+        valid = dst_tile.valid
+        if outer is None:
+            copy(core, dst_tile, window.region(core, src_tensor, offsets, valid), valid, (0, 0))
+            return
+        lines, width = valid if axis else valid[::-1]
+        each = src_tensor.shape[min(copy_axes(op))]
+        for index, line in enumerate(range(0, lines, max(1, each)), offsets[outer]):
+            count = min(each, lines - line)
+            shape, origin = ((count, width), (line, 0)) if axis else ((width, count), (0, line))
+            at = (*offsets[:outer], index, *offsets[outer + 1 :])
+            copy(core, dst_tile, window.region(core, src_tensor, at, shape), shape, origin)
 
     return run
 

@@ -36,7 +36,7 @@ def unit_flag_gate(core: Core, op: Op, acc: Region, last: bool = True) -> UnitFl
 
 def _quantise(values: np.ndarray, words: np.ndarray, target: DType) -> np.ndarray:
     scaled = values.astype(np.float32) * (words & _FACTOR_BITS).astype(np.uint32).view(np.float32)
-    if target is DType.INT8:
+    if target in (DType.INT8, DType.UINT8):
         offsets = ((words >> _OFFSET_SHIFT) + 256) % 512 - 256
         whole = np.rint(np.nan_to_num(scaled)).clip(-256, 255) + offsets
         return np.where(words & _SIGNED, whole.clip(-128, 127), whole.clip(0, 255)).astype(np.int64)
@@ -58,7 +58,7 @@ def conversion(
         sources += (scale.region((1, acc.shape[1]), (0, column)),)
     elif scale is not None:  # an integer already holds the bits
         bits = scale if isinstance(scale, int) else int(np.float32(scale).view(np.uint32))
-        word = np.array([bits % _SIGNED | _SIGNED])
+        word = np.array([bits % _SIGNED | _SIGNED * (target is not DType.UINT8)])
 
     def function(values: np.ndarray, words: np.ndarray | None = word) -> np.ndarray:
         if rectifies:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from pto_inductor.chip import FRACTAL_ROWS, MATMUL_SIZE_LIMIT, MX_GROUP, SELF_ORDERED_FRACTALS
 from pto_inductor.errors import BoundsError
 from pto_inductor.ir.nodes import Op
-from pto_inductor.ir.ops.enums import AccPhase
+from pto_inductor.ir.ops.common import tile_type
+from pto_inductor.ir.ops.enums import AccPhase, HF32RoundMode
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.sim.cores import Core, Run
 from pto_inductor.targets.sim.events import UnitFlagGate
 from pto_inductor.targets.sim.memory import Tile
 from pto_inductor.targets.sim.numerics import decode
+from pto_inductor.targets.sim.ops.control import Registers, to_hf32
 from pto_inductor.targets.sim.pipes import Lane, Site
 from pto_inductor.targets.sim.regions import Region, round_up
 
@@ -26,6 +28,12 @@ def _product(left: np.ndarray, right: np.ndarray, *addends: np.ndarray) -> np.nd
     for addend in addends:
         product += addend
     return product
+
+
+def _hf32_product(
+    ties: HF32RoundMode, left: np.ndarray, right: np.ndarray, *addends: np.ndarray
+) -> np.ndarray:
+    return _product(to_hf32(left, ties), to_hf32(right, ties), *addends)
 
 
 def _product_poison(_: object, left: np.ndarray, right: np.ndarray, *addends: np.ndarray) -> np.ndarray:
@@ -49,6 +57,7 @@ def _scaled_poison(_: object, left: np.ndarray, right: np.ndarray, *others: np.n
 
 def matmul(op: Op) -> Run:
     phase = op.options["phase"]
+    is_fp32 = tile_type(op, "lhs_tile").dtype is DType.FP32
     flagged = phase not in (None, AccPhase.Unspecified)
 
     def run(
@@ -76,6 +85,8 @@ def matmul(op: Op) -> Run:
         if bias_tile:
             sources.append(bias_tile.bytes_as(bias_tile.type.dtype, (1, n)))
         function, spread = (_scaled_product, _scaled_poison) if scale_a else (_product, _product_poison)
+        if is_fp32 and (registers := core.state_of(Registers)).hf32:
+            function = partial(_hf32_product, registers.hf32_ties)
         gate = (
             UnitFlagGate(core.block.unit_flags, out.footprint, True, phase is AccPhase.Final)
             if flagged

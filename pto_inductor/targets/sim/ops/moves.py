@@ -114,6 +114,24 @@ def _acc_to_ub(op: Op) -> Run:
     return run
 
 
+def _from_acc(op: Op, inserts: bool) -> Run:
+    """An accumulator into L1, or into a part of a tile. `offset` is in the larger of the two."""
+    dst = tile_type(op, "dst_tile")
+
+    def run(
+        core: Core, dst_tile: Tile, src_tile: Tile, offset: Shape | None = None, scale: Any = None
+    ) -> None:
+        extracts, pitch = offset and not inserts, fixpipe.compact_pitch(src_tile)
+        shape = dst_tile.valid if extracts else src_tile.valid
+        origin, place = (offset or _ORIGIN, _ORIGIN) if extracts else (_ORIGIN, offset or _ORIGIN)
+        memory = core.block.hardware.buffer(Space.Vec, 1) if dst.space is Space.Vec else None
+        function, sources = fixpipe.conversion(op, src_tile.region(shape, origin, pitch), dst.dtype, scale)
+        gate = fixpipe.unit_flag_gate(core, op, src_tile.region(pitch=pitch))
+        core.execute(dst_tile.region(shape, place, memory=memory), function, *sources, gate=gate)
+
+    return run
+
+
 def _packed_pitch(lines: int, compact: int) -> int:
     """`compact=2` adds a line, so that neighbouring blocks fall in different banks."""
     return round_up(lines, FRACTAL_ROWS) + (compact == 2)
@@ -158,7 +176,7 @@ def _ub_to_l1(op: Op) -> Run:
 def move(op: Op) -> Run:
     source, target = tile_type(op, "src_tile").space, tile_type(op, "dst_tile").space
     if source is Space.Acc:
-        return _acc_to_ub(op)
+        return _acc_to_ub(op) if target is Space.Vec else _from_acc(op, inserts=False)
     if source is Space.Vec:
         return _within_ub(op) if target is Space.Vec else _ub_to_l1(op)
     return _to_table(op) if target in (Space.Bias, Space.Scaling) else _to_cube_operand(op)
@@ -166,6 +184,8 @@ def move(op: Op) -> Run:
 
 def insert(op: Op) -> Run:
     dst, src = tile_type(op, "dst_tile"), tile_type(op, "src_tile")
+    if src.space is Space.Acc:
+        return _from_acc(op, inserts=True)
     turned, size = lands_transposed(dst, src), src.dtype.bits
 
     def run(core: Core, dst_tile: Tile, src_tile: Tile, offset: Shape) -> None:

@@ -55,7 +55,7 @@ def _copy_on_chip(op: Op) -> Cost:
     source, target = tile_type(op, "src_tile"), tile_type(op, "dst_tile")
     size = target.dtype.bits / 8
     if source.space is Space.Acc:
-        rate = chip.FIX_BYTES_PER_CYCLE * (2 if op.options["acc_to_vec_mode"] in SPLITS else 1)
+        rate = chip.FIX_BYTES_PER_CYCLE * (2 if op.options.get("acc_to_vec_mode") in SPLITS else 1)
         return ("src_tile",), lambda valid: valid[0] * valid[1] * size / rate + chip.FIX_INSTRUCTION_CYCLES
     if source.space is Space.Vec:
         return ("src_tile",), lambda valid: valid[0] * valid[1] * size / chip.UB_TO_L1_BYTES_PER_CYCLE

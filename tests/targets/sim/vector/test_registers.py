@@ -27,7 +27,7 @@ def spaced(values, start, step):
 
 def test_every_op_has_an_executor():
     forms = {*control.REGISTER_FORMS, *transfers.FORMS, "vf.create_addr_reg"}
-    assert len(vf.RECORDS) == 80
+    assert len(vf.RECORDS) == 82
     assert {record.form for record in vf.RECORDS} <= forms
 
 

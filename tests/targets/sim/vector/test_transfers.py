@@ -88,7 +88,7 @@ def test_stores_touch_only_their_lanes(call, places, values):
     "body",
     [
         "r = vf.load_align(x, 128, post_update=True); vf.store_align(out, r, every, 128, post_update=True)",
-        "at = vf.create_addr_reg(i, 128, dtype=pl.DT_INT16); "
+        "at = vf.create_addr_reg(128, dtype=pl.DT_INT16); "
         "r = vf.load_align(x, at); vf.store_align(out, r, every, at)",
         "r = vf.load(x, 128)\n    vf.store(out, r)",
         "r = vf.load_unalign(loading, x, 128)\n    vf.store_unalign(out, r, storing, 128, post_update=True)",
