@@ -83,6 +83,7 @@ VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
 UB_BANK_GROUPS = 8
 UB_CONFLICT_SLOWDOWN = 3.4  # of a strided access whose blocks are all in one group (`bank_conflict_3510`)
 SIMT_THREADS = 2048  # of one launch
+SIMT_UB_BYTES = 216 * KIB  # the most that the vendor's launcher asks for tiles; the rest is the threads'
 WARP_SIZE = 32
 SIMT_THREADS_PER_CYCLE = 128  # that each run one statement (assumed)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pto_inductor
-from pto_inductor.errors import KernelError, RevisionWarning
+from pto_inductor.errors import KernelError, KernelWarning, RevisionWarning
 from pto_inductor.ir.printer import to_source
 from pto_inductor.language import load_module
 from pto_inductor.targets.settings import Settings
@@ -325,6 +325,15 @@ def test_a_simt_kernel_refuses_a_wrong_launch(shape, words):
 def test_a_misuse_is_named(body, after, words):
     with pytest.raises(KernelError, match=words):
         threads(body, after=after).parse()
+
+
+@pytest.mark.filterwarnings("error")
+def test_threads_take_the_end_of_ub():
+    high = "high = pl.make_tile(kind(1, 64), addr=216 * 1024 - {})\npl.expands(high, 0.0)"
+    threads("pass", before=high.format(256)).parse()
+    kernel(high.format(0), PARAMS).parse()
+    with pytest.warns(KernelWarning, match="`high` ends past 0x36000"):
+        threads("pass", before=high.format(224)).parse()
 
 
 def test_the_snapshots_launch_still_runs_with_a_warning():
