@@ -1,6 +1,6 @@
 """Every private name of torch that we use, and what serves where a release of torch lacks it.
 
-A name is looked up when it is first imported from here. If it is missing and has no substitute, calling it
+A name is looked up when it is first imported from here. If it is missing and has no substitute, using it
 raises `MissingName`: that costs the feature that needs it, and never an import.
 """
 
@@ -11,7 +11,7 @@ import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -61,7 +61,7 @@ _SHAPES = "torch.fx.experimental.symbolic_shapes"
 _PLACES = {
     # Tracing.
     "aot_module_simplified": "functorch.compile:aot_module_simplified",
-    "default_partition": "functorch.compile:default_partition",
+    "partitioners": "torch._functorch.partitioners",
     "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
     "TransformGetItemToIndex": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -130,11 +130,10 @@ def _find(name: str) -> Any:
 def _missing(place: str) -> type:
     """A class, so that `isinstance` can be asked of it."""
 
-    class Missing:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            raise MissingName(f"torch {torch.__version__} has no {place.replace(':', '.')}")
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingName(f"torch {torch.__version__} has no {place.replace(':', '.')}")
 
-    return Missing
+    return type("Refusing", (type,), {"__call__": refuse, "__getattr__": refuse})("Missing", (), {})
 
 
 def quickest_call(op: Any) -> Any:
@@ -162,3 +161,29 @@ def static_inputs() -> list[int]:
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     return _find("storage_use_count")(storage._cdata)
+
+
+def default_partition(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """Splits a joint graph where autograd did, saving what crosses."""
+    partitioners = _find("partitioners")
+    if hasattr(partitioners, "_has_tag_is_forward") or partitioners.has_recomputable_ops(joint):
+        return partitioners.default_partition(joint, inputs, **options)
+    # In older releases the forward pass is only what its outputs need, so a node added there to be saved
+    # would move to the backward pass. They also go by `tensor_meta`, which added nodes lack.
+    forward: dict[torch.fx.Node, None] = {}
+    for node in joint.graph.nodes:
+        is_later = node.op == "output" or partitioners._is_tangent(node)
+        is_later = is_later or "backward" in node.meta.get("partitioner_tag", "")
+        if not is_later and all(each in forward for each in node.all_input_nodes):
+            forward[node] = None
+    tensors, sizes = [], [node for node in forward if partitioners.is_sym_node(node)]
+    for node in forward:
+        readers = [user for user in node.users if user not in forward]
+        if isinstance(node.meta.get("val"), torch.Tensor):
+            if all(map(partitioners.is_sym_node, readers)):
+                sizes += readers
+            else:
+                tensors.append(node)
+    return partitioners._extract_fwd_bwd_modules(
+        joint, tensors, list(dict.fromkeys(sizes)), num_fwd_outputs=options["num_fwd_outputs"]
+    )
