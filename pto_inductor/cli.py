@@ -158,7 +158,7 @@ def _run(options: argparse.Namespace) -> int:
         report.explain() if wants_report else contextlib.nullcontext(report.Report()) as launches,
     ):
         status = _execute(command, as_module=bool(options.module))
-    if options.keep_going:
+    if options.keep_going and (found or not status):  # "found nothing" would belie a deadlock just above
         print(found, file=sys.stderr)
         status = status or int(bool(found.errors))
     if options.report:

@@ -205,6 +205,13 @@ def test_the_command_line(script, capsys, options, status, words):
     assert out == "finished\n" and words in err
 
 
+def test_a_run_that_dies_is_not_called_clean(script, capsys):
+    script.write_text(SCRIPT.replace("* 8\n", "* 8 + 32\n"))
+    assert cli.main(["run", "--keep-going", "--ignore", "uninitialized", str(script)]) == 1
+    errors = capsys.readouterr().err
+    assert "BoundsError" in errors and "found nothing" not in errors
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
