@@ -34,6 +34,18 @@ def _decomposes(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: DECOMPOSITIONS.setdefault(op, function)
 
 
+# The decompositions here run below autograd, out of the reach of `composites.py`. On a device with its own
+# kernels for them, the composite ops that they call would stay whole.
+for _op in (
+    aten.matmul.default,
+    aten.linear.default,
+    aten.softmax.int,
+    aten.layer_norm.default,
+    aten.contiguous.default,
+):
+    DECOMPOSITIONS[_op] = _op.decompose
+
+
 # Constants shaped after a tensor would have that tensor stored, though they read none of it.
 
 
@@ -77,6 +89,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
         return NotImplemented
     kept = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
     return x * kept * (1 / (1 - p)), kept
+
+
+@_decomposes(aten.native_dropout_backward.default)
+def _dropout_backward(gradient: Tensor, kept: Tensor, scale: float) -> Any:
+    """torch_npu's op takes only its own packed mask."""
+    return gradient * kept * scale if gradient.device.type == "npu" else NotImplemented
 
 
 @_decomposes(aten.glu.default)

@@ -104,6 +104,14 @@ def test_only_the_attention_that_does_not_fit_is_left():
     assert any("attention" in kernel.name for kernel in report.kernels)
 
 
+def test_unfused_dropout_uses_one_mask_in_both_passes():
+    machine.refuses = lambda name: True
+    x = randn(4, 9, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="refuses this"):
+        out = torch.compile(lambda x: F.dropout(x.mT, 0.5).mT, backend="pto")(x)
+        assert_close(torch.autograd.grad(out.sum(), x), [out / x])
+
+
 def test_strict_raises_the_vendors_text():
     machine.refuses = lambda name: True
     with pytest.raises(DeviceError, match="refuses this"):

@@ -40,6 +40,12 @@ def test_the_ops_that_torch_npu_overrides(mode):
     assert not {"matmul", "matmul_backward", "_npu_dtype_cast", "l1_loss", "kl_div"} & set(tally.ops)
 
 
+def test_the_fast_path_of_an_encoder_layer():
+    with torch.no_grad():
+        layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+        assert not assert_fuses_as_on_sim(layer, torch.randn(2, 19, 32)).fallbacks
+
+
 def test_dropout_fuses_and_its_gradient_has_the_same_mask():
     def function(q, k, v):
         return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.25).contiguous(), 0.5).tanh()
