@@ -13,6 +13,7 @@ import torch
 from pto_inductor import chip
 from pto_inductor.compat.graphs import NPUGraph
 from pto_inductor.compat.streams import Event, Stream, Streams
+from pto_inductor.language.missing import Internal
 from pto_inductor.language.modules import NpuArch
 from pto_inductor.targets.settings import Settings
 
@@ -112,7 +113,7 @@ def contents(settings: Settings, streams: Streams) -> dict[str, dict[str, Any]]:
     }
     modules: dict[str, dict[str, Any]] = {
         "pypto": {"options": Options},
-        "pypto.pypto_impl": {"NpuArch": NpuArch},
+        "pypto.pypto_impl": {"NpuArch": NpuArch, "ir": Internal("pypto.pypto_impl.ir")},
         "torch_npu": {
             "STAND_IN": True,
             "npu_trans_quant_param": trans_quant_param,

@@ -18,6 +18,7 @@ class Revision:
     title: str  # as a message calls it
     literal_decimals: int | None  # how many survive in a float constant; None for all
     counter: DType  # of a loop outside vector functions
+    counter_assigns_name: bool  # whether a scalar that was named as a counter has its last value afterwards
     quotient: str  # the operators of the IR that a run-time `//` and `%` become
     remainder: str
     compact: int  # the default of a `TileType`
@@ -46,6 +47,7 @@ SNAPSHOT = Revision(
     "the August snapshot of PyPTO",
     literal_decimals=6,
     counter=DType.UINT64,
+    counter_assigns_name=False,
     quotient="//",
     remainder="%",
     compact=0,
@@ -60,6 +62,7 @@ LATER = Revision(
     "later PyPTO",
     literal_decimals=None,
     counter=DType.INT64,
+    counter_assigns_name=True,
     quotient="floor_div",
     remainder="floor_mod",
     compact=1,
@@ -92,6 +95,7 @@ ACC_TO_MAT = "a move from Acc to Mat, or an insert from Acc"
 PLAIN_L1_TILE = "ND and DN tiles in L1"
 FRACTAL_SLICE = "slices of NZ, L1 and L0C tiles"
 MERGED_ROWS = "an `order` of three axes"
+SEVERAL_ORDERS = "copies of one tensor with different `order`s"
 THREADS_BY_SUBSCRIPT = "`function[threads](...)`"
 SIMT_KERNEL = 'jit(mode="simt")'
 SIMT_OPS = "the barriers, atomics, maths and warp ops of pl.simt"
@@ -145,6 +149,7 @@ ONE_SIDED: dict[str, Only] = {
     PLAIN_L1_TILE: Only(LATER, "use pl.NZ or pl.ZN"),
     FRACTAL_SLICE: Only(LATER, "pass an `offset` to pl.move"),
     MERGED_ROWS: Only(LATER, "load one matrix at a time"),
+    SEVERAL_ORDERS: Only(LATER),
     "pl.simt.launch": Only(SNAPSHOT, "write function[threads](...)", printed_away=True),
     THREADS_BY_SUBSCRIPT: Only(LATER, "use pl.simt.launch", printed_away=True),
     SIMT_KERNEL: Only(LATER, "launch a SIMT function from a vector section", printed_away=True),

@@ -173,7 +173,7 @@ def _events(kernel: Kernel, steps: Sequence[Step]) -> Iterator[Event]:
     on_chip = [group for group in uses if isinstance(group, TileGroup)]
     for first, second in _overlaps([group for group in on_chip if group in shared], on_chip):
         for old, new in ((first, second), (second, first)):
-            yield from _reuse_events(old, uses[old], new, uses[new][0], spare)
+            yield from _reuse_events(old, uses[old], new, uses[new][0], steps, spare)
 
 
 def _check_shared(group: TileGroup | Ring, uses: Sequence[Use], revision: Revision) -> None:
@@ -223,15 +223,29 @@ def _overlap(left: TileGroup, right: TileGroup) -> bool:
     return any(a.overlaps(b) for a, b in itertools.product(left.slots, right.slots))
 
 
+def _can_overtake(reader: Step, writer: Step, steps: Sequence[Step]) -> bool:
+    """Whether the other core gets to `reader`, later in a beat, while `writer` waits for it."""
+    between = steps[writer.position : reader.position + 1]
+    pairs = zip(between[::2], between[1::2], strict=False)
+    return reader.side is not writer.side and all(taker.delay > giver.delay for giver, taker in pairs)
+
+
 def _reuse_events(
-    old: TileGroup, old_uses: Sequence[Use], new: TileGroup, writer: Use, spare: list[int]
+    old: TileGroup,
+    old_uses: Sequence[Use],
+    new: TileGroup,
+    writer: Use,
+    steps: Sequence[Step],
+    spare: list[int],
 ) -> Iterator[Event]:
     """Before a slot of `new` is written, the other core must have finished with the `old` data there."""
     count, first, last = len(new.slots), old_uses[0].step, old_uses[-1]
     written = writer.step.delay, writer.step.position
     # The tasks that share a slot differ by multiples of `count`. Find the last one that wrote `old` earlier.
     lead = count * ((first.delay - written[0] + (first.position >= written[1]) + count - 1) // count)
-    if lead < 0 or (last.step.delay - lead, last.step.position) > written:
+    read = last.step.delay - lead, last.step.position
+    is_in_time = read <= written or (read[0] == written[0] and _can_overtake(last.step, writer.step, steps))
+    if lead < 0 or not is_in_time:
         message = f"`{new.name}` would overwrite `{old.name}` before `{last.step.call.name}` has read it"
         raise KernelError(message, new.span, "give them separate addresses or more tiles, or lower `preload`")
     if last.step.side is writer.step.side:

@@ -9,6 +9,7 @@ from pto_inductor.ir.buffers import FULL_UB, allowed_bytes
 from pto_inductor.ir.nodes import Kernel, Op, Slot, TensorRef, VectorFunction
 from pto_inductor.ir.ops import main_dtype, pipe_of, primitives
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
+from pto_inductor.ir.revisions import SEVERAL_ORDERS, Revision
 from pto_inductor.ir.rewrite import tiles_of, walk_sides
 from pto_inductor.ir.types import DType, Layout, Pipe, Side, Space, TileType
 
@@ -34,7 +35,7 @@ def verify(kernel: Kernel) -> None:
             _check_side(statement, _side_of(statement), side, kernel)
         elif isinstance(statement, VectorFunction):
             _check_side(statement, Side.VECTOR, side, kernel)
-    _check_views(kernel)
+    check_orders(kernel, kernel.revision)
     for group in kernel.groups:
         _check_type(group.slots[0].label, group.slots[0])
         for slot in group.slots:
@@ -86,8 +87,10 @@ def _check_side(
     raise KernelError(message, statement.span, f"put it under `with pl.section_{needed.value}():`")
 
 
-def _check_views(kernel: Kernel) -> None:
-    """The vendor's compiler gives a tensor one descriptor on each side, and so one pair of axes."""
+def check_orders(kernel: Kernel, revision: Revision) -> None:
+    """The snapshot's compiler gives a tensor one descriptor on each side, and so one pair of axes."""
+    if revision.has(SEVERAL_ORDERS):
+        return
     first: dict[tuple[TensorRef, Side | None], Op] = {}
     for statement, side in walk_sides(kernel.body):
         for op in primitives(statement) if isinstance(statement, Op) else ():

@@ -26,6 +26,7 @@ from pto_inductor.language.dispatch import Compiled, Home
 from pto_inductor.language.frontend import Source, build_kernel
 from pto_inductor.language.grids import GridKernel
 from pto_inductor.language.launches import Launchable, stand_in_queue
+from pto_inductor.language.missing import Internal
 from pto_inductor.language.parameters import (
     Parameter,
     PointerParameter,
@@ -62,6 +63,8 @@ class _Variant:
 
 class JitKernel(Launchable):
     """A kernel, compiled when it is first launched: `kernel[stream, blocks](*arguments)`."""
+
+    to_kernel_def = Internal("kernel.to_kernel_def")
 
     def __init__(self, code: Source, keys: _Keys, home: Home) -> None:
         super().__init__(code.function)

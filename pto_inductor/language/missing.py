@@ -41,3 +41,20 @@ def attribute_of_distribute(name: str) -> NoReturn:
     if name.startswith("__"):
         raise AttributeError(name)
     not_covered(f"pl.distribute.{name}", _PART_OF["pl.distribute"])
+
+
+class Internal:
+    """A piece of the vendor's own compiler. A script may import it, for the sake of its other parts."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __getattr__(self, name: str) -> Internal:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Internal(f"{self._spelling}.{name}")
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise KernelError(
+            f"{self._spelling} is part of the vendor's compiler, which pto_inductor does not have"
+        )

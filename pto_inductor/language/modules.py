@@ -30,6 +30,11 @@ _ERRORS = """
     InvalidArgument RuntimeFailure NameNotFound NotSupported KeyNotFound BadFd DynamicShapeUnsupported
     CommonExternal CommonInner PassInner CodegenInner
 """
+_INTERNALS = """
+    pypto_pro.ir pypto_pro._errors.span_source pypto_pro.language.parser._span_tracker.SpanTracker
+    pypto_pro.runtime.pipeline.transform_pipeline pypto_pro.runtime.pipeline._transformer.transform_pipeline
+    pypto_pro.runtime.pipeline._analyzer.probe_kernel_facts
+"""
 _WARNINGS = "PyptoProWarning CapacityUnknown CheckSkipped MutexMismatch"
 
 
@@ -66,25 +71,27 @@ def vendor_modules(home: Home) -> dict[str, ModuleType]:
         return PlatformInfo("DAV_3510", blocks, blocks, blocks * chip.VECTOR_CORES_PER_BLOCK, arch)
 
     errors = dict.fromkeys(("ParserError", "ParserSyntaxError", "ParserTypeError"), KernelError)
-    return package_tree(
-        {
-            "pypto_pro._errors": dict.fromkeys(_ERRORS.split(), KernelError)
-            | dict.fromkeys(_WARNINGS.split(), KernelWarning),
-            "pypto_pro.language": {
-                **api.NAMES,
-                "jit": jit,
-                "__all__": [*api.NAMES, "jit"],
-                "__getattr__": missing.attribute_of_pl,
-            },
-            "pypto_pro.language.distribute": {"__getattr__": missing.attribute_of_distribute},
-            "pypto_pro.language.parser.diagnostics": errors,
-            "pypto_pro.language.parser.diagnostics._exceptions": errors,
-            "pypto_pro.runtime": {"jit": jit, "make_list_tensor_desc": api.NAMES["make_list_tensor_desc"]},
-            "pypto_pro.runtime.pipeline": vars(api.NAMES["pipeline"]),
-            "pypto_pro.runtime.platform": {"get_platform_info": get_platform_info, "NpuArch": NpuArch},
-            "pypto_pro.runtime.tilingkey": {"TilingKeyField": TilingKeyField},
-        }
-    )
+    contents: dict[str, dict[str, Any]] = {
+        "pypto_pro._errors": dict.fromkeys(_ERRORS.split(), KernelError)
+        | dict.fromkeys(_WARNINGS.split(), KernelWarning),
+        "pypto_pro.language": {
+            **api.NAMES,
+            "jit": jit,
+            "__all__": [*api.NAMES, "jit"],
+            "__getattr__": missing.attribute_of_pl,
+        },
+        "pypto_pro.language.distribute": {"__getattr__": missing.attribute_of_distribute},
+        "pypto_pro.language.parser.diagnostics": errors,
+        "pypto_pro.language.parser.diagnostics._exceptions": errors,
+        "pypto_pro.runtime": {"jit": jit, "make_list_tensor_desc": api.NAMES["make_list_tensor_desc"]},
+        "pypto_pro.runtime.pipeline": vars(api.NAMES["pipeline"]),
+        "pypto_pro.runtime.platform": {"get_platform_info": get_platform_info, "NpuArch": NpuArch},
+        "pypto_pro.runtime.tilingkey": {"TilingKeyField": TilingKeyField},
+    }
+    for spelling in _INTERNALS.split():
+        module, _, name = spelling.rpartition(".")
+        contents[module] = {**contents.get(module, {}), name: missing.Internal(spelling)}
+    return package_tree(contents)
 
 
 def package_tree(contents: dict[str, dict[str, Any]]) -> dict[str, ModuleType]:

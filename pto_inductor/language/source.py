@@ -78,6 +78,11 @@ def assigned_names(body: Iterable[ast.stmt]) -> dict[str, None]:
     return dict.fromkeys(target.id for target in assigned_targets(body))
 
 
+def counter_names(body: Iterable[ast.stmt]) -> list[str]:
+    targets = (node.target for node in statements_in(body) if isinstance(node, ast.For))
+    return [target.id for target in targets if isinstance(target, ast.Name)]
+
+
 def assigned_targets(body: Iterable[ast.stmt]) -> list[ast.Name]:
     targets: list[ast.expr] = []
     for node in statements_in(body):

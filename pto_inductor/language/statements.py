@@ -217,6 +217,9 @@ class FunctionParser:
         builder, scope, span = self.builder, self.scope, self.builder.span
         before, outer = scope.bindings, scope.carried
         assigned = [name for name in source.assigned_names(node.body) if name in before or name in outer]
+        if builder.revision.counter_assigns_name and builder.region is Region.KERNEL:
+            counters = source.counter_names([node])
+            assigned += [name for name in counters if isinstance(before.get(name), Scalar | int)]
         widened: dict[str, list[Value]] = {name: [] for name in assigned if name not in outer}
         while True:
             builder.span, scope.bindings, scope.carried = span, dict(before), dict(outer)
@@ -250,6 +253,8 @@ class FunctionParser:
                 else:
                     assert isinstance(node.target, ast.Name) and bounds
                     counter = builder.variable(node.target.id, bounds[0].dtype)
+                    if node.target.id in carried and builder.revision.counter_assigns_name:
+                        scope.assign(node.target.id, counter)
                     scope.bindings[node.target.id] = counter
                     if builder.region is Region.VECTOR:
                         builder.vector_loops = [*around, (counter, bounds[0], bounds[2])]
@@ -264,7 +269,8 @@ class FunctionParser:
             builder.emit(nodes.While(condition, tuple(body), span))
         else:
             assert isinstance(node.target, ast.Name) and bounds
-            scope.bindings[node.target.id] = Unavailable("it counts a loop that has ended")
+            if node.target.id not in carried or not builder.revision.counter_assigns_name:
+                scope.bindings[node.target.id] = Unavailable("it counts a loop that has ended")
             builder.emit(nodes.For(counter, *bounds, tuple(body), span))
 
     def _bounds(self, node: ast.For) -> tuple[Scalar, Scalar, Scalar]:

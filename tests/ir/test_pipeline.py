@@ -170,7 +170,8 @@ def test_leaving_out_a_direction_leaves_out_its_events():
 @pytest.mark.filterwarnings("error")
 def test_overlapping_groups_spend_spare_events():
     overlap = ("addrs=0x1000, mutex_ids=[5, 6]", "addrs=0, mutex_ids=[0, 1]")
-    check(edited(overlap, ("preload=2", "preload=0")), 2, 3)
+    for preload in (0, 1):  # with 1, the first stage waits for the last one of the same beat
+        check(edited(overlap, ("preload=2", f"preload={preload}")), 2, 3)
     with pytest.raises(KernelError, match="would overwrite"):
         edited(overlap).parse()
 

@@ -1,6 +1,8 @@
 import pytest
 
 from pto_inductor import BoundsError, CapacityError, KernelError
+from pto_inductor.ir.printer import to_source
+from pto_inductor.ir.revisions import SNAPSHOT
 from tests.language.support import FLOATS, kernel
 
 VECTOR = "t = pl.make_tile(kind(), addr=0)\n"
@@ -79,10 +81,15 @@ def test_overlapping_tiles_and_a_full_buffer_are_legal():
     assert [group.name for group in kernel(body, FLOATS).parse().groups] == ["t", "u"]
 
 
-def test_a_tensor_has_one_order_on_each_side():
+def test_in_the_snapshot_a_tensor_has_one_order_on_each_side(monkeypatch):
     turned = f"zn = pl.make_tile({typed([64, 64], 'Mat', layout='pl.ZN')}, addr=0)\n"
     first = f"{turned}nz = pl.make_tile({typed([64, 64], 'Mat')}, addr=0x4000)\npl.load(nz, x, [0, 0])\n"
+    both = first + "pl.load(zn, x, [0, 0], order=[1, 0])"
+    later = kernel(both, FLOATS, section="cube").parse()
     with pytest.raises(KernelError, match="its own view"):
-        kernel(first + "pl.load(zn, x, [0, 0], order=[1, 0])", FLOATS, section="cube").parse()
+        to_source(later, SNAPSHOT)
+    monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
+    with pytest.raises(KernelError, match="its own view"):
+        kernel(both, FLOATS, section="cube").parse()
     second_view = "pl.load(zn, pl.make_tensor(x, [64, 64]), [0, 0], order=[1, 0])"
     assert kernel(first + second_view, FLOATS, section="cube").parse()

@@ -195,6 +195,37 @@ def test_an_order_of_three_axes_merges_the_outer_two(build):
     assert torch.equal(out, a[2:, 1].reshape(32, 64).float() @ b.float())
 
 
+def test_a_tensor_is_read_in_two_orders(build):
+    body = """
+    tiles = group(8, 16, pl.DT_FP32, Space.Vec, 2)
+    pl.load(tiles[0], x, [1, 0, 0], order=[1, 2])
+    pl.load(tiles[1], x, [0, 2, 0], order=[0, 2])
+    pl.add(tiles[0], tiles[0], tiles[1])
+    pl.store(out, tiles[0], [0, 0])
+    """
+    x, out = torch.randn(8, 8, 16), torch.zeros(8, 16)
+    build(body, tensors(x=("FP32", 3), out="FP32"))[None, 1](x, out)
+    assert torch.equal(out, x[1] + x[:, 2])
+
+
+@pytest.mark.parametrize(("n", "expected"), [(0, [9, 9, 0]), (4, [3, 2, 1])])
+def test_a_name_that_is_set_before_it_counts_keeps_the_last_count(build, n, expected):
+    body = """
+    i, j = 9, 9
+    for i in pl.range(n):
+        for j in pl.range(5):
+            if j == 2:
+                break
+    k, turns = 0, 0
+    while k < n:
+        for k in pl.range(n + 1):
+            pass
+        turns += 1
+    out[0], out[1], out[2] = i, j, turns
+    """
+    assert integers(build(body), n)[:3] == expected
+
+
 def test_a_ring_in_global_memory_passes_tasks_between_the_stages(build):
     before = """
 @pl.pipeline.stage
@@ -453,6 +484,7 @@ def test_bad_input_says_what_is_wrong(line, message):
         ("pl.NC1HWC0", "convolution"),
         ("pl.jit(mode='aicpu_kernel')", "AICPU"),
         ("from pypto_pro.language.distribute import put", "`distribute`"),
+        ("from pypto_pro import ir; ir.IRVerifier.create_default()", "part of the vendor's compiler"),
     ],
 )
 def test_a_script_for_a_part_that_we_do_not_cover_names_it(line, part):

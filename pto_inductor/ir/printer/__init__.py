@@ -14,6 +14,7 @@ from pto_inductor.ir.printer.lines import INDENT, call_lines
 from pto_inductor.ir.printer.statements import BodyPrinter
 from pto_inductor.ir.revisions import ONE_SIDED, Revision
 from pto_inductor.ir.types import DType, Layout, spell
+from pto_inductor.ir.verify import check_orders
 
 _FIELD_TYPES = {DType.INT64: "int", DType.FP32: "float", DType.BOOL: "bool"}
 
@@ -28,6 +29,7 @@ def to_source(kernel: Kernel, revision: Revision | None = None) -> str:
     It is spelt for `revision`, by default the one that the kernel was read in.
     """
     revision = revision or kernel.revision
+    check_orders(kernel, revision)
     for spelling, span in kernel.one_sided:
         if not revision.has(spelling) and not ONE_SIDED[spelling].printed_away:
             hint = ONE_SIDED[spelling].instead or "install a later PyPTO"
