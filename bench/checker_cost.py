@@ -15,8 +15,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
+from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.targets.settings import Settings
 from pto_inductor.targets.sim import Simulation
 from tests.targets.sim.mutation import launches_of
@@ -46,7 +46,7 @@ def peak_bytes(simulation, args):
 
 def measure(sample, style):
     """The best unchecked and checked times, and the checked run's peak memory."""
-    kernel = FusedKernel(sample.group, Options.parse(None, {**style, "tile": TILE}))
+    kernel = Launcher(sample.form, Options.parse(None, {**style, "tile": TILE}))
     launch = launches_of(lambda: kernel(*sample.args))[0]
     simulation = Simulation(launch.kernel)
     runs = [[seconds(simulation, launch.args, check) for check in (False, True)] for _ in range(3)]

@@ -17,8 +17,8 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from pto_inductor.launcher import FusedKernel  # noqa: E402
 from pto_inductor.options import Options  # noqa: E402
+from pto_inductor.runtime.launcher import Launcher  # noqa: E402
 from tests.targets.sim.mutation import launches_of, launches_of_script, verdicts  # noqa: E402
 from tests.templates.samples import SAMPLES  # noqa: E402
 
@@ -37,7 +37,7 @@ def subjects(only):
         if only in make.__name__:
             sample = make(40, 70, torch.float16)
             options = Options.parse(None, {**style, "target": "sim", "tile": {"m": 32, "n": 32}})
-            kernel = FusedKernel(sample.group, options)
+            kernel = Launcher(sample.form, options)
             launches = launches_of(lambda kernel=kernel, sample=sample: kernel(*sample.args))
             # With few blocks each runs several tasks, and so reuses its buffers.
             yield make.__name__, [replace(launch, blocks=min(2, launch.blocks)) for launch in launches]

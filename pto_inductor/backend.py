@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from pto_inductor import capture
-from pto_inductor.attention_calls import AttentionCalls, Refused, calls_among, calls_fused_by
 from pto_inductor.lowering import composites
 from pto_inductor.lowering.cleanup import clean_up
 from pto_inductor.lowering.decompositions import DECOMPOSITIONS, WITH_ATTENTION_WHOLE
 from pto_inductor.lowering.graph import Graph
+from pto_inductor.machine import Machine
 from pto_inductor.options import CAPTURING_MODES, Options
 from pto_inductor.report import is_recording, record_fallback
-from pto_inductor.runtime import Failures
-from pto_inductor.scheduler.grouping import group, join_prologues, recompute_scores
+from pto_inductor.runtime import capture
+from pto_inductor.runtime.attention_calls import AttentionCalls, Refused, calls_among, calls_fused_by
+from pto_inductor.runtime.failures import Failures
+from pto_inductor.runtime.graphs import CompiledGraph
+from pto_inductor.runtime.machines import machine_for, target_of
+from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
 from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
-from pto_inductor.wrapper import write_wrapper
 
 Compiled = Callable[..., Any]
 _SAVED_FROM = "pto_saved_from"  # in a forward graph's `meta`: how many of its outputs are the caller's
@@ -37,19 +39,22 @@ def compile_graph(
     """Compiles a graph that Dynamo captured."""
     parsed = Options.parse(mode, options)
     devices = [each.device for each in example_inputs if torch.is_tensor(each) and each.device.type == "npu"]
-    if devices and "chip" not in (options or {}):
-        parsed = dataclasses.replace(parsed, chip=npu.chip_of(devices[0]))
+    if "chip" not in (options or {}):
+        parsed = dataclasses.replace(
+            parsed, chip=npu.chip_of(devices[0]) if devices else settings.current().chip
+        )
     # The target is read now: a backward graph is compiled later, perhaps on another thread.
-    target = settings.current().target if parsed.target == "auto" else parsed.target
-    on_cpu = target == "cpu" or (target == "auto" and not devices)
-    if on_cpu:
+    target = target_of(parsed, settings.current(), devices)
+    if target == "cpu":
         cpu.prepare()
-    return Compiler(parsed, on_cpu, captures=mode in CAPTURING_MODES).compile(module, example_inputs)
+    return Compiler(parsed, machine_for(target, parsed), mode in CAPTURING_MODES).compile(
+        module, example_inputs
+    )
 
 
 class Compiler:
-    def __init__(self, options: Options, on_cpu: bool, captures: bool = False) -> None:
-        self.options, self.on_cpu, self.captures = options, on_cpu, captures
+    def __init__(self, options: Options, machine: Machine, captures: bool = False) -> None:
+        self.options, self.machine, self.captures = options, machine, captures
         self.failures = Failures(options.strict)
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
@@ -69,6 +74,7 @@ class Compiler:
         def compile_backward(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
             return torch.compiler.disable(self.compile_aten(module, example_inputs, is_backward=True))
 
+        parameters = [at for at, each in enumerate(example_inputs) if isinstance(each, torch.nn.Parameter)]
         # A call that is kept whole must not be taken apart further down.
         any_whole = calls.any_whole
         on_meta = any(torch.is_tensor(each) and each.is_meta for each in example_inputs)
@@ -78,15 +84,15 @@ class Compiler:
                 example_inputs,
                 fw_compiler=self.compile_aten,
                 bw_compiler=torch.compiler.disable(compile_backward),
-                partition_fn=self._partition,
+                partition_fn=functools.partial(self._partition, parameters),
                 decompositions=WITH_ATTENTION_WHOLE if any_whole else DECOMPOSITIONS,
                 keep_inference_input_mutations=True,
             )
 
-    def _partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
+    def _partition(self, parameters: list[int], joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
         """Splits the joint graph into a forward pass, and a backward pass that recomputes the scores."""
         try:
-            recompute_scores(joint, kwargs["num_fwd_outputs"])
+            recompute_scores(joint, kwargs["num_fwd_outputs"], parameters, self.machine)
         except Exception as error:  # every step of the rewrite leaves a graph that is right
             self.failures.excuse(error, "Attention's backward pass runs in ATen instead.")
         forward, backward = default_partition(joint, inputs, **kwargs)
@@ -99,10 +105,9 @@ class Compiler:
         """The result takes its inputs as a list."""
         try:
             clean_up(module.graph)
-            grouping = group(Graph(module), weigh_cpu_cost=self.on_cpu and not self.options.pins_plan)
-            join_prologues(grouping, self.options, for_chip=not self.on_cpu)
-            run = write_wrapper(grouping, self.options, self.failures, is_backward)
-            kernels, reason = set(grouping.kernels.values()), "no kernel takes this attention whole"
+            compiled = CompiledGraph(Graph(module), self.machine, self.options, self.failures, is_backward)
+            run: Compiled = compiled
+            kernels, reason = set(compiled.traced.kernels.values()), "no kernel takes this attention whole"
         except Exception as error:
             kernels, reason = set(), self.failures.excuse(error, "This graph runs in ATen instead.")
             module.recompile()

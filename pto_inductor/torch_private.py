@@ -71,6 +71,7 @@ _PLACES = {
     "DisableAutocast": "torch._C:_DisableAutocast",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "tracing_context": "torch._guards:TracingContext.get",
+    "is_zero_tensor": "torch:_is_zerotensor",
     "parse_to": "torch._C:_nn._parse_to",
     # Ops, and the dispatcher.
     "OperatorBase": "torch._ops:OperatorBase",
@@ -96,6 +97,7 @@ _PLACES = {
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "reinterpret_tensor": "torch._C:_dynamo.guards._reinterpret_tensor",
     "record_function": "torch._C:_profiler._RecordFunctionFast",
+    "has_storage": "torch._C:_has_storage",
     "storage_use_count": "torch._C:_storage_Use_Count",
 }
 _SUBSTITUTES = {
@@ -134,6 +136,11 @@ def _missing(place: str) -> type:
         raise MissingName(f"torch {torch.__version__} has no {place.replace(':', '.')}")
 
     return type("Refusing", (type,), {"__call__": refuse, "__getattr__": refuse})("Missing", (), {})
+
+
+def dual_level() -> int:
+    """Of forward-mode differentiation: -1 outside any."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0)
 
 
 def quickest_call(op: Any) -> Any:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import pto_inductor
-from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
-from pto_inductor.scheduler import chunks
+from pto_inductor.runtime.launcher import Launcher
+from pto_inductor.scheduler.host import chunks
 from tests.graphs.harness import assert_like_eager, check
 from tests.templates import samples
 
@@ -24,7 +24,7 @@ def kernel_names(run):
 def test_decoding_splits_the_keys_over_blocks(make):
     sample = make(6, 1543, torch.float32)
     with pto_inductor.explain() as report:
-        (actual,) = FusedKernel(sample.group, Options(target="sim"))(*sample.args)
+        (actual,) = Launcher(sample.form, Options(target="sim"))(*sample.args)
     assert [kernel.name for kernel in report.kernels] == ["attention_kernel", "merge_attention_kernel"]
     assert actual.transpose(1, 2).is_contiguous()
     assert_like_eager(actual.contiguous(), *sample.expected(), *sample.expected(torch.float64))
@@ -32,8 +32,8 @@ def test_decoding_splits_the_keys_over_blocks(make):
 
 @pytest.mark.parametrize(("target", "dtype"), [("sim", torch.bfloat16), ("cpu", torch.float32)])
 def test_a_wide_loss_trains_in_chunks(monkeypatch, target, dtype):
-    monkeypatch.setattr(chunks, "_CHUNK_ROWS", 32)
-    monkeypatch.setattr(chunks, "_CHUNK_ELEMENTS", 32 * 20)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 32)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 32 * 20)
 
     def make_inputs():
         x, w, bias = torch.randn(33, 1030), torch.randn(45, 1030) / 32, torch.randn(45)
@@ -127,7 +127,7 @@ def test_meta_tensors_get_the_source_of_real_ones():
     sample = samples.causal_attention(70, 90, torch.bfloat16)
     with pto_inductor.explain() as report:
         for args in (sample.args, [arg.to("meta") for arg in sample.args]):
-            FusedKernel(sample.group, Options(target="sim"))(*args)
+            Launcher(sample.form, Options(target="sim"))(*args)
     assert [kernel.launches for kernel in report.kernels] == [2]
 
 

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.nodes import op_name
-from pto_inductor.lowering.values import KERNEL_FLOATS
 from pto_inductor.torch_private import (
     DisableAutocast,
     TransformGetItemToIndex,

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from pto_inductor.lowering import rules
-from pto_inductor.lowering.nodes import SYMBOLIC, is_size_query, op_name
+from pto_inductor.lowering import Refusal, rules
+from pto_inductor.lowering.expr import cast
+from pto_inductor.lowering.nodes import SYMBOLIC, is_in_memory, is_size_query, op_name
+from pto_inductor.lowering.pointwise import converted_to
 from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
-from pto_inductor.lowering.values import Opaque, Unsupported, Value
+from pto_inductor.lowering.values import Opaque, Pointwise, Value
+from pto_inductor.lowering.verify import verify_values
 from pto_inductor.torch_private import (
     OperatorBase,
     OpOverload,
@@ -35,13 +38,13 @@ class Graph:
         self.module = module
         self.position = {node: position for position, node in enumerate(module.graph.nodes)}
         self.values: list[Value] = []
-        self.value_of: dict[
-            fx.Node, Value
-        ] = {}  # lowered nodes with several results are found by their items
-        self._hints: dict[sympy.Symbol, int] = {}
+        # A lowered node with several results is found by the nodes that pick them.
+        self.value_of: dict[fx.Node, Value] = {}
+        self._shape_env: Any = None
         for node in module.graph.nodes:
             if node not in self.value_of:
                 self._add_node(node)
+        verify_values(self.values)
 
     def size(self, size: Any) -> Size:
         """A traced number as an int, a float or a SymPy expression."""
@@ -50,18 +53,20 @@ class Graph:
         expression = size.node.expr
         if isinstance(size, torch.SymInt):
             expression = without_exact_divisions(size.node.shape_env.simplify(expression))
-        for symbol in expression.free_symbols - self._hints.keys():
-            self._hints[symbol] = symbol_hint(size.node.shape_env, symbol)
+        self._shape_env = size.node.shape_env
         return plain(expression) if isinstance(size, torch.SymInt) else expression
 
-    def hint(self, size: Size) -> int:
-        """What a size was when the graph was traced. Good for estimates only."""
-        return size if isinstance(size, int) else int(size.xreplace(self._hints))
+    def hint(self, size: Size, seen: Mapping[sympy.Symbol, int] = {}) -> int:
+        """What a size is with the symbols as `seen`, or else as they were traced. Good for estimates only."""
+        if isinstance(size, int):
+            return size
+        values = {each: seen.get(each) or symbol_hint(self._shape_env, each) for each in size.free_symbols}
+        return int(size.xreplace(values))
 
     def _add_node(self, node: fx.Node) -> None:
         try:
             results = self._lower(node)
-        except Unsupported as refusal:
+        except Refusal as refusal:
             reads = () if is_size_query(node) else tuple(self._values_read(node))
             results = {node: Opaque((), torch.bool, reads, reason=str(refusal) or None)}
         for result, value in results.items():
@@ -89,20 +94,22 @@ class Graph:
         if node.op == "get_attr":
             return {node: self._constant(node)}
         if not isinstance(node.target, OperatorBase):
-            raise Unsupported
+            raise Refusal
+        if getattr(next(iter(node.args), None), "namespace", None) == "pto":
+            raise Refusal  # it wraps the launch of a hand-written kernel, which reports itself
         name = op_name(node)
         if name not in rules.RULES or not isinstance(node.target, OpOverload):
-            raise Unsupported(_CHIP_LACKS.get(name, "generated kernels have no form of this op"))
+            raise Refusal(_CHIP_LACKS.get(name, "generated kernels have no form of this op"))
         self._check_tensors(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._argument)
         if isinstance(example, torch.Tensor):
-            return {node: rules.RULES[name](self._result(node, example), *args, **kwargs)}
+            return {node: _typed(rules.RULES[name](self._result(node, example), *args, **kwargs), example)}
 
         values = rules.RULES[name]([self._result(node, each) for each in example], *args, **kwargs)
         picks = [user.args[1] if user.target is operator.getitem else None for user in node.users]
         if None in picks or len(set(picks)) < len(picks) or any(values[pick] is None for pick in picks):
-            raise Unsupported("one of its results has no fused form")
-        return {user: values[user.args[1]] for user in node.users}
+            raise Refusal("one of its results has no fused form")
+        return {user: _typed(values[user.args[1]], user.meta["val"]) for user in node.users}
 
     def _constant(self, node: fx.Node) -> Value:
         tensor = operator.attrgetter(str(node.target))(self.module)
@@ -112,7 +119,7 @@ class Graph:
             or tensor.device.type != "cpu"
             or tensor.is_complex()
         ):
-            raise Unsupported
+            raise Refusal
         with unset_fake_temporarily():
             return rules.constant(rules.Result((), tensor.dtype, 0), tensor.item())
 
@@ -122,22 +129,24 @@ class Graph:
         if not results or any(
             tensor.layout != torch.strided or tensor.is_nested for tensor in results + operands
         ):
-            raise Unsupported("it works on something other than dense tensors")
+            raise Refusal("it works on something other than dense tensors")
+        if not all(map(is_in_memory, results + operands)):
+            raise Refusal("a tensor's memory is not its value")
         if any(free_unbacked_symbols(each.meta.get("val")) for each in (node, *node.all_input_nodes)):
-            raise Unsupported("its sizes or numbers depend on data")
+            raise Refusal("its sizes or numbers depend on data")
         if any(self.size(size) == 0 for each in results + operands for size in each.shape):
-            raise Unsupported("a tensor is empty")
+            raise Refusal("a tensor is empty")
         if any(
             tensor.device != results[0].device and (tensor.dim() or not tensor.is_cpu) for tensor in operands
         ):
-            raise Unsupported("it moves data between devices")
+            raise Refusal("it moves data between devices")
 
     def _argument(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
         if isinstance(example, torch.Tensor):
             return self.value_of[node]
         if not isinstance(example, torch.SymInt | torch.SymFloat | int | float):
-            raise Unsupported("one of its arguments is neither a tensor nor a number")
+            raise Refusal("one of its arguments is neither a tensor nor a number")
         return self.size(example)
 
     def _result(self, node: fx.Node, example: torch.Tensor | None) -> rules.Result | None:
@@ -148,6 +157,15 @@ class Graph:
             start = node.all_input_nodes[0].meta["val"].storage_offset()
             offset = plain(self.size(example.storage_offset()) - self.size(start))
         return rules.Result(tuple(map(self.size, example.shape)), example.dtype, offset)
+
+
+def _typed(value: Value, example: torch.Tensor) -> Value:
+    """An op of several steps computes in fp32, and rounds only its result."""
+    if value.dtype == example.dtype:
+        return value
+    if isinstance(value, Pointwise):
+        return Pointwise(value.shape, example.dtype, value.sources, cast(value.formula, example.dtype))
+    return converted_to(value, example.dtype)
 
 
 def _tensors(example: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from pto_inductor.lowering.sizes import Size, at_most, contiguous_strides, plain
 
 
 @dataclass(frozen=True)
-class Axis:
+class Loop:
     """One loop of a kernel. It is longer than 1."""
 
     name: Hashable
@@ -18,24 +18,24 @@ class Axis:
 
 @dataclass(frozen=True)
 class Index:
-    """`offset + sum(axis * step)`."""
+    """`offset + sum(loop * step)`."""
 
-    steps: frozenset[tuple[Axis, Size]] = frozenset()
+    steps: frozenset[tuple[Loop, Size]] = frozenset()
     offset: Size = 0
 
     @property
-    def axes(self) -> set[Axis]:
-        return {axis for axis, _ in self.steps}
+    def loops(self) -> set[Loop]:
+        return {loop for loop, _ in self.steps}
 
-    def step(self, axis: Axis) -> Size:
-        return next((step for each, step in self.steps if each == axis), 0)
+    def step(self, loop: Loop) -> Size:
+        return next((step for each, step in self.steps if each == loop), 0)
 
 
 class NeedsSplit(Exception):
-    """An index would be affine if `axis` were two loops, the inner one of length `inner`."""
+    """An index would be affine if `loop` were two loops, the inner one of length `inner`."""
 
-    def __init__(self, axis: Axis, inner: Size) -> None:
-        self.axis, self.inner = axis, inner
+    def __init__(self, loop: Loop, inner: Size) -> None:
+        self.loop, self.inner = loop, inner
 
 
 class NotAffine(Exception):
@@ -44,17 +44,17 @@ class NotAffine(Exception):
 
 def combine(indices: Iterable[Index], strides: Iterable[Size], offset: Size = 0) -> Index:
     """`offset + sum(index * stride)`."""
-    steps: dict[Axis, Size] = {}
+    steps: dict[Loop, Size] = {}
     for index, stride in zip(indices, strides, strict=True):
         offset += index.offset * stride
-        for axis, step in index.steps:
-            steps[axis] = steps.get(axis, 0) + step * stride
-    return Index(frozenset((axis, plain(step)) for axis, step in steps.items() if step != 0), plain(offset))
+        for loop, step in index.steps:
+            steps[loop] = steps.get(loop, 0) + step * stride
+    return Index(frozenset((loop, plain(step)) for loop, step in steps.items() if step != 0), plain(offset))
 
 
-def flat_index(axes: Sequence[Axis]) -> Index:
-    """Counts through `axes`, the last one fastest."""
-    return Index(frozenset(zip(axes, contiguous_strides([axis.size for axis in axes]), strict=True)))
+def flat_index(loops: Sequence[Loop]) -> Index:
+    """Counts through `loops`, the last one fastest."""
+    return Index(frozenset(zip(loops, contiguous_strides([loop.size for loop in loops]), strict=True)))
 
 
 def divide(index: Index, size: Size) -> tuple[Index, Index]:
@@ -62,18 +62,18 @@ def divide(index: Index, size: Size) -> tuple[Index, Index]:
     if size == 1:
         return index, Index()
     outer, inner = [], []
-    for axis, step in index.steps:
+    for loop, step in index.steps:
         if (whole := quotient(step, size)) is not None:
-            outer.append((axis, whole))
+            outer.append((loop, whole))
         else:
-            inner.append((axis, step))
+            inner.append((loop, step))
     outer_offset, inner_offset = _divide_offset(index.offset, size)
-    if at_most(inner_offset + sum(step * (axis.size - 1) for axis, step in inner), size - 1):
+    if at_most(inner_offset + sum(step * (loop.size - 1) for loop, step in inner), size - 1):
         return Index(frozenset(outer), outer_offset), Index(frozenset(inner), inner_offset)
-    for axis, step in inner:
+    for loop, step in inner:
         count = quotient(size, step)
-        if count is not None and quotient(axis.size, count) not in (None, 1):
-            raise NeedsSplit(axis, count)
+        if count is not None and quotient(loop.size, count) not in (None, 1):
+            raise NeedsSplit(loop, count)
     raise NotAffine
 
 

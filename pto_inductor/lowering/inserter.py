@@ -48,7 +48,7 @@ class Inserter:
         return self.reshape(node, self.shape(like))
 
     def replace_anchor(self, node: fx.Node) -> None:
-        """The anchor is a softmax or its gradient, and those are always contiguous."""
+        """The anchor is a softmax, its gradient or a sum, and those are always contiguous."""
         node = self.cast(node, self.anchor.meta["val"].dtype)
         if not is_contiguous_or_false(node.meta["val"]):
             node = self(aten.clone.default, node, memory_format=torch.contiguous_format)

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.sizes import Size, product
-from pto_inductor.torch_private import OpOverload
+from pto_inductor.torch_private import OpOverload, is_zero_tensor
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNROUNDED = "pto_unrounded"  # tags a copy of attention's output that needs only 16-bit factors' precision
+ATTENTION_CALL = "pto_attention"  # in `meta["custom"]`: tags the ops that a call of SDPA was written out as
 _LEFT_FACTOR = {
     "mm": 0,
     "bmm": 0,
@@ -27,7 +28,9 @@ _LEFT_FACTOR = {
     "baddbmm": 1,
     "addmv": 1,
 }
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
@@ -53,6 +56,11 @@ def is_alias(node: fx.Node) -> bool:
     )
 
 
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """A negated or conjugated view has other numbers in its memory, and a ZeroTensor has no memory."""
+    return not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
+
+
 def base_of(node: fx.Node) -> fx.Node:
     """The node that allocated `node`'s memory."""
     while is_alias(node):
@@ -68,9 +76,9 @@ def has_effect(node: fx.Node) -> bool:
 
 
 def source_line(node: fx.Node) -> str | None:
-    """The innermost line outside torch that made a node."""
+    """The innermost line outside torch and this package that made a node."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)] or frames
     return ":".join(frames[-1]) if frames else None
 
 

@@ -1,12 +1,14 @@
 """What each ATen op means in the fusion IR.
 
 A rule takes a description of the node's result, then the node's own arguments, with values for tensors. It
-returns a new value for each result, or raises `Unsupported`.
+returns a new value for each result, which is then cast to the result's type, or raises `Refusal`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,17 +16,16 @@ from typing import Any
 
 import torch
 
-from pto_inductor.lowering import formulas
+from pto_inductor.lowering import Refusal, formulas, promotion
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS, overflows
 from pto_inductor.lowering.expr import where
-from pto_inductor.lowering.formulas import MINUS_INFINITY, eq, exp, log, rsqrt, sqrt
-from pto_inductor.lowering.pointwise import INDEX_TYPES, pointwise, rounded
+from pto_inductor.lowering.formulas import eq, exp, log, rsqrt, sqrt
+from pto_inductor.lowering.pointwise import converted_to, pointwise
 from pto_inductor.lowering.sizes import Size, product, quotient
 from pto_inductor.lowering.values import (
-    KERNEL_FLOATS,
     Concat,
     Iota,
     Pick,
-    Unsupported,
     Value,
     expand,
     matmul,
@@ -64,7 +65,7 @@ def _dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
 def _require_floats(*values: Value | Result | None) -> None:
     for each in values:
         if each is not None and each.dtype not in KERNEL_FLOATS:
-            raise Unsupported(f"generated kernels do this only in fp32, fp16 and bf16, not in {each.dtype}")
+            raise Refusal(f"generated kernels do this only in fp32, fp16 and bf16, not in {each.dtype}")
 
 
 # Views.
@@ -73,7 +74,7 @@ def _require_floats(*values: Value | Result | None) -> None:
 @_rule("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
 def _reshape(out: Result, x: Value, *_: Any) -> Value:
     if out.dtype != x.dtype:
-        raise Unsupported("it reads a tensor's bytes as another type")
+        raise Refusal("it reads a tensor's bytes as another type")
     return reshape(x, out.shape)
 
 
@@ -100,7 +101,7 @@ def _part(out: Result, x: Value, dim: int, step: Size = 1) -> Value:
     dim %= len(x.shape)
     start = quotient(out.offset, x.strides[dim]) if out.offset != 0 else 0
     if start is None:
-        raise Unsupported("the start of its slice is not known")
+        raise Refusal("the start of its slice is not known")
     dropped = len(x.shape) - len(out.shape)
     reads: list[tuple[int | None, Size, Size]] = [
         (d - dropped * (d > dim), 1, 0) for d in range(len(x.shape))
@@ -129,16 +130,14 @@ def _unbind(outs: Sequence[Result], x: Value, dim: int = 0) -> list[Value]:
 
 @_rule("clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
 def _copy(out: Result, x: Value, *_: Any, **__: Any) -> Value:
-    if x.dtype.is_floating_point and not out.dtype.is_floating_point and out.dtype != torch.bool:
-        raise Unsupported("generated kernels do not turn floats into integers")
-    return pointwise(lambda element: element, x, dtype=out.dtype)
+    return converted_to(x, out.dtype)
 
 
 @_rule("scalar_tensor")
 def constant(out: Result, fill: Any, **_: Any) -> Value:
-    if out.dtype in INDEX_TYPES and isinstance(fill, float):
-        raise Unsupported("generated kernels do not turn floats into integers")
-    return pointwise(lambda element: element, rounded(fill, out.dtype), dtype=out.dtype, shape=out.shape)
+    if isinstance(fill, complex) or (isinstance(fill, int | float) and overflows(fill, out.dtype)):
+        raise Refusal(f"{fill} does not fit {out.dtype}")
+    return pointwise(lambda element: element, fill, dtype=out.dtype, shape=out.shape)
 
 
 @_rule("full")
@@ -151,28 +150,33 @@ RULES["ones"] = functools.partial(_full, fill=1)
 
 
 def _iota(size: Size) -> Value:
-    return Iota((size,), torch.int64, (), bound=size)
+    return Iota((size,), torch.int64, ())
+
+
+def _is_whole(number: Size) -> bool:
+    if isinstance(number, float):
+        return number.is_integer() and not overflows(number, torch.int32)
+    return isinstance(number, int) or bool(number.is_integer)
 
 
 @_rule("arange")
 def _arange(out: Result, first: Size, end: Size = None, step: Size = 1, **_: Any) -> Value:
     start = 0 if end is None else first
-    if any(isinstance(each, float) and not each.is_integer() for each in (start, step)):
-        raise Unsupported("a range is fused only where its start and step are whole")
+    if not all(map(_is_whole, (start, step))):
+        raise Refusal("a range is fused only where its start and step are whole")
     if out.dtype.itemsize < 4:
-        raise Unsupported(f"a range in {out.dtype} is not exact")
-    return pointwise(
-        lambda i, start, step: i * step + start, _iota(out.shape[0]), start, step, dtype=out.dtype
-    )
+        raise Refusal(f"a range in {out.dtype} is not exact")
+    positions = _iota(out.shape[0])
+    return pointwise(lambda i, a, b: i * b + a, positions, start, step, dtype=out.dtype, common=torch.int64)
 
 
 def _triangle(keeps: Callable[..., Any], out: Result, x: Value, diagonal: Size = 0) -> Value:
     rows, columns = x.shape[-2:]
     limit = pointwise(operator.add, reshape(_iota(rows), (rows, 1)), diagonal, dtype=torch.int64)
-    kept = pointwise(keeps, _iota(columns), limit, dtype=torch.bool)
+    kept = pointwise(keeps, _iota(columns), limit, dtype=torch.bool, common=torch.int64)
     if out.dtype == torch.bool:
-        return pointwise(formulas.FORMULAS["logical_and"], kept, x, dtype=out.dtype)
-    return pointwise(formulas.FORMULAS["where"], kept, x, 0, dtype=out.dtype)
+        return pointwise(operator.and_, kept, x, dtype=out.dtype)
+    return pointwise(formulas.formula_of("where", out.dtype), kept, x, 0, dtype=out.dtype)
 
 
 RULES["tril"] = functools.partial(_triangle, formulas.le)
@@ -193,24 +197,25 @@ def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
         return _copy(out, parts[0])
     _require_floats(out, *parts)
     if len(parts) > 2 or parts[0].shape != parts[1].shape:
-        raise Unsupported("a concatenation is fused only where it joins two equal halves")
-    return Concat(out.shape, out.dtype, tuple(parts), dim % len(out.shape))
+        raise Refusal("a concatenation is fused only where it joins two equal halves")
+    alike = tuple(each if each.dtype == out.dtype else _copy(out, each) for each in parts)
+    return Concat(out.shape, out.dtype, alike, dim % len(out.shape))
 
 
 # Pointwise ops.
 
 
 def _pointwise_op(name: str, out: Result, *args: Any, **kwargs: Any) -> Value:
-    special = {torch.bool: formulas.TRUTH_FORMULAS, **dict.fromkeys(INDEX_TYPES, formulas.INTEGER_FORMULAS)}
-    formula = special.get(out.dtype, {}).get(name) or formulas.FORMULAS.get(name)
-    if formula is None:
-        raise Unsupported(f"generated kernels have no form of it for {out.dtype}")
-    if name in formulas.ROUND_THEIR_NUMBERS:
-        args = tuple(rounded(each, args[0].dtype) for each in args)
-    return pointwise(formula, *args, dtype=out.dtype, shape=out.shape, **kwargs)
+    common = promotion.common_type(name, out.dtype, args)
+    formula = formulas.formula_of(name, common)
+    promotion.require_numbers_in_range(name, common, args, kwargs)
+    unrounded = promotion.unrounded_operands(name, args, kwargs)
+    return pointwise(
+        formula, *args, dtype=out.dtype, common=common, unrounded=unrounded, shape=out.shape, **kwargs
+    )
 
 
-for _name in (*formulas.FORMULAS, *formulas.TRUTH_FORMULAS, *formulas.INTEGER_FORMULAS):
+for _name in formulas.NAMES:
     RULES[_name] = functools.partial(_pointwise_op, _name)
 
 
@@ -220,22 +225,22 @@ for _name in (*formulas.FORMULAS, *formulas.TRUTH_FORMULAS, *formulas.INTEGER_FO
 @_rule("mm", "bmm")
 def _matmul(out: Result, left: Value, right: Value, out_dtype: torch.dtype | None = None) -> Value:
     if out_dtype is not None:
-        raise Unsupported("a matmul with `out_dtype` is not fused")
-    return matmul(left, right)
+        raise Refusal("a matmul with `out_dtype` is not fused")
+    return matmul(left, right, out.dtype)
 
 
 @_rule("mv")
 def _matrix_times_vector(out: Result, matrix: Value, vector: Value) -> Value:
-    return reshape(matmul(reshape(vector, (1, *vector.shape)), permute(matrix, (1, 0))), out.shape)
+    return reshape(matmul(reshape(vector, (1, *vector.shape)), permute(matrix, (1, 0)), out.dtype), out.shape)
 
 
 @_rule("addmm", "baddbmm")
 def _add_matmul(out: Result, bias: Value, *factors: Any, beta: Any = 1, alpha: Any = 1) -> Value:
-    result = _matmul(out, *factors)
-    if bias.dtype != result.dtype:
-        raise Unsupported(f"it adds {bias.dtype} to a product in {result.dtype}")
+    result = _matmul(dataclasses.replace(out, dtype=torch.float32), *factors)
+    if bias.dtype != result.source.dtype:
+        raise Refusal(f"it adds {bias.dtype} to a product in {result.source.dtype}")
     if alpha == 0:
-        raise Unsupported("with alpha=0, ATen does not multiply at all")
+        raise Refusal("with alpha=0, ATen does not multiply at all")
     if beta == 0:  # the addend is not read, so its NaNs do not spread
         return pointwise(operator.mul, result, alpha)
     return pointwise(lambda p, b, alpha, beta: p * alpha + b * beta, result, bias, alpha, beta)
@@ -274,11 +279,18 @@ def _amin(out: Result, x: Value, dims: Any = None, keepdim: bool = False) -> Val
 
 
 def _centred(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
-    """`x` less its mean, the mean, and the variance."""
+    """`x` less its mean, the mean, and the variance.
+
+    A rounded sum leaves the mean a little off, which a row of equal numbers would show as a variance. The
+    pass that adds up the squares measures that error too.
+    """
     _require_floats(x)
-    mean = reduce("mean", x, dims)
-    centred = pointwise(operator.sub, x, mean)
-    return centred, mean, reduce("mean", pointwise(operator.mul, centred, centred), dims)
+    rough = reduce("mean", x, dims)
+    gaps = pointwise(operator.sub, x, rough)
+    error, squares = reduce("mean", gaps, dims), reduce("mean", pointwise(operator.mul, gaps, gaps), dims)
+    mean = pointwise(lambda rough, error: where(eq(error, error), rough + error, rough), rough, error)
+    variance = pointwise(lambda squares, error: formulas.maximum(squares - error * error, 0), squares, error)
+    return pointwise(operator.sub, x, mean), mean, variance
 
 
 @_rule("var_mean")
@@ -311,7 +323,7 @@ def _vector_norm(
 ) -> Value:
     _require_floats(out, x)
     if order not in (1, 2):
-        raise Unsupported("only the norms of order 1 and 2 are fused")
+        raise Refusal("only the norms of order 1 and 2 are fused")
     total = reduce("sum", pointwise(formulas.absolute if order == 1 else lambda x: x * x, x), _dims(x, dims))
     return reshape(total if order == 1 else pointwise(sqrt, total), out.shape)
 
@@ -320,7 +332,7 @@ def _exponentials(out: Result, x: Value, dim: int | Sequence[int]) -> tuple[Valu
     """The steps that the softmaxes share: the maximum, `x` less it, the `exp` of that, and their sum."""
     _require_floats(x)
     if out.dtype != x.dtype:
-        raise Unsupported("a softmax that also changes the type is not fused")
+        raise Refusal("a softmax that also changes the type is not fused")
     largest = reduce("max", x, _dims(x, dim))
     shifted = pointwise(operator.sub, x, largest)
     exponentials = pointwise(exp, shifted)
@@ -336,9 +348,7 @@ def _softmax(out: Result, x: Value, dim: int, half_to_float: bool) -> Value:
 @_rule("_safe_softmax")
 def _safe_softmax(out: Result, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     largest, _, exponentials, total = _exponentials(out, x, dim)
-    return pointwise(
-        lambda m, e, total: where(eq(m, MINUS_INFINITY), 0, e / total), largest, exponentials, total
-    )
+    return pointwise(lambda m, e, total: where(eq(m, -math.inf), 0, e / total), largest, exponentials, total)
 
 
 @_rule("_log_softmax")
@@ -363,24 +373,28 @@ def _layer_norm(
     eps: float,
 ) -> list[Value]:
     if {each.dtype for each in (weight, bias) if each} not in (set(), {x.dtype}, {torch.float32}):
-        raise Unsupported("its parameters' types do not match its input's")
+        raise Refusal("its parameters' types do not match its input's")
     centred, mean, variance = _centred(x, _dims(x, range(-len(shape), 0)))
     scale = pointwise(lambda variance, eps: rsqrt(variance + eps), variance, eps)
-    return [pointwise(lambda x, s, w, b: x * s * w + b, centred, scale, weight or 1, bias or 0), mean, scale]
+    return [
+        pointwise(lambda x, s, w, b: x * s * w + b, centred, scale, weight or 1, bias or -0.0),
+        mean,
+        scale,
+    ]
 
 
 def _pick(x: Value, dim: int, labels: Value, ignored: int | None) -> Value:
     _require_floats(x)
     shape = tuple(1 if d == dim else size for d, size in enumerate(x.shape))
     if labels.shape != shape or labels.dtype != torch.int64 or x.shape[dim] == 1:
-        raise Unsupported("a gather is fused only where it takes one element from each row")
+        raise Refusal("a gather is fused only where it takes one element from each row")
     return Pick(shape, torch.float32, (x, labels), dim, ignored)
 
 
 @_rule("gather")
 def _gather(out: Result, x: Value, dim: int, labels: Value, **_: Any) -> Value:
     if not x.shape:
-        raise Unsupported("it gathers from a scalar")
+        raise Refusal("it gathers from a scalar")
     return _pick(x, dim % len(x.shape), labels, None)
 
 
@@ -389,9 +403,9 @@ def _nll_loss(
     outs: Sequence[Result], x: Value, labels: Value, weight: Value | None, reduction: int, ignored: int
 ) -> list[Value | None]:
     if weight or reduction or len(x.shape) != 2:
-        raise Unsupported("this form of the loss is not fused")
+        raise Refusal("this form of the loss is not fused")
     labels = reshape(labels, (*labels.shape, 1))
-    skipped = pointwise(eq, labels, ignored, dtype=torch.bool)
+    skipped = pointwise(eq, labels, ignored, dtype=torch.bool, common=torch.int64)
     loss = pointwise(
         lambda skip, x: where(formulas.truth(skip), 0, -x), skipped, _pick(x, 1, labels, ignored)
     )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.inserter import Inserter
-from pto_inductor.lowering.values import KERNEL_FLOATS
 from pto_inductor.torch_private import is_contiguous_or_false, optimization_hint, statically_known_true
 
 aten = torch.ops.aten

@@ -12,15 +12,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from pto_inductor.lowering.expr import Expr
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
+from pto_inductor.lowering.expr import Expr, cast
 from pto_inductor.lowering.sizes import Size, product
-
-KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-EXACT_INTEGERS = 2**24  # fp32 holds every integer below this
-
-
-class Unsupported(Exception):
-    """A node has no form in the fusion IR. The message is the reason that the user reads."""
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +23,6 @@ class Value:
     shape: tuple[Size, ...]
     dtype: torch.dtype
     sources: tuple[Value, ...]
-    bound: Size | None = field(default=None, kw_only=True)  # no integer in it, or on the way to it, is larger
 
     # Set when the value joins a graph.
     origin: fx.Node = field(init=False)  # the ATen node that it is part of
@@ -74,7 +68,7 @@ class Reindex(Value):
 
 @dataclass(eq=False, repr=False)
 class Pointwise(Value):
-    """A formula of `argument(i)`, the element of source `i` at the same index."""
+    """A formula of `argument`s, the sources' elements at the same index, and of SymPy `number`s."""
 
     formula: Expr
 
@@ -110,8 +104,13 @@ class Matmul(Value):
     """`[..., m, k] @ [..., k, n]`, with equal batch dimensions."""
 
 
-def argument(position: int) -> Expr:
-    return Expr("argument", detail=position)
+def argument(position: int, dtype: torch.dtype) -> Expr:
+    return Expr("argument", dtype, detail=position)
+
+
+def read_as(dtype: torch.dtype) -> torch.dtype:
+    """A float64 tensor that an op only narrows is narrowed before it reaches a kernel."""
+    return torch.float32 if dtype == torch.float64 else dtype
 
 
 def is_view(value: Value) -> bool:
@@ -122,9 +121,10 @@ def is_copy(value: Value) -> bool:
     """Whether a value is its source again, perhaps in another layout or float type."""
     return (
         isinstance(value, Pointwise)
-        and value.formula is argument(0)
+        and len(value.sources) == 1
         and value.dtype in KERNEL_FLOATS
         and value.source.dtype in KERNEL_FLOATS
+        and value.formula is cast(argument(0, value.source.dtype), value.dtype)
     )
 
 
@@ -133,11 +133,11 @@ def is_rounding(value: Value) -> bool:
 
 
 def reshape(source: Value, shape: Sequence[Size]) -> Value:
-    return Reshape(tuple(shape), source.dtype, (source,), bound=source.bound)
+    return Reshape(tuple(shape), source.dtype, (source,))
 
 
 def reindex(source: Value, shape: Sequence[Size], reads: Sequence[tuple[int | None, Size, Size]]) -> Value:
-    return Reindex(tuple(shape), source.dtype, (source,), tuple(reads), bound=source.bound)
+    return Reindex(tuple(shape), source.dtype, (source,), tuple(reads))
 
 
 def permute(source: Value, dims: Sequence[int]) -> Value:
@@ -154,12 +154,13 @@ def expand(source: Value, shape: Sequence[Size]) -> Value:
     )
 
 
-def matmul(left: Value, right: Value) -> Value:
+def matmul(left: Value, right: Value, dtype: torch.dtype) -> Value:
+    """The sum is in fp32, and is then rounded to `dtype`."""
     if left.dtype != right.dtype:
-        raise Unsupported(f"it multiplies {left.dtype} by {right.dtype}")
+        raise Refusal(f"it multiplies {left.dtype} by {right.dtype}")
     if left.dtype not in KERNEL_FLOATS:
-        raise Unsupported(f"generated kernels multiply only fp32, fp16 and bf16, not {left.dtype}")
-    return Matmul((*left.shape[:-1], right.shape[-1]), left.dtype, (left, right))
+        raise Refusal(f"generated kernels multiply only fp32, fp16 and bf16, not {left.dtype}")
+    return Matmul((*left.shape[:-1], right.shape[-1]), dtype, (left, right))
 
 
 def reduce(op: str, source: Value, dims: Sequence[int]) -> Value:
@@ -167,7 +168,7 @@ def reduce(op: str, source: Value, dims: Sequence[int]) -> Value:
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
     dims = [dim for dim in sorted(dims) if source.shape[dim] != 1] or list(dims[:1])
     if not dims:
-        return Pointwise(shape, torch.float32, (source,), argument(0))
+        return Pointwise(shape, torch.float32, (source,), cast(argument(0, source.dtype), torch.float32))
     if len(dims) == 1:
         return Reduce(shape, torch.float32, (source,), op, dims[0])
     kept = [dim for dim in range(len(shape)) if dim not in dims]

@@ -1,5 +1,1 @@
-"""Groups the fusion IR into kernels, and plans each one."""
-
-
-class Unfit(Exception):
-    """No kernel can run this group at these sizes. The message is the reason that the user reads."""
+"""Recognises kernels in the fusion IR, and plans each one for a bucket of sizes and a machine."""

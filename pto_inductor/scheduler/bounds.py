@@ -1,25 +1,36 @@
 """Which tiles a mask of index arithmetic leaves alive.
 
-A score that is -inf adds nothing to a softmax, so a tile of them can be skipped. A `finfo.min` mask proves
-nothing here: in a row that is wholly masked, those scores share the weight.
+A score that is -inf adds nothing to a softmax, and a factor that is 0 nothing to a matmul, so a tile of them
+can be skipped. A `finfo.min` mask proves nothing here: in a row that is wholly masked, those scores share
+the weight.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import sympy
+import torch
 
-from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, const, postorder, rewrite
-from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, symbol
+from pto_inductor.lowering.expr import FALSE, REDUCTIONS, Expr, const, find, postorder, rewrite, where
+from pto_inductor.scheduler.form import Axis, Form, axes_of, computed_factor
+from pto_inductor.scheduler.ranges import Ranges
+from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, extent, length, symbol
 
-_FALSE = const(False)
 _MASKING = -1e4  # a constant this low is taken for a mask, which few tiles will meet
-_POSITION = {ROW: symbol("row"), COLUMN: symbol("column")}
-_LENGTH = {ROW: symbol("row_count"), COLUMN: symbol("column_count")}
+_LARGEST_TERM = 2**32  # times a position, it stays far inside a kernel's 64-bit counters
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+_POLYNOMIAL: dict[str, Callable[..., sympy.Expr]] = {
+    "cast": operator.pos,
+    "neg": operator.neg,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+}
 
 Interval = tuple[Size | None, Size | None]  # inclusive; None is unbounded
 _EVERYTHING: Interval = (None, None)
@@ -27,7 +38,7 @@ _EVERYTHING: Interval = (None, None)
 
 @dataclass
 class LiveRange:
-    """Positions along the streamed axis outside which every score of a tile is -inf."""
+    """Positions along the streamed axis outside which a tile adds nothing."""
 
     first: Size | None = None
     last: Size | None = None  # inclusive
@@ -37,81 +48,95 @@ class LiveRange:
         return self.first is not None or self.last is not None
 
 
-def live_range(scores: Expr, streamed: int, start: Size, count: Size) -> LiveRange:
-    """For a tile that covers `count` positions from `start` along the other axis."""
-    result = LiveRange()
-    prover = _Prover(streamed, start, count, result.offsets)
-    result.first, result.last = prover.interval(dead_where(scores), False) or _EVERYTHING
-    return result
+def live_range(form: Form, large_scalars: bool) -> LiveRange:
+    """For the piece of work at hand, of a form whose every result is a sum over its tiles."""
+    conditions = [_zero_where(form, computed_factor(node)) for node in form.stages.late]
+    for node in find(form.values, *REDUCTIONS):
+        (term,) = node.args
+        is_flag = term.op == "where" and all(
+            each.op == "const" and each.detail >= 0 for each in term.args[1:]
+        )
+        conditions.append(_zero_where(form, term) if node.op == "sum" or is_flag else dead_where(term))
+    prover = _Prover(form, conditions, large_scalars)
+    alive = functools.reduce(_either, (prover.interval(each, False) for each in dict.fromkeys(conditions)))
+    return LiveRange(*(alive or _EVERYTHING), prover.offsets)
 
 
-def without_masks(scores: Expr) -> tuple[Expr, list[tuple[Size, Size]]]:
-    """`scores` on a tile that its index masks leave whole, and pairs with `a >= b` on such a tile."""
-    guards: list[tuple[Size, Size]] = []
+def without_masks(
+    form: Form, roots: Sequence[Expr], large_scalars: bool
+) -> tuple[list[Expr], list[tuple[Size, Size]]]:
+    """`roots` on a tile that their index masks leave whole, and pairs with `a >= b` on such a tile."""
+    guards: dict[tuple[Size, Size], None] = {}
+    prover = _Prover(form, roots, large_scalars)
 
     def unmask(node: Expr) -> Expr:
-        if node.op == "add" and const(0.0) in node.args:
-            return node.args[node.args[0] is const(0.0)]
-        if node.op != "where":
+        if node.op == "add" and any(arg.is_const(0) for arg in node.args):  # no matmul sees a zero's sign
+            return node.args[node.args[0].is_const(0)]
+        if node.op != "where" or node.dtype != torch.float32:
             return node
         condition, then, otherwise = node.args
         for kept, other, holds in ((then, otherwise, True), (otherwise, then, False)):
-            slacks = _slacks(condition, holds) if other.op == "const" and other.detail <= _MASKING else None
+            slacks = (
+                prover.slacks(condition, holds) if other.op == "const" and other.detail <= _MASKING else None
+            )
             if slacks is not None:
-                guards.extend(_split_signs(slack) for slack in slacks)
+                guards.update(dict.fromkeys(map(_split_signs, sorted(slacks, key=str))))
                 return kept
         return node
 
-    return rewrite([scores], unmask)[0], guards
-
-
-def _slacks(condition: Expr, holds: bool) -> list[Size] | None:
-    """Numbers that are all non-negative only if `condition` equals `holds` throughout the tile."""
-    op, args = condition.op, condition.args
-    if op == "not":
-        return _slacks(args[0], not holds)
-    if op == ("and" if holds else "or"):
-        a, b = (_slacks(arg, holds) for arg in args)
-        return None if a is None or b is None else a + b
-    op = op if holds else _NEGATED.get(op, op)
-    if op not in ("gt", "ge", "lt", "le"):
-        return None
-    larger, smaller = map(_integer_form, args if op in ("gt", "ge") else args[::-1])
-    if larger is None or smaller is None:
-        return None
-    slack = sympy.expand(larger - smaller - int(op in ("gt", "lt")))
-    for position in _POSITION.values():  # at the corner of the tile where it is least
-        if not slack.coeff(position).is_Integer:
-            return None
-        start, count = symbol(f"{position}_start"), symbol(f"{position}s")
-        slack = sympy.expand(slack.subs(position, start if slack.coeff(position) > 0 else start + count - 1))
-    return [slack] if slack.is_integer and not slack.has(*_POSITION.values()) else None
+    return rewrite(roots, unmask), list(guards)
 
 
 def dead_where(scores: Expr) -> Expr:
     """A condition under which `scores` is certainly -inf."""
     dead: dict[Expr, Expr] = {}
     reads_tensor: dict[Expr, bool] = {}  # a NaN in a bias must spread through an additive mask
-    for node in postorder([scores]):
-        reads_tensor[node] = node.op == "load" or any(reads_tensor[arg] for arg in node.args)
-        match node.op, node.args:
+    for node in postorder([scores], lambda node: node.op == "contract"):
+        args = () if node.op == "contract" else node.args
+        reads_tensor[node] = node.op == "load" or any(reads_tensor[arg] for arg in args)
+        match node.op, args:
             case "const", _:
-                dead[node] = const(node.detail == -math.inf)
+                dead[node] = const(node.detail == -math.inf, torch.bool)
             case "where", (condition, then, otherwise):
-                dead[node] = apply("where", condition, dead[then], dead[otherwise])
+                dead[node] = where(condition, dead[then], dead[otherwise])
             case "add", (a, b):
-                dead[node] = apply(
-                    "or", _FALSE if reads_tensor[b] else dead[a], _FALSE if reads_tensor[a] else dead[b]
-                )
+                dead[node] = (FALSE if reads_tensor[b] else dead[a]) | (FALSE if reads_tensor[a] else dead[b])
             case "sub", (a, b) if not reads_tensor[b]:
                 dead[node] = dead[a]
             case "mul" | "div", (a, b) if _is_positive(b):
                 dead[node] = dead[a]
             case "mul", (a, b) if _is_positive(a):
                 dead[node] = dead[b]
+            case "cast", (a,):
+                dead[node] = dead[a]
             case _:
-                dead[node] = _FALSE
+                dead[node] = FALSE
     return dead[scores]
+
+
+def _zero_where(form: Form, term: Expr) -> Expr:
+    """A condition under which `term` is 0, unless something that it is multiplied by is not finite."""
+    zero: dict[Expr, Expr] = {}
+    axes = axes_of([term])
+    for node in postorder([term], lambda node: node.op in ("contract", "exp", *REDUCTIONS)):
+        match node.op, node.args:
+            case "const", _:
+                zero[node] = const(node.detail == 0, torch.bool)
+            case "exp", (x,):
+                while x.op == "sub" and not {form.held, form.streamed} <= axes[x.args[1]]:
+                    x = x.args[0]  # less a statistic of its row
+                zero[node] = dead_where(x)
+            case "where", (condition, then, otherwise) if node.dtype != torch.bool:
+                zero[node] = where(condition, zero[then], zero[otherwise])
+            case "mul", (a, b):
+                zero[node] = zero[a] | zero[b]
+            case "add" | "sub", (a, b):
+                zero[node] = zero[a] & zero[b]
+            case "div" | "neg" | "cast", (a, *_):
+                zero[node] = zero[a]
+            case _:
+                zero[node] = FALSE
+    return zero[term]
 
 
 def _is_positive(value: Expr) -> bool:
@@ -119,12 +144,39 @@ def _is_positive(value: Expr) -> bool:
 
 
 class _Prover:
-    def __init__(self, streamed: int, start: Size, count: Size, offsets: dict[str, sympy.Expr]) -> None:
-        self.streamed = _POSITION[streamed]
-        self.other = _POSITION[ROW if streamed == COLUMN else COLUMN]
-        self.start, self.end = start, start + count - 1
-        self.offsets = offsets
+    def __init__(self, form: Form, roots: Sequence[Expr], large_scalars: bool) -> None:
+        self.form, self.ranges = form, Ranges(roots, large_scalars)
+        self.positions = {axis: symbol(axis.name) for axis in (form.held, form.streamed)}
+        self.offsets: dict[str, sympy.Expr] = {}
         self.interval = functools.cache(self._interval)
+        self.slacks = functools.cache(self._slacks)
+
+    def ends(self, axis: Axis) -> tuple[Size, Size]:
+        """The first and the last position of the tile."""
+        tile = extent(self.form, axis)
+        return symbol(tile.start), symbol(tile.start) + symbol(tile.count) - 1
+
+    def _slacks(self, condition: Expr, holds: bool) -> frozenset[Size] | None:
+        """Numbers that are all non-negative only if `condition` equals `holds` throughout the tile."""
+        op, args = condition.op, condition.args
+        if op == "not":
+            return self.slacks(args[0], not holds)
+        if op == ("and" if holds else "or"):
+            a, b = (self.slacks(arg, holds) for arg in args)
+            return None if a is None or b is None else a | b
+        op = op if holds else _NEGATED.get(op, op)
+        if op not in ("gt", "ge", "lt", "le"):
+            return None
+        larger, smaller = args if op in ("gt", "ge") else args[::-1]
+        slack = self.difference(larger, smaller)
+        if slack is None:
+            return None
+        slack -= int(op in ("gt", "lt"))
+        for axis, position in self.positions.items():  # at the corner of the tile where it is least
+            if not slack.coeff(position).is_Integer:
+                return None
+            slack = sympy.expand(slack.subs(position, self.ends(axis)[bool(slack.coeff(position) < 0)]))
+        return frozenset([slack]) if slack.is_integer and not slack.has(*self.positions.values()) else None
 
     def _interval(self, condition: Expr, holds: bool) -> Interval | None:
         """Encloses the positions where `condition` can equal `holds`. None if there are none."""
@@ -155,55 +207,65 @@ class _Prover:
         return _EVERYTHING
 
     def at_least(self, larger: Expr, smaller: Expr, strictly: bool) -> Interval | None:
-        if smaller.op == "abs":
-            inner = smaller.args[0]
-            return _both(self.at_least(larger, inner, strictly), self.at_least(larger, -inner, strictly))
-        a, b = _integer_form(larger), _integer_form(smaller)
-        if a is None or b is None:
+        if smaller.op == "abs" and smaller not in self.ranges.may_wrap:
+            a, b = (self.solve(self.difference(larger, smaller.args[0], sign), strictly) for sign in (1, -1))
+            return _both(a, b)
+        return self.solve(self.difference(larger, smaller), strictly)
+
+    def solve(self, slack: sympy.Expr | None, strictly: bool) -> Interval:
+        """Where `slack` can be above 0, or else 0 too."""
+        if slack is None:
             return _EVERYTHING
-        slack = sympy.expand(a - b)
-        along, across = slack.coeff(self.streamed), slack.coeff(self.other)
-        rest = sympy.expand(slack - along * self.streamed - across * self.other)
-        if not (along.is_Integer and across.is_Integer and along) or rest.has(self.streamed, self.other):
+        held, streamed = self.positions.values()
+        along, across = slack.coeff(streamed), slack.coeff(held)
+        rest = sympy.expand(slack - along * streamed - across * held)
+        if not (along.is_Integer and across.is_Integer and along) or rest.has(streamed, held):
             return _EVERYTHING
         # along * position + reach >= 0, at the end of the tile that is kindest to it
-        reach = across * (self.end if across > 0 else self.start) + self.whole(rest, strictly)
-        return (
-            (FloorDiv(_at_least_zero(-reach), along), None)
-            if along > 0
-            else (None, FloorDiv(_at_least_zero(reach), -along))
-        )
+        reach = across * self.ends(self.form.held)[bool(across > 0)] + self.whole(rest, strictly)
+        if along > 0:
+            return FloorDiv(_at_least_zero(-reach), along), None
+        return None, FloorDiv(_at_least_zero(reach), -along)
 
     def whole(self, rest: sympy.Expr, strictly: bool) -> Size:
         if rest.is_integer:
             return rest - int(strictly)
-        name = f"mask_offset_{len(self.offsets)}"
+        known = next((name for name, offset in self.offsets.items() if offset == rest), None)
+        name = known or f"mask_offset_{len(self.offsets)}"
         self.offsets[name] = rest
         return symbol(f"{name}_ahead") - symbol(f"{name}_behind")
 
+    def difference(self, a: Expr, b: Expr, sign: int = 1) -> sympy.Expr | None:
+        """`a - sign * b` in positions, lengths and scalars, if the kernel computes both exactly."""
+        first, second = self.polynomial(a), self.polynomial(b)
+        if first is None or second is None:
+            return None
+        difference = sympy.expand(first - sign * second)
+        return (
+            difference
+            if all(abs(each) <= _LARGEST_TERM for each in difference.atoms(sympy.Integer))
+            else None
+        )
 
-def _integer_form(value: Expr) -> sympy.Expr | None:
-    """`value` as a polynomial in positions, lengths and scalars, where fp32 computes it exactly."""
-    forms: dict[Expr, sympy.Expr] = {}
-    for node in postorder([value]):
-        match node.op, [forms[arg] for arg in node.args]:
-            case "const", _ if float(node.detail).is_integer():
-                forms[node] = sympy.Integer(int(node.detail))
-            case "index" | "size", _ if node.detail in _POSITION:
-                forms[node] = (_POSITION if node.op == "index" else _LENGTH)[node.detail]
-            case "scalar", _:
-                forms[node] = sympy.Symbol(node.detail)
-            case "neg", [a]:
-                forms[node] = -a
-            case "add", [a, b]:
-                forms[node] = a + b
-            case "sub", [a, b]:
-                forms[node] = a - b
-            case "mul", [a, b]:
-                forms[node] = a * b
-            case _:
+    def polynomial(self, value: Expr) -> sympy.Expr | None:
+        forms: dict[Expr, sympy.Expr] = {}
+        for node in postorder([value]):
+            is_exact = node in self.ranges.of and node not in self.ranges.may_wrap
+            if node.op == "scalar" and (is_exact or node is value):
+                forms[node] = sympy.Symbol(node.detail.name)
+            elif not is_exact:
                 return None
-    return forms[value]
+            elif node.op == "const":
+                forms[node] = sympy.Integer(int(node.detail))
+            elif node.op in ("index", "size") and node.detail in self.positions:
+                forms[node] = (
+                    self.positions[node.detail] if node.op == "index" else length(self.form, node.detail)
+                )
+            elif node.op in _POLYNOMIAL:
+                forms[node] = _POLYNOMIAL[node.op](*(forms[arg] for arg in node.args))
+            else:
+                return None
+        return forms[value]
 
 
 def _split_signs(size: Size) -> tuple[Size, Size]:

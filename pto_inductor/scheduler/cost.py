@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from pto_inductor import chip
-from pto_inductor.lowering.groups import AttentionGroup, RowGroup
 from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.symbols import tile_size
+from pto_inductor.scheduler.traits import sums_on_cube
 from pto_inductor.scheduler.workload import Loop, Matmul, VectorWork, workload
 
 _LANES = chip.REGISTER_BYTES // 4
@@ -22,10 +23,10 @@ _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each t
 
 def estimate(plan: Plan) -> float:
     """In cycles of one core, or of one block of the chip."""
-    return _on_chip(plan) if plan.design.style.for_chip else _on_cpu(plan)
+    return _with_pipes(plan) if plan.design.machine.has_pipes else _in_turn(plan)
 
 
-def _on_chip(plan: Plan) -> float:
+def _with_pipes(plan: Plan) -> float:
     design, work = plan.design, workload(plan)
     pipes = dict.fromkeys(("M", "MTE1", "MTE2", "FIX", "V", "vector MTE2", "MTE3"), 0.0)
     cube = chain = 0.0  # the cube's time given its own stalls, and the latency of one task through all stages
@@ -45,21 +46,22 @@ def _on_chip(plan: Plan) -> float:
         ]
         prefetched = all(plan.slots[buffer] > 1 for buffer in streamed)
         stalled = max(multiply, (multiply + loads) / 2) if prefetched else multiply + loads
-        drained = plan.slots[f"{product.name}_acc"] > 1 or len(work.matmuls) > 1
+        drained = plan.slots[product.acc] > 1 or len(work.matmuls) > 1
         cube += (stalled + (0 if drained else cycles["FIX"])) * matmul.share
         chain += (stalled + cycles["MTE1"] / steps + cycles["FIX"]) * matmul.share
 
-    moving = [name for name, buffer in design.buffers.items() if name.endswith("_ub") and buffer.may_double]
+    transfers = [*design.inputs.values(), *(each for stored in design.outputs.values() for each in stored)]
+    moving = [each.moved.name for each in transfers if design.buffers[each.moved.name].may_double]
     overlapped = design.style.depth > 1 and all(plan.slots[name] > 1 for name in moving)
     vector = prologue = 0.0
-    for routine in work.vector:
+    for routine in filter(None, (*work.vector, work.prologue)):
         compute = _vector_cycles(routine, work.fill) * routine.share
         load = routine.loaded_bytes * work.fill / _VECTOR_GM_BYTES_PER_CYCLE * routine.share
-        to_l1 = design.on_chip and not isinstance(design.group, RowGroup)
+        to_l1 = design.on_chip and bool(design.form.stages.late)
         rate = chip.UB_TO_L1_BYTES_PER_CYCLE if to_l1 else _VECTOR_GM_BYTES_PER_CYCLE
         store = routine.stored_bytes * work.fill / rate * routine.share
         latency = _LOAD_LATENCY * bool(routine.loaded_bytes) * routine.share
-        if routine.name == "prepare":  # the cube waits for all of it
+        if routine is work.prologue:  # the cube waits for all of it
             prologue = compute + load + latency
             continue
         for pipe, each in (("V", compute), ("vector MTE2", load), ("MTE3", store)):
@@ -69,11 +71,12 @@ def _on_chip(plan: Plan) -> float:
 
     chain += len(design.handoffs) * (_HANDOFF_LATENCY + (0 if design.on_chip else _LOAD_LATENCY))
     # L0C holds one more tile, so even a serial kernel's cube runs a task ahead of a last vector stage.
-    in_flight = design.style.preload + (2 if design.stages < 3 else 1.2)
+    in_flight = design.style.preload + (2 if len(design.stages) < 3 else 1.2)
     period = max(*pipes.values(), cube, vector, chain / in_flight)
-    cores = plan.chip.blocks * (1 if design.products else chip.VECTOR_CORES_PER_BLOCK)
+    cores = design.machine.blocks if design.products else design.machine.vector_cores
     if prologue:  # a block takes whole rows, and there may be too few to go round
-        cores = min(cores, math.ceil(plan.sizes.rows / plan.constants["TILE_M"]) * plan.sizes.batch)
+        held = design.form.held
+        cores = min(cores, math.ceil(plan.sizes[held] / plan.value(tile_size(held))) * plan.sizes.batch)
     return max(work.tasks / cores, 1) * (prologue + period + 0.05 * sum(pipes.values())) + chain
 
 
@@ -86,7 +89,7 @@ def _cube_pipes(plan: Plan, matmul: Matmul, fill: float) -> dict[str, float]:
     fix_rate = (
         chip.FIX_BYTES_PER_CYCLE * chip.VECTOR_CORES_PER_BLOCK if split else chip.L2_READ_BYTES_PER_CYCLE
     )
-    leaves_each_task = product.name in design.handoffs or product.name == "d_query"
+    leaves_each_task = product.output is None or product.summed == design.form.held
     return {
         "M": macs / chip.CUBE_MACS_PER_CYCLE[product.dtype.bits] + 8 * steps,
         "MTE1": (matmul.m + matmul.n) * matmul.k * product.dtype.bits / 8 / chip.L1_TO_L0_BYTES_PER_CYCLE
@@ -114,27 +117,29 @@ def _issue_cycles(loop: Loop) -> float:
     return (loop.ops + loop.slow_ops + max(loop.ops - _OVERLAPPING_OPS, 0)) / 2
 
 
-def _on_cpu(plan: Plan) -> float:
+def _in_turn(plan: Plan) -> float:
     """For a core with two 16-lane FMA ports. Narrower ones rank plans alike."""
     design, work = plan.design, workload(plan)
     sharers = design.style.sharers if design.products else 1
-    cycles = 300.0 * design.stages * design.style.sharers
-    lanes = next(routine.lanes for routine in work.vector if routine.name != "prepare")
+    cycles = 300.0 * len(design.stages) * design.style.sharers
+    lanes = work.vector[0].lanes
     narrow = 1 + 0.4 * (math.ceil(lanes / _LANES) * _LANES / lanes - 1)  # the micro-kernel is a register wide
     for matmul in work.matmuls:
         arithmetic = matmul.m * matmul.n * (matmul.k + 8) / 32 * narrow
         # The right factor is packed unless a vector stage wrote it. The left is read where it lies.
         right = matmul.product.right
-        cached = plan.sizes.columns * matmul.k <= _CACHED_ELEMENTS
+        cached = plan.sizes[design.form.streamed] * matmul.k <= _CACHED_ELEMENTS
         packing = (
             matmul.n * matmul.k * (0.15 if cached else 0.6) if right.operand and not right.resident else 0
         )
         spilled = 0 if design.on_chip else matmul.m * matmul.n * design.passes
         loading = matmul.loaded_bytes / 64
-        if isinstance(design.group, AttentionGroup):  # each vector core's part is multiplied by itself
+        if design.form.stages.late and not sums_on_cube(
+            design.form
+        ):  # each vector core's part is multiplied by itself
             loading = loading * sharers + max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) / 8
         cycles += (arithmetic + packing + spilled + loading) * work.fill * matmul.share
-    for routine in work.vector:
+    for routine in filter(None, (*work.vector, work.prologue)):
         vectors = routine.lines * routine.lanes * work.fill / 16
         each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)
         each += routine.tile_instructions
@@ -142,5 +147,5 @@ def _on_cpu(plan: Plan) -> float:
         copies = (routine.loaded_bytes + routine.stored_bytes) * work.fill / 24
         cycles += (vectors * each + rows + copies) * routine.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
-    idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes.rows, 1) if "prepare" in design.routines else 1
+    idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[design.form.held], 1) if design.prologue else 1
     return work.tasks * cycles * idle

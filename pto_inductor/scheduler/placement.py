@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pto_inductor import chip
 from pto_inductor.errors import CapacityError
 from pto_inductor.ir.types import Space
-from pto_inductor.scheduler.design import Buffer, Design
+from pto_inductor.scheduler.buffers import Buffer
+from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.symbols import evaluate
 
 _USABLE_MUTEX_IDS = chip.MUTEX_IDS - 4  # the vendor's C++ library reserves the last four
@@ -44,7 +45,10 @@ def count_slots(design: Design, constants: Mapping[str, int]) -> dict[str, int]:
     sizes = slot_bytes(design, constants)
     slots = {name: design.buffers[name].slots for name in sizes}
     used = dict.fromkeys(Space, 0)
-    used[Space.Vec] = chip.REGISTER_BYTES  # a register load reads on past the end of a short line
+    # A load reads whole registers, on past the end of a short line. That of an int64 reads two.
+    used[Space.Vec] = chip.REGISTER_BYTES * max(
+        (each.moved.words[1] for each in design.inputs.values()), default=1
+    )
     for name, size in sizes.items():
         used[design.buffers[name].space] += size * slots[name]
     for space, needed in used.items():
@@ -62,7 +66,7 @@ def _overflow(design: Design, space: Space, needed: int, totals: Mapping[str, in
     names = sorted((name for name in totals if design.buffers[name].space is space), key=lambda n: -totals[n])
     largest = ", ".join(f"{name} {totals[name]:,}" for name in names[:4])
     return CapacityError(
-        f"{design.group.name} needs {needed:,} bytes of {chip.BUFFER_NAME[space.name]}, and "
+        f"{design.form.name} needs {needed:,} bytes of {chip.BUFFER_NAME[space.name]}, and "
         f"{chip.CAPACITY[space.name]:,} are available. The largest buffers are {largest}.",
         hint="a smaller tile or preload, or leave them to the scheduler",
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pto_inductor.chip import Chip
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.placement import Place, count_slots, place
 from pto_inductor.scheduler.sizes import Sizes
@@ -17,18 +17,17 @@ from pto_inductor.scheduler.symbols import Size, evaluate
 class Plan:
     design: Design
     sizes: Sizes  # the bucket that it was made for
-    chip: Chip
     order: str  # which axis changes from one piece of work to the next
     constants: dict[str, int]
     slots: dict[str, int]
 
     @classmethod
-    def fit(cls, design: Design, sizes: Sizes, chip: Chip, order: str, m: int, n: int, k: int) -> Plan:
+    def fit(cls, design: Design, sizes: Sizes, order: str, tile: Mapping[str, int]) -> Plan:
         """Raises `CapacityError` if these tile sizes overflow a buffer."""
-        constants = {"TILE_M": m, "TILE_N": n} | ({"TILE_K": k} if design.products else {})
+        constants = {f"TILE_{key.upper()}": size for key, size in tile.items()}
         for name, (value, _) in design.definitions.items():
             constants[name] = evaluate(value, constants)
-        return cls(design, sizes, chip, order, constants, count_slots(design, constants))
+        return cls(design, sizes, order, constants, count_slots(design, constants))
 
     @functools.cached_property
     def places(self) -> dict[str, Place]:

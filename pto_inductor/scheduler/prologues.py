@@ -5,64 +5,58 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from pto_inductor import chip
 from pto_inductor.errors import CapacityError
-from pto_inductor.lowering.expr import Expr, postorder, rewrite
-from pto_inductor.lowering.groups import Order, Prologue, RowGroup
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.expr import rewrite
+from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
-from pto_inductor.scheduler import Unfit
 from pto_inductor.scheduler.cost import estimate
+from pto_inductor.scheduler.form import Form, Operand, loads, renamed
 from pto_inductor.scheduler.search import best_plan
-from pto_inductor.scheduler.sizes import bucket, matmuls, measure
+from pto_inductor.scheduler.sizes import Sizes, bucket
+from pto_inductor.scheduler.traits import lanes_along_held
 
-Shapes = Sequence[Sequence[int]]
+
+def held_factor(form: Form) -> Operand | None:
+    """The operand that a prologue could stand for: all the matmuls' factor along the held axis."""
+    factors = {factor for node in form.stages.early for factor in node.args}
+    if lanes_along_held(form) or form.stages.prologue:
+        return None
+    held = [factor.detail for factor in factors if form.held in factor.detail.dims]
+    return held[0] if len(held) == 1 and held[0] not in loads(form.values) else None
 
 
-def with_prologue(producer: RowGroup, consumer: RowGroup) -> RowGroup | None:
-    """One group, where the producer's only output is the left factor of all the consumer's matmuls.
+def with_prologue(producer: Form, consumer: Form) -> Form | None:
+    """One form, where the producer's only output is the consumer's held factor.
 
     It takes the producer's operands, then the consumer's without that factor; and their scalars likewise.
     """
-    lefts = {node.detail[0] for node in matmuls(consumer)}
-    if matmuls(producer) or len(producer.outputs) != 1 or producer.outputs[0].per_row or len(lefts) != 1:
+    factor, (output, *others) = held_factor(consumer), producer.outputs
+    gives_lengths = any(all(producer.plane(operand)) for operand in producer.operands)
+    is_whole = not others and output.dims == (*consumer.batch, consumer.held, producer.streamed)
+    if factor is None or producer.stages.early or not is_whole or not gives_lengths:
         return None
-    (left,) = lefts
-    reused = any(node.detail == left for node in postorder(output.value for output in consumer.outputs))
-    whole = any(operand.order in (Order.ROW_MAJOR, Order.COLUMN_MAJOR) for operand in producer.operands)
-    if reused or not whole or consumer.prologue or producer.batch_rank != consumer.batch_rank:
-        return None
-    operands = {each: dataclasses.replace(each, name=f"early_{each.name}") for each in producer.operands}
-
-    def renamed(node: Expr) -> Expr:
-        if node.op in ("load", "scalar"):
-            return Expr(
-                node.op, detail=operands[node.detail] if node.op == "load" else f"early_{node.detail}"
-            )
-        return node
-
+    (depth,) = (axis for axis in consumer.inner if axis in factor.dims)
+    early = renamed(producer, {producer.streamed: depth}, prefix="early_")
+    values = rewrite(consumer.values, known={factor.value: early.values[0]})
     return dataclasses.replace(
-        consumer,
+        consumer.with_values(values),
         name=f"{producer.name}_{consumer.name}",
-        operands=(*operands.values(), *(each for each in consumer.operands if each != left)),
-        scalars=(*(f"early_{name}" for name in producer.scalars), *consumer.scalars),
-        prologue=Prologue(left, rewrite([producer.outputs[0].value], renamed)[0]),
+        operands=(*early.operands, *(each for each in consumer.operands if each != factor)),
+        scalars=(*early.scalars, *consumer.scalars),
     )
 
 
 def is_faster_joined(
-    joined: tuple[RowGroup, Shapes],
-    apart: Sequence[tuple[RowGroup, Shapes]],
-    options: Options,
-    for_chip: bool,
+    joined: tuple[Form, Sizes], apart: Sequence[tuple[Form, Sizes]], options: Options, machine: Machine
 ) -> bool:
-    """Each group comes with the shapes of its operands. A prologue hands over on chip only."""
+    """A prologue hands over on chip only."""
 
-    def cycles(group: RowGroup, shapes: Shapes) -> float:
-        sizes = measure(group, shapes)
-        plan = best_plan(group, bucket(group, sizes, True), options, for_chip)
-        return estimate(dataclasses.replace(plan, sizes=sizes)) + chip.FITTED.launch_cycles
+    def cycles(form: Form, sizes: Sizes) -> float:
+        plan = best_plan(form, bucket(form, sizes, True), options, machine)
+        return estimate(dataclasses.replace(plan, sizes=sizes)) + machine.launch_cycles
 
     try:
         return options.handoff != "workspace" and cycles(*joined) < sum(cycles(*each) for each in apart)
-    except (Unfit, CapacityError, OptionError):  # the launch of the parts reports a pinned option
+    except (Refusal, CapacityError, OptionError):  # the launch of the parts reports a pinned option
         return False

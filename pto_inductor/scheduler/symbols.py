@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import sympy
 from sympy.printing.str import StrPrinter
+
+from pto_inductor.scheduler import host_helpers
+from pto_inductor.scheduler.form import Axis, Form
 
 Size: TypeAlias = sympy.Expr
 
@@ -16,7 +20,36 @@ def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
-TILE_M, TILE_N, TILE_K = symbol("TILE_M"), symbol("TILE_N"), symbol("TILE_K")
+def tile_size(axis: Axis) -> sympy.Symbol:
+    assert axis.tile
+    return symbol(f"TILE_{axis.tile.upper()}")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A run of positions along an axis, as the variables of a kernel that hold it."""
+
+    length: str  # of the whole axis
+    start: str
+    count: str
+
+
+def extent(form: Form, axis: Axis | None) -> Extent:
+    """That of a task: one entry of a batch axis, one tile of the plane's axes, and all of an inner one."""
+    if axis is None:
+        return Extent("1", "0", "1")
+    name = axis.name
+    if axis in form.batch:
+        return Extent(f"{name}_count", name, "1")
+    return (
+        Extent(name, "0", name)
+        if axis in form.inner
+        else Extent(f"{name}_count", f"{name}_start", f"{name}s")
+    )
+
+
+def length(form: Form, axis: Axis | None) -> Size:
+    return symbol(extent(form, axis).length) if axis else sympy.S.One
 
 
 class FloorDiv(sympy.Function):
@@ -88,6 +121,6 @@ def _compiled(size: Size | int) -> Any:
     return compile(to_source(size, ""), "<size>", "eval")
 
 
-def evaluate(size: Size | int, values: Mapping[str, int]) -> int:
+def evaluate(size: Size | int, values: Mapping[str, Any]) -> int:
     """Many times quicker than `subs`, which matters when hundreds of plans are weighed."""
-    return eval(_compiled(size), {}, values)
+    return eval(_compiled(size), vars(host_helpers), values)

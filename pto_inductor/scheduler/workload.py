@@ -6,13 +6,13 @@ import functools
 import math
 from dataclasses import dataclass
 
-from pto_inductor.lowering.groups import AttentionGradientGroup, RowGroup
-from pto_inductor.scheduler.design import Design, Product
+from pto_inductor.scheduler.buffers import Product, VectorStage, When
+from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.routines import SLOW_OPS, Varies, sweeps, swept, variation
-from pto_inductor.scheduler.symbols import evaluate
+from pto_inductor.scheduler.symbols import evaluate, extent, tile_size
+from pto_inductor.scheduler.vector.routines import SLOW_OPS, Varies, sweeps, swept, variation
 
-_LEAVES = ("tile", "const", "scalar")
+_LEAVES = ("tile", "tile_high", "const", "scalar")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Loop:
 class VectorWork:
     """One routine on one vector core."""
 
-    name: str
     lines: int
     lanes: int
     transposed: bool
@@ -57,55 +56,55 @@ class Workload:
     fill: float  # how much of an average task's tile is valid
     matmuls: tuple[Matmul, ...]
     vector: tuple[VectorWork, ...]
+    prologue: VectorWork | None
 
 
 def workload(plan: Plan) -> Workload:
-    design, sizes = plan.design, plan.sizes
-    m, n = plan.constants["TILE_M"], plan.constants["TILE_N"]
-    by_rows = isinstance(design.group, AttentionGradientGroup)
-    fixed, streamed = (
-        ((sizes.columns, n), (sizes.rows, m)) if by_rows else ((sizes.rows, m), (sizes.columns, n))
-    )
-    lengths = _live_lengths(plan, *fixed, streamed[0])
-    steps = sum(math.ceil(length / streamed[1]) for length in lengths) / len(lengths)
-    fill = sum(lengths) / len(lengths) / (steps * streamed[1]) * min(fixed[0] / fixed[1], 1)
-    tasks = sizes.batch * max(fixed[0] / fixed[1], 1) * steps * design.passes
+    design, sizes, form = plan.design, plan.sizes, plan.design.form
+    held, streamed = (plan.value(tile_size(axis)) for axis in (form.held, form.streamed))
+    lengths = _live_lengths(plan, held)
+    steps = sum(math.ceil(each / streamed) for each in lengths) / len(lengths)
+    fill = sum(lengths) / len(lengths) / (steps * streamed) * min(sizes[form.held] / held, 1)
+    tasks = sizes.batch * max(sizes[form.held] / held, 1) * steps * design.passes
     once = 1 / (steps * design.passes)
-    shares = {name: 1 / design.passes if name.startswith("pass") else 1.0 for name in design.routines}
-    shares |= {name: once for name in shares if name.startswith(("clear", "finish"))}
-    if "prepare" in shares:  # each vector core takes half of the strips
-        shares["prepare"] = once * math.ceil(m / plan.constants["STRIP"] / 2)
-    if design.unmasked_when:  # only the tiles at the ends of a live range meet the mask
-        masked = min(2 / steps, 1.0)
-        shares |= {"weigh": masked, "weigh_unmasked": 1 - masked}
+    shares: dict[str, float] = {}
+    for call in (call for stage in design.stages if isinstance(stage, VectorStage) for call in stage.calls):
+        shares[call.routine] = 1 / design.passes if call.when is When.ALWAYS else once
+        if call.unmasked:  # only the tiles at the ends of a live range meet the mask
+            shares[call.routine] = min(2 / steps, 1.0)
+            shares[call.unmasked] = 1 - shares[call.routine]
+    prologue = None
+    if design.prologue:  # each vector core takes half of the strips
+        strips = held / plan.value(design.routines[design.prologue.routine].frame.held.span)
+        prologue = _vector_work(plan, design.prologue.routine, once * math.ceil(strips / 2))
     return Workload(
         tasks,
         fill,
-        tuple(_matmul(plan, number, product) for number, product in enumerate(design.products.values())),
+        tuple(_matmul(plan, product) for product in design.products),
         tuple(_vector_work(plan, name, share) for name, share in shares.items()),
+        prologue,
     )
 
 
-def _live_lengths(plan: Plan, length: int, size: int, streamed: int) -> list[int]:
-    """How much of the streamed axis the mask leaves, for a few tiles along the other."""
-    live = plan.design.live
+def _live_lengths(plan: Plan, size: int) -> list[int]:
+    """How much of the streamed axis the mask leaves, for a few tiles along the held one."""
+    live, form = plan.design.live, plan.design.form
+    held, streamed = plan.sizes[form.held], plan.sizes[form.streamed]
     if not live or live.offsets:
         return [streamed]
-    lengths = []
+    tile, lengths = extent(form, form.held), []
     for eighth in (1, 3, 5, 7):
-        start = max(length * eighth // 8 - size // 2, 0)
-        values = {"row_count": plan.sizes.rows, "column_count": plan.sizes.columns}
-        values |= {"row_start": start, "column_start": start, "rows": size, "columns": size}
+        values = {tile.length: held, tile.start: max(held * eighth // 8 - size // 2, 0), tile.count: size}
+        values[extent(form, form.streamed).length] = streamed
         end = streamed if live.last is None else min(evaluate(live.last, values) + 1, streamed)
         lengths.append(max(end - (0 if live.first is None else evaluate(live.first, values)), 1))
     return lengths
 
 
-def _matmul(plan: Plan, number: int, product: Product) -> Matmul:
+def _matmul(plan: Plan, product: Product) -> Matmul:
     design = plan.design
-    m, n, k = map(plan.value, (product.m, product.n, product.k))
-    if isinstance(design.group, RowGroup) or product.name == "scores":
-        k = plan.sizes.depths[number]
+    m, n = plan.value(product.m), plan.value(product.n)
+    k = plan.sizes[product.summed] if product.summed in design.form.inner else plan.value(product.k)
     factors = ((product.left, m), (product.right, n))
     loaded = sum(
         side * k for factor, side in factors if not factor.resident and (factor.operand or not design.on_chip)
@@ -116,13 +115,11 @@ def _matmul(plan: Plan, number: int, product: Product) -> Matmul:
 
 
 def _vector_work(plan: Plan, name: str, share: float) -> VectorWork:
-    design = plan.design
-    frame = design.routines[name].frame
-    lines, lanes = plan.value(frame.line_span), plan.value(frame.lane_span)
-    loops, row_ops, instructions, loaded, stored = _count(design, name)
+    frame = plan.design.routines[name].frame
+    lines, lanes = plan.value(frame.lines.span), plan.value(frame.lanes.span)
+    loops, row_ops, instructions, loaded, stored = _count(plan.design, name)
     elements = lines * lanes
     return VectorWork(
-        name,
         lines,
         lanes,
         frame.transposed,
@@ -155,17 +152,17 @@ def _count(design: Design, name: str) -> tuple[tuple[Loop, ...], int, int, int, 
             Loop(ops, sum(node.op in SLOW_OPS for node in computed), accesses, len(sweep.reductions))
         )
         saved.update(nodes)
-    row_ops = sum(each is Varies.BY_ROW for each in varies.values())
+    row_ops = sum(each is Varies.HELD for each in varies.values())
     program = design.tile_programs.get(name)
-    whole = [step for step in program.instructions if step.out.varies is Varies.BY_BOTH] if program else []
+    whole = [step for step in program.instructions if step.out.varies is Varies.BOTH] if program else []
     instructions = len(whole) + sum(loop.reductions for loop in loops) if program else 0
 
     read = design.reads(name)
-    inputs = [source.loaded for source in design.inputs.values() if (source.turned or source.loaded) in read]
+    inputs = [source.moved for source in design.inputs_of(name)]
     handed = [] if design.on_chip else [tile for tile in read if tile.name in design.handoffs]
     leaving = [tile for tile in routine.stores if design.buffers[tile.name].locked]
     loaded, stored = (
-        sum(tile.dtype.bits // 8 for tile in tiles if tile.varies is Varies.BY_BOTH)
+        sum(tile.dtype.bits // 8 * tile.words[1] for tile in tiles if tile.varies is Varies.BOTH)
         for tiles in (inputs + handed, leaving)
     )
     return tuple(loops), row_ops, instructions, loaded, stored

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+
+import torch
 
 from pto_inductor.chip import CHIPS, DEFAULT_CHIP
 
@@ -40,6 +42,13 @@ class Settings:
 
 
 _chosen: ContextVar[Settings | None] = ContextVar("pto_inductor.settings", default=None)
+
+
+def resolved(target: str, devices: Iterable[torch.device]) -> str:
+    """What "auto" means for tensors on these devices."""
+    if target != "auto":
+        return target
+    return "npu" if any(device.type == "npu" for device in devices) else "cpu"
 
 
 def chosen() -> Settings | None:

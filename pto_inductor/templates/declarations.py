@@ -2,75 +2,74 @@
 
 from __future__ import annotations
 
-from pto_inductor.ir.types import Layout, Space
-from pto_inductor.scheduler.design import Buffer, Design, Handoff
+import ast
+
+from pto_inductor.ir.types import Space
+from pto_inductor.scheduler.buffers import Buffer, pointer_type, storage_type, words_of
+from pto_inductor.scheduler.form import Tensor
 from pto_inductor.scheduler.symbols import to_source
-from pto_inductor.templates.code import Code, call, listed
-from pto_inductor.templates.module import Module, Tensor
+from pto_inductor.templates.scope import Scope, times
+from pto_inductor.templates.tree import Address, Code, call, listed
 
 
-def stride_names(module: Module, tensor: Tensor) -> list[str]:
-    batch = [f"{tensor.name}_stride_{axis}" for axis in range(len(module.batch))]
-    return batch + [f"{tensor.name}_pitch"] * (tensor.pitch_dim is not None)
+def strides_of(scope: Scope, tensor: Tensor) -> dict[str, int]:
+    """The parameters that hold a tensor's strides, each with its dimension: the batch's, then the lines'."""
+    across, _ = scope.design.form.plane(tensor)
+    batch = {f"{tensor.name}_stride_{axis.name}": tensor.dims.index(axis) for axis in scope.batch_of(tensor)}
+    return batch | ({f"{tensor.name}_pitch": tensor.dims.index(across)} if across else {})
 
 
-def workspaces(design: Design) -> list[Handoff]:
-    return [] if design.on_chip else list(design.handoffs.values())
+def declare_tensors(scope: Scope, code: Code) -> None:
+    design = scope.design
+    for name, tensor in scope.tensors.items():
+        across, along = design.form.plane(tensor)
+        words, stored_as = words_of(tensor.dtype), storage_type(tensor.dtype)
+        lengths = [scope.extent(axis).length for axis in (*scope.batch_of(tensor), across)]
+        line = times(scope.extent(along).length, words)
+        strides = [times(each, words) for each in strides_of(scope, tensor)] + [line] * (across is None)
+        dtype = None if stored_as is pointer_type(tensor.dtype) else f"pl.DT_{stored_as.name}"
+        for view in (scope.view(tensor), scope.view(tensor, turned=True)):
+            code.let(
+                view,
+                call(
+                    "pl.make_tensor", f"{name}_ptr", listed(*lengths, line), listed(*strides, 1), dtype=dtype
+                ),
+            )
+    for name, handoff in ({} if design.on_chip else design.handoffs).items():
+        for view in (f"{name}_gm", f"{name}_turned_gm"):
+            shape = listed(*map(to_source, design.workspace_shape(handoff)))
+            code.let(view, call("pl.make_tensor", f"{name}_ptr", shape))
 
 
-def workspace_shape(design: Design, handoff: Handoff) -> list[str]:
-    """A region for each block and slot. One that later passes read again holds whole rows."""
-    lines, lanes = map(to_source, handoff.shape)
-    return ["blocks", str(handoff.slots), lines, "column_count" if design.passes > 1 else lanes]
-
-
-def declare_tensors(module: Module, code: Code) -> None:
-    design = module.plan.design
-    batch = [f"{name}_count" for name in module.batch]
-    for tensor in module.tensors.values():
-        strides = stride_names(module, tensor) + [tensor.elements] * (tensor.pitch_dim is None)
-        shape = listed(*batch, tensor.lines, tensor.elements)
-        _declare_views(code, tensor.name, shape, listed(*strides, 1))
-    for handoff in workspaces(design):
-        _declare_views(code, handoff.name, listed(*workspace_shape(design, handoff)))
-
-
-def _declare_views(code: Code, name: str, *layout: str) -> None:
-    """The vendor's compiler gives a view one layout, so transposed loads need a view of their own."""
-    for view in (f"{name}_gm", f"{name}_turned_gm"):
-        code.let(view, call("pl.make_tensor", f"{name}_ptr", *layout))
-
-
-def declare_tiles(module: Module, code: Code) -> None:
-    plan = module.plan
+def declare_tiles(scope: Scope, code: Code) -> None:
     for space in (Space.Mat, Space.Left, Space.Right, Space.Acc, Space.Vec):
-        code.line()
-        for name, buffer in plan.design.buffers.items():
+        code.comment()
+        for name, buffer in scope.design.buffers.items():
             if buffer.space is not space:
                 continue
-            place = plan.places[name]
-            addresses = [f"0x{address:05X}" for address in place.addresses]
+            place = scope.plan.places[name]
+            addresses = list(map(Address, place.addresses))
             if len(addresses) == 1 and not buffer.locked:
-                code.let(name, call("pl.make_tile", _tile_type(buffer), f"addr={addresses[0]}"))
+                code.let(name, call("pl.make_tile", _tile_type(buffer), addr=addresses[0]))
                 continue
             ids = {"mutex_ids": place.mutex_ids, "fwd_ids": place.fwd_ids, "bwd_ids": place.bwd_ids}
-            options = [] if buffer.locked else [f"depth={len(addresses)}"]
-            options += [f"{kind}={listed(*each)}" for kind, each in ids.items() if each]
             group = call(
-                "pl.make_tile_group", f"type={_tile_type(buffer)}", f"addrs={listed(*addresses)}", *options
+                "pl.make_tile_group",
+                type=_tile_type(buffer),
+                addrs=listed(*addresses),
+                depth=None if buffer.locked else len(addresses),
+                **{kind: listed(*each) for kind, each in ids.items() if each},
             )
             code.let(f"{name}_tiles", group)
 
 
-def _tile_type(buffer: Buffer) -> str:
-    # The vendor's revisions have different defaults for `compact`, and it changes how such a tile is read.
-    is_staging = buffer.space is Space.Vec and buffer.layout is Layout.NZ
+def _tile_type(buffer: Buffer) -> ast.Call:
     return call(
         "pl.TileType",
-        f"shape={listed(*map(to_source, buffer.shape))}",
-        f"dtype=pl.DT_{buffer.dtype.name}",
-        f"target_memory=pl.MemorySpace.{buffer.space.name}",
-        *([f"layout=pl.{buffer.layout.name}"] if buffer.layout else []),
-        *([f"compact={buffer.compact}"] if buffer.compact or is_staging else []),
-        "valid_shape=[-1, -1]",
+        shape=listed(*map(to_source, buffer.shape)),
+        dtype=f"pl.DT_{buffer.dtype.name}",
+        target_memory=f"pl.MemorySpace.{buffer.space.name}",
+        layout=f"pl.{buffer.layout.name}" if buffer.layout else None,
+        compact=buffer.compact,
+        valid_shape="[-1, -1]",
     )

@@ -1,135 +1,119 @@
-"""The host function of a generated module, which allocates the outputs and passes sizes and strides."""
+"""Prints a host program as the module's `launch`."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
+
+import sympy
 import torch
 
-from pto_inductor import chip
-from pto_inductor.lowering.expr import COLUMN, ROW
-from pto_inductor.lowering.groups import (
-    KEY_GRADIENT,
-    QUERY_GRADIENT,
-    AttentionGradientGroup,
-    AttentionGroup,
-    Order,
-    Output,
-    RowGroup,
-)
-from pto_inductor.scheduler.sizes import axis_sources
-from pto_inductor.templates.code import Code, call, listed
-from pto_inductor.templates.declarations import workspace_shape, workspaces
-from pto_inductor.templates.module import Module, depth_of
-
-HELPERS = {
-    "ceil_div": """def ceil_div(a, b):
-    return (a + b - 1) // b""",
-    "even_step": '''def even_step(length, limit, grain, repeats, cores):
-    """A tile size up to `limit` that cuts `length` evenly, and fills the cores' last round of tiles."""
-    tiles = ceil_div(length, limit)
-    tiles = max(tiles, ceil_div(tiles * repeats, cores) * cores // repeats)
-    return min(ceil_div(length, tiles * grain) * grain, limit)''',
-    "require_layout": '''def require_layout(tensor, rows, columns, dense_dim):
-    """The device does not check bounds."""
-    shape = tensor.shape
-    if shape[-2:] != (rows, columns) or (tensor.stride(dense_dim) != 1 and shape[dense_dim] > 1):
-        raise ValueError(f"expected [..., {rows}, {columns}] with stride 1 along dimension {dense_dim}")''',
-    "batch_strides": '''def batch_strides(tensor):
-    """A stride of 0 broadcasts an axis of length 1."""
-    return [tensor.stride(dim) if size > 1 else 0 for dim, size in enumerate(tensor.shape[:-2])]''',
-    "split_offset": '''def split_offset(offset):
-    """An offset, rounded up, as the difference of two numbers: the kernel's counters are unsigned."""
-    far = 2**40
-    offset = -int(-max(-far, offset) // 1) if offset < far else far
-    return max(offset, 0), max(-offset, 0)''',
-}
+from pto_inductor.lowering.dtypes import label
+from pto_inductor.scheduler import host
+from pto_inductor.scheduler.form import Form, Tensor
+from pto_inductor.scheduler.host import Argument, HostProgram, Launch, Step
+from pto_inductor.scheduler.symbols import Size, extent, to_source
+from pto_inductor.templates.kernel import KernelSource
+from pto_inductor.templates.tree import Code, Expression, Function, call, listed
 
 
-def write_sizes(module: Module, code: Code) -> None:
-    design = module.plan.design
-    group = design.group
-    for axis, name in enumerate(module.batch):
-        sizes = [f"{operand.name}.shape[{axis}]" for operand in group.operands]
-        code.let(f"{name}_count", call("max", *sizes) if len(sizes) > 1 else sizes[0])
-    code.let("batch_count", " * ".join(f"{name}_count" for name in module.batch) or 1)
-    sources = axis_sources(group)
-    for axis, name in ((ROW, "row_count"), (COLUMN, "column_count")):
-        code.let(name, f"{sources[axis][0].name}.shape[{sources[axis][1]}]" if axis in sources else 1)
-    if isinstance(group, RowGroup):
-        for name, product in design.products.items():
-            assert product.right.operand is not None
-            code.let(depth_of(design, name), f"{product.right.operand.name}.shape[-2]")
-    else:
-        code.let("depth", f"{group.operands[0].name}.shape[-1]")
-        code.let("width", f"{group.operands[2].name}.shape[-1]")
-    for name, offset in design.live.offsets.items():
-        code.let(f"{name}_ahead, {name}_behind", f"split_offset({offset})")
-    limits = {"column_count": "TILE_N"} if isinstance(group, RowGroup) else {"depth": "TILE_K"}
-    limits = (limits if design.style.single_tile else {}) | (
-        {} if isinstance(group, RowGroup) else {"width": "WIDTH"}
+def write_launch(program: HostProgram, kernels: Mapping[Launch, KernelSource]) -> Function:
+    form, code = program.form, Code()
+    code.let(
+        str(host.CORES), "torch.get_num_threads()" if program.main.design.machine.queues_blocks else "BLOCKS"
     )
-    limits |= {"depth": "DEPTH"} if "prepare" in design.routines else {}
-    for size, limit in limits.items():
-        with code.block(f"if {size} > {limit}"):
-            code.line(
-                f'raise ValueError(f"this kernel takes a {size.replace("_", " ")} of at most {{{limit}}}")'
-            )
-    for operand in group.operands:
-        if tensor := module.tensors.get(operand.name):
-            by_row = operand.order in (Order.COLUMN_MAJOR, Order.PER_ROW)
-            shape = (tensor.elements, tensor.lines, -2) if by_row else (tensor.lines, tensor.elements, -1)
-            code.call("require_layout", operand.name, *shape)
-    for_chip = design.style.for_chip
-    all_cores = "BLOCKS" if design.products else f"BLOCKS * {chip.VECTOR_CORES_PER_BLOCK}"
-    code.let("cores", all_cores if for_chip else "torch.get_num_threads()")
+    measures = [step for step in program.steps if isinstance(step, host.Measure)]
+    _write_steps(code, measures, program, kernels)
+    for operand in form.operands:
+        dense = operand.dims.index(operand.dense) if operand.dense else -1
+        code.call("require_layout", operand.name, listed(*_shape(form, operand)), len(form.batch), dense)
+    code.comment()
+    _write_steps(code, [step for step in program.steps if step not in measures], program, kernels)
+    code.leave("return", ", ".join(output.name for output in form.outputs))
+    params = dict.fromkeys(each.name for each in form.parameters)
+    return Function("launch", params, _summary(program), code.needed())
 
 
-def write_launch(module: Module, code: Code, kernel: str, scalars: list[str]) -> None:
-    """`scalars` are the kernel's parameters after its tensors and their strides."""
-    design = module.plan.design
-    group = design.group
-    if design.style.for_chip or not design.on_chip:
-        code.let("blocks", "min(works, cores)")
-    else:
-        code.line("blocks = works  # threads take blocks as they come free")
-    device = f"device={group.operands[0].name}.device"
-    for output in group.outputs:
-        code.let(output.name, _allocation(module, output, device))
-    args = []
-    is_bool = {operand.name for operand in group.operands if operand.dtype is torch.bool}
-    for name, tensor in module.tensors.items():
-        args.append(f"{name}.view(torch.int8)" if name in is_bool else name)
-        args += [f"*batch_strides({name})"] if module.batch else []
-        args += [f"{name}.stride({tensor.pitch_dim})"] if tensor.pitch_dim else []
-    for handoff in workspaces(design):
-        shape = listed(*workspace_shape(design, handoff))
-        code.let(
-            f"{handoff.name}_workspace",
-            call("torch.empty", shape, f"dtype=torch.{handoff.dtype.label}", device),
-        )
-        args.append(f"{handoff.name}_workspace")
-    code.call(
-        f"{kernel}[None, blocks]", *args, *(module.scalars.arguments.get(name, name) for name in scalars)
-    )
-    narrowed = isinstance(group, AttentionGradientGroup)
-    results = [
-        f"{output.name}.to({output.dtype})" if narrowed and output.dtype is not torch.float32 else output.name
-        for output in group.outputs
+def _shape(form: Form, tensor: Tensor) -> list[str]:
+    return [extent(form, axis).length for axis in tensor.dims]
+
+
+def _summary(program: HostProgram) -> str:
+    form = program.form
+
+    def described(tensor: Tensor) -> str:
+        return f"{tensor.name}: {label(tensor.dtype)} [{', '.join(_shape(form, tensor))}]"
+
+    lines = ["Allocates the results, runs the kernels, and returns the results.", "", "Takes"]
+    for operand in form.operands:
+        dense = f", with stride 1 along {extent(form, operand.dense).length}" if operand.dense else ""
+        lines.append(f"    {described(operand)}{dense}")
+    lines += [
+        f"    {each.name}: {'an integer' if each.dtype == torch.int64 else 'a number'}"
+        for each in form.scalars
     ]
-    code.line(f"return {', '.join(results)}")
+    lines += ["Returns", *(f"    {described(output)}" for output in form.outputs)]
+    limits = [step for step in host.walk(program.steps) if isinstance(step, host.Require)]
+    lines += [
+        "Needs",
+        *dict.fromkeys(f"    {each.what} to be at most {each.limit}" for each in limits),
+    ] * bool(limits)
+    return "\n".join([*lines, *["", "A batch dimension of size 1 is broadcast."] * bool(form.batch)])
 
 
-def _allocation(module: Module, output: Output, device: str) -> str:
-    group = module.plan.design.group
-    rows, columns, dtype = "row_count", "column_count", output.dtype
-    if isinstance(group, AttentionGradientGroup):  # these add up in fp32
-        rows = "row_count" if output.value is QUERY_GRADIENT else "column_count"
-        columns, dtype = "depth" if output.value in (QUERY_GRADIENT, KEY_GRADIENT) else "width", torch.float32
-    elif isinstance(group, AttentionGroup):
-        columns = "width"
-    shape = listed(*(f"{name}_count" for name in module.batch), rows, 1 if output.per_row else columns)
-    if output.nesting is None or output.per_row:
-        empty = call("torch.empty", shape, f"dtype={dtype}", device)
-    else:
-        nesting = listed(*output.nesting, group.batch_rank + 1)
-        empty = call("torch.empty_permuted", shape, nesting, f"dtype={dtype}", device)
-    return f"{empty}.zero_()" if output.value is QUERY_GRADIENT else empty
+def _text(size: Size | int) -> str:
+    return to_source(size, "")
+
+
+def _write_steps(
+    code: Code, steps: Sequence[Step], program: HostProgram, kernels: Mapping[Launch, KernelSource]
+) -> None:
+    for step in steps:
+        match step:
+            case host.Measure(name, dims):
+                sizes = [f"{tensor}.shape[{dim}]" for tensor, dim in dims] or ["1"]
+                code.let(name, call("max", *sizes) if len(sizes) > 1 else sizes[0])
+            case host.Let(name, value):
+                code.let(name, _text(value))
+            case host.Require(value, limit, what):
+                with code.when(f"{_text(value)} > {_text(limit)}"):
+                    code.leave("raise", call("ValueError", f"f'{what} must be at most {{{_text(limit)}}}'"))
+            case host.Allocate(name, dtype, shape, nesting):
+                layout = [listed(*map(_text, shape)), *([listed(*nesting)] if nesting else [])]
+                device = f"{program.form.operands[0].name}.device"
+                code.let(
+                    name,
+                    call(
+                        "torch.empty_permuted" if nesting else "torch.empty",
+                        *layout,
+                        dtype=str(dtype),
+                        device=device,
+                    ),
+                )
+            case host.View(name, source, windows):
+                code.let(
+                    name, source + "".join(f".narrow({dim}, {_text(a)}, {_text(b)})" for dim, a, b in windows)
+                )
+            case host.Zero(tensor):
+                code.call(f"{tensor}.zero_")
+            case host.Copy(target, source):
+                code.call(f"{target}.copy_", source)
+            case host.Repeat(index, stop, size, body):
+                with code.block("for", call("range", 0, _text(stop), _text(size)), index):
+                    _write_steps(code, body, program, kernels)
+            case Launch():
+                kernel = kernels[step]
+                code.call(f"{kernel.name}[None, {_text(step.blocks)}]", *map(_argument, kernel.arguments))
+
+
+def _argument(argument: Argument) -> Expression:
+    match argument:
+        case host.Pointer(tensor):
+            return tensor
+        case host.Stride(tensor, dim, broadcasts):
+            return call("stride_of", tensor, dim) if broadcasts else call(f"{tensor}.stride", dim)
+        case host.Float(value) if isinstance(value, sympy.Expr):
+            return call("float", _text(value))
+        case host.Float(value):
+            return repr(value) if math.isfinite(value) else f"float('{value}')"
+    return _text(argument)

@@ -1,26 +1,22 @@
-"""The loops that call a kernel's stages: serial for the vendor's auto pipeline, or with explicit events."""
+"""The serial loops that call a kernel's stages, and the events between the stages.
+
+No template delays a stage: the language's auto pipeline does. It also adds the events for tiles that are
+handed over on chip. Where it cannot, each stage waits and signals by itself.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from pto_inductor.scheduler.buffers import CubeStage
 from pto_inductor.scheduler.design import Design
-from pto_inductor.templates.code import Code, call
-from pto_inductor.templates.module import Stage
-
-
-@dataclass
-class Loops:
-    """A block takes pieces of `work`, and each piece takes `steps`. One step is one task of the pipeline."""
-
-    before: Code = field(default_factory=Code)
-    start: str = "block"
-    stop: str = "works"
-    stride: str = "blocks"
-    per_work: Code = field(default_factory=Code)
-    per_step: Code | None = None  # None: a piece of work is a single task
-    prologue: str | None = None  # the call that fills L1 before the steps of each piece
+from pto_inductor.templates.cube_stage import write_cube_stage
+from pto_inductor.templates.loops import write_loops
+from pto_inductor.templates.scope import Scope
+from pto_inductor.templates.tree import Code
+from pto_inductor.templates.vector_stage import write_prologue, write_vector_stage
 
 
 @dataclass(frozen=True)
@@ -28,122 +24,113 @@ class _Link:
     """The two counters between a stage and the next: of slots that are ready, and of those that are free."""
 
     producer: int
+    to_vector: bool
     slots: int
     writing_pipe: str
     reading_pipe: str
     freeing_pipe: str  # the consumer's last to touch the slot
 
+    def counter(self, ready: bool) -> str:
+        return f"STAGE_{self.producer + 1}_{'READY' if ready else 'FREE'}"
+
     def event(self, code: Code, action: str, producing: bool) -> None:
         ready = (action == "set") == producing
         pipe = self.writing_pipe if producing else self.reading_pipe if ready else self.freeing_pipe
-        event = f"event_id={event_name(self.producer, ready)}"
-        code.call(f"pl.system.{action}_cross_core", f"pipe=pl.PipeType.{pipe}", event)
+        code.call(f"pl.system.{action}_cross_core", pipe=f"pl.PipeType.{pipe}", event_id=self.counter(ready))
 
 
-_PROLOGUE = _Link(-1, 1, "MTE3", "MTE1", "MTE1")
+_PROLOGUE = _Link(-1, False, 1, "MTE3", "MTE1", "MTE1")
 
 
-def event_name(producer: int, ready: bool) -> str:
-    return f"STAGE_{producer + 1}_{'READY' if ready else 'FREE'}"
-
-
-def event_ids(design: Design) -> dict[str, int]:
-    names = [
-        event_name(link.producer, ready) for link in (*_links(design), _PROLOGUE) for ready in (True, False)
-    ]
-    return {name: number for number, name in enumerate(names)}
+def is_pipelined(design: Design) -> bool:
+    """Two stages with events of their own need no delay: they are on different cores, and overlap anyway."""
+    return bool(design.style.preload) and (len(design.stages) > 2 or not design.explicit_events)
 
 
 def _links(design: Design) -> list[_Link]:
     links = {}
-    stored_in_place = design.handoffs.keys() & design.output_tiles.values()
+    stored = {each.moved.name for transfers in design.outputs.values() for each in transfers}
     for handoff in design.handoffs.values() if design.explicit_events else ():
         writing, reading = ("FIX", "V") if handoff.to_vector else ("MTE3", "MTE1")
         reading = reading if design.on_chip else "MTE2"
-        freeing = "MTE3" if stored_in_place else reading
-        links[handoff.producer] = _Link(handoff.producer, handoff.slots, writing, reading, freeing)
+        freeing = reading if stored.isdisjoint(design.handoffs) else "MTE3"
+        links[handoff.producer] = _Link(
+            handoff.producer, handoff.to_vector, handoff.slots, writing, reading, freeing
+        )
     return list(links.values())
 
 
-def _section(design: Design, stage: int) -> str:
-    return f"with pl.section_{'cube' if stage % 2 == 0 and design.products else 'vector'}()"
+def _section(code: Code, on_cube: bool) -> contextlib.AbstractContextManager[None]:
+    return code.block("with", "pl.section_cube()" if on_cube else "pl.section_vector()")
 
 
-def write_loops(code: Code, design: Design, stages: Sequence[Stage], loops: Loops) -> None:
-    links = _links(design)
-    # Two stages are on different cores, so they overlap without any delay.
-    delays = design.delays if links and len(stages) > 2 else [0] * len(stages)
-    lag = max(delays)
-    params = [stage.code.free_names() for stage in stages]
-    changing = {"work", "step", "task", *loops.per_work.assigned(), *(loops.per_step or Code()).assigned()}
-    delayed = (name for names, delay in zip(params, delays, strict=True) if delay for name in names)
-    saved = list(dict.fromkeys(name for name in delayed if name in changing))
-    counts_tasks = lag or any("task" in names for names in params)
+def write_pipeline(scope: Scope) -> Code:
+    """Defines the stages as functions, and returns the part of the kernel that calls them."""
+    design, links = scope.design, _links(scope.design)
+    balanced = [*links, _PROLOGUE] if design.prologue else links
+    counters = (link.counter(ready) for link in balanced for ready in (True, False))
+    scope.constants |= {name: (number, "") for number, name in enumerate(counters)}
 
-    code.extend(loops.before)
-    balanced = [*links, _PROLOGUE] if loops.prologue else links
-    _balance_free_slots(code, design, balanced, "set", "Every slot starts free.")
-    if lag:
-        code.line("# A delayed stage runs an earlier task, so the last few are remembered.")
-        code.let(
-            "tasks", call("pl.struct_array", lag + 1, '"Task"', *(f"{name}=0" for name in ["live", *saved]))
+    calls = Code()
+    for number, stage in enumerate(design.stages):
+        is_cube = isinstance(stage, CubeStage)
+        body = (
+            write_cube_stage(scope, stage, number)
+            if isinstance(stage, CubeStage)
+            else write_vector_stage(scope, stage, number)
         )
+        decorator = "pl.pipeline.stage" if is_pipelined(design) else None
+        with _section(calls, is_cube):
+            calls.do(scope.define(stage.name, stage.summary, _between_events(body, links, number), decorator))
+    counts_tasks = "task" in scope.free_names(calls)
+
+    code, loops = Code(), write_loops(scope)
+    code.extend(loops.before)
+    _balance_free_slots(code, balanced, "set", "Every slot starts free.")
     if counts_tasks:
-        code.line("task = 0")
-    with code.block(f"for work in pl.range({loops.start}, {loops.stop}, {loops.stride})"):
+        code.assign("task", 0)
+    with code.loop("work", *loops.bounds):
         code.extend(loops.per_work)
-        if loops.prologue:
-            with code.block("with pl.section_vector()"):
-                _between_events(code, [_PROLOGUE], _PROLOGUE.producer, loops.prologue)
-            with code.block("with pl.section_cube()"):
+        if design.prologue:
+            filling = Code()
+            filling.do(write_prologue(scope, design.prologue))
+            with _section(code, on_cube=False):
+                code.extend(_between_events(filling, [_PROLOGUE], _PROLOGUE.producer))
+            with _section(code, on_cube=True):
                 _PROLOGUE.event(code, "wait", producing=False)
-        if lag:
-            code.let("drain", f"{lag} if work + {loops.stride} >= {loops.stop} else 0")
-        with code.block(
-            f"for step in pl.range(0, steps{' + drain' * bool(lag)})" if loops.per_step else None
-        ):
+        with code.loop("step", 0, "steps") if loops.per_step else code.block(None):
             code.extend(loops.per_step or Code())
-            if lag:
-                code.line(f"now = tasks[task % {lag + 1}]")
-                code.line("now.live = 1 if step < steps else 0")
-                for name in saved:
-                    code.line(f"now.{name} = {name}")
-            for number, (stage, delay) in enumerate(zip(stages, delays, strict=True)):
-                record = f"late_{number}" if delay else "now"
-                with code.block(_section(design, number)):
-                    if delay:
-                        code.line(f"{record} = tasks[(task + {lag + 1 - delay}) % {lag + 1}]")
-                    with code.block(f"if {record}.live == 1" if lag else None):
-                        args = [
-                            f"{record}.{name}" if delay and name in saved else name for name in params[number]
-                        ]
-                        _between_events(code, links, number, call(stage.name, *args))
+            code.extend(calls)
             if counts_tasks:
-                code.line("task = task + 1")
-        if loops.prologue:
-            with code.block("with pl.section_cube()"):
+                code.assign("task", "task + 1")
+        if design.prologue:
+            with _section(code, on_cube=True):
                 _PROLOGUE.event(code, "set", producing=False)
-    _balance_free_slots(code, design, balanced, "wait", "Leave every counter at 0.")
+    _balance_free_slots(code, balanced, "wait", "Leave every counter at 0.")
+    return code
 
 
-def _between_events(code: Code, links: list[_Link], stage: int, line: str) -> None:
-    touching = [link for link in links if stage - link.producer in (0, 1)]
+def _between_events(body: Code, links: Sequence[_Link], stage: int) -> Code:
+    code, touching = Code(), [link for link in links if stage - link.producer in (0, 1)]
     for link in touching:
         link.event(code, "wait", link.producer == stage)
-    code.line(line)
+    code.extend(body)
     for link in touching:
         link.event(code, "set", link.producer == stage)
+    return code
 
 
-def _balance_free_slots(code: Code, design: Design, links: list[_Link], action: str, comment: str) -> None:
+def _balance_free_slots(code: Code, links: Sequence[_Link], action: str, comment: str) -> None:
+    """Before the loops each consumer signals its slots, and after them each producer waits for them."""
     if not links:
         return
-    code.line()
-    code.line(f"# {comment}")
+    code.comment()
+    code.comment(comment)
     producing = action == "wait"
-    for section in dict.fromkeys(_section(design, link.producer + (not producing)) for link in links):
-        with code.block(section):
-            for link in links:
-                for _ in range(link.slots * (_section(design, link.producer + (not producing)) == section)):
+    for on_cube in (True, False):
+        own = [link for link in links if link.to_vector == (on_cube == producing)]
+        with _section(code, on_cube) if own else code.block(None):
+            for link in own:
+                for _ in range(link.slots):
                     link.event(code, action, producing)
-    code.line()
+    code.comment()

@@ -3,53 +3,69 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
+import sympy
+import torch
 
-from pto_inductor.lowering.expr import COLUMN, ROW, Expr
-from pto_inductor.scheduler.primitives import LOWEST
+from pto_inductor.lowering.expr import Expr
+from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form.carry import LOWEST
+from pto_inductor.scheduler.host import Argument, Float
+from pto_inductor.scheduler.symbols import Size, extent
 
 _NAMES = {math.inf: "infinity", -math.inf: "minus_infinity", LOWEST: "lowest"}
+_ROLES = {"mul": "scale", "div": "divisor", "add": "offset", "sub": "offset"}
+_word = sympy.Function("word")
 
 
 class Scalars:
-    """Collects the fp32 numbers that must be arguments of the kernel."""
+    """Collects the numbers that must be arguments of the kernel."""
 
-    def __init__(self, batch_rank: int) -> None:
-        self.batch_rank = batch_rank
-        self.arguments: dict[str, str] = {}  # name: its value in `launch`
+    def __init__(self, form: Form, numbers: Mapping[str, Size], large: bool) -> None:
+        self._form, self._numbers, self._large = form, numbers, large
+        self.arguments: dict[str, Argument] = {}
 
-    def number(self, value: Expr) -> str | None:
-        """A literal or the name of an argument; None if `value` is no fp32 scalar."""
-        if value.op == "scalar":
-            return self._argument(f"{value.detail}_value", f"float({value.detail})")
-        if value.op != "const":
+    @property
+    def floats(self) -> list[str]:
+        return [name for name, argument in self.arguments.items() if isinstance(argument, Float)]
+
+    def number(self, value: Expr, reader: str = "") -> str | None:
+        """A literal or a variable; None if `value` is no scalar. `reader` is the op that takes it."""
+        if value.op == "const":
+            return self._constant(value.detail, reader) if value.dtype == torch.float32 else str(value.detail)
+        if value.op == "size":
+            return extent(self._form, value.detail).length
+        if value.op == "index" and not value.detail.varies:
+            return extent(self._form, value.detail.axis).start
+        if value.op not in ("scalar", "scalar_high"):
             return None
-        with np.errstate(over="ignore"):
-            number = np.float32(value.detail)
-        # The vendor's compiler prints a literal with six decimals, and an infinite one not at all.
-        if abs(number) < 1e10 and np.float32(f"{number:.6f}") == number:
-            return repr(float(f"{number:.6f}"))
-        text = repr(float(str(number))) if np.isfinite(number) else f'float("{number}")'
-        known = next((name for name, given in self.arguments.items() if given == text), None)
-        unnamed = f"constant_{sum(name.startswith('constant_') for name in self.arguments)}"
-        return self._argument(known or _NAMES.get(float(number), unnamed), text)
-
-    def integer(self, value: Expr) -> str | None:
-        """The variable that holds a length or a batch position; None for anything else."""
-        if value.op not in ("index", "size"):
-            return None
-        if isinstance(value.detail, str):
-            return value.detail
-        if value.detail in (ROW, COLUMN):
-            return {ROW: "row_count", COLUMN: "column_count"}[value.detail] if value.op == "size" else None
-        axis = self.batch_rank + 2 + value.detail
-        return f"batch_{axis}" if value.op == "index" else f"batch_{axis}_count"
+        name, given = value.detail.name, self._numbers[value.detail.name]
+        if value.dtype == torch.float32:
+            return self._argument(f"{name}_value", Float(given))
+        if value.op == "scalar_high":
+            return self._argument(f"{name}_high", _word(given, 1))
+        return self._argument(f"{name}_value", _word(given, 0) if self._large else given)
 
     def in_stage(self, name: str) -> str:
         """A stage takes floats in a tuple: the auto pipeline would save bare ones as integers."""
-        return f"constants.{name}" if name in self.arguments else name
+        return f"constants.{name}" if name in self.floats else name
 
-    def _argument(self, name: str, value: str) -> str:
+    def _constant(self, number: float, reader: str) -> str:
+        # The vendor's snapshot prints a literal with six decimals, and an infinite one not at all.
+        if abs(number) < 1e10 and np.float32(f"{number:.6f}") == number:
+            return repr(float(f"{number:.6f}"))
+        argument = Float(float(str(np.float32(number))))  # in the fewest digits
+        known = next((name for name, given in self.arguments.items() if repr(given) == repr(argument)), None)
+        stem = _NAMES.get(number) or _ROLES.get(reader, "limit" if reader else "filler")
+        free = next(
+            name
+            for name in (stem, *(f"{stem}_{n}" for n in range(2, len(self.arguments) + 3)))
+            if name not in self.arguments
+        )
+        return self._argument(known or free, argument)
+
+    def _argument(self, name: str, value: Argument) -> str:
         self.arguments[name] = value
         return name

@@ -22,7 +22,7 @@ from pto_inductor.language import source
 from pto_inductor.language.kernels import JitKernel
 from pto_inductor.language.launches import Launchable
 from pto_inductor.targets import npu
-from pto_inductor.targets.settings import Settings
+from pto_inductor.targets.settings import Settings, resolved
 from pto_inductor.tuning import records
 from pto_inductor.tuning.isolation import Failure, attempt_all
 from pto_inductor.tuning.search import (
@@ -136,9 +136,8 @@ class TunedKernel(Launchable):
             raise LaunchError(f"{self.__name__}: {error}") from None
         bound.apply_defaults()
         settings = self._kernel.home.settings()
-        if settings.target == "auto":
-            on_device = any(torch.is_tensor(arg) and arg.device.type == "npu" for arg in bound.args)
-            settings = dataclasses.replace(settings, target="npu" if on_device else "cpu")
+        devices = (arg.device for arg in bound.args if torch.is_tensor(arg))
+        settings = dataclasses.replace(settings, target=resolved(settings.target, devices))
         bucket = " ".join(
             [*(f"{name}={_bucket(bound.arguments[name])}" for name in self._key), *map(repr, grid[2:])]
         )

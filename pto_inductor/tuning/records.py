@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import platform
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pto_inductor import cache
+from pto_inductor.targets.cpu import processor
 from pto_inductor.targets.settings import Settings
 
 FORMAT = 1
+_UNMATCHED = "made by pto_inductor 0.1, whose keys no kernel has now; pass it as `options=` to use it"
 
 
 class RecordError(ValueError):
@@ -32,7 +31,7 @@ class Key:
 
     @classmethod
     def here(cls, kernel: str, description: str, bucket: str, settings: Settings) -> Key:
-        machine = _processor() if settings.target == "cpu" else settings.chip
+        machine = processor.description() if settings.target == "cpu" else settings.chip
         return cls(kernel, cache.digest(description), bucket, settings.target, machine)
 
     @property
@@ -46,8 +45,14 @@ class Record:
     config: dict[str, Any]
     microseconds: float
 
+    @property
+    def is_unmatched(self) -> bool:
+        """Whether it is for a generated kernel, under a key that only pto_inductor 0.1 can make."""
+        return self.key.bucket.startswith("batch<=") and " k<=[" in self.key.bucket
+
     def __str__(self) -> str:
-        return f"{self.key.kernel} on {self.key.target}, {self.key.bucket}: {json.dumps(self.config)}"
+        note = f" ({_UNMATCHED})" * self.is_unmatched
+        return f"{self.key.kernel} on {self.key.target}, {self.key.bucket}: {json.dumps(self.config)}{note}"
 
     def to_json(self) -> dict[str, Any]:
         time = "modelled_us" if self.key.target == "sim" else "measured_us"
@@ -84,6 +89,17 @@ def find(key: Key) -> Record | None:
         if record:
             return record
     return None
+
+
+def warn_of_unmatched(key: Key) -> None:
+    """Says so before a kernel is tuned, if a record that cannot serve it may have been made for it."""
+    found = [each for _, each in stored() if isinstance(each, Record) and each.is_unmatched]
+    if found := [each for each in found if each.key.machine == key.machine]:
+        warnings.warn(
+            f"{len(found)} tuning record(s) for this machine were made by pto_inductor 0.1, and cannot be "
+            "matched to its kernels, so those are tuned again. `pto cache list` still shows their options.",
+            stacklevel=1,
+        )
 
 
 def save(record: Record) -> None:
@@ -157,11 +173,3 @@ def _check_format(fields: Any, origin: str) -> None:
 
 def _to_bytes(fields: dict[str, Any]) -> bytes:
     return (json.dumps(fields, indent=2) + "\n").encode()
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "CPU part")))
-    name = next(names, platform.processor() or platform.machine())
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from pto_inductor import report, wrapper
+from pto_inductor import report
 from pto_inductor.backend import compile_graph
+from pto_inductor.runtime import wrapper
 from tests.graphs.evaluator import evaluate
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float64: 1e-5}
@@ -23,13 +24,16 @@ class Inaccurate(AssertionError):
 class Run:
     """What one compiled call did."""
 
-    groups: list  # one for each launch
+    forms: list  # one for each launch
     arguments: list
     report: report.Report
 
     @property
     def names(self):
-        return [group.name for group in self.groups]
+        return [form.name for form in self.forms]
+
+    def count(self, name):
+        return self.names.count(name)
 
     @property
     def unfused(self):
@@ -44,21 +48,21 @@ class Run:
 def recording(kernels=False):
     """Records the launches of graphs compiled inside. Without `kernels`, the evaluator stands in."""
     launched, given = [], []
-    build = wrapper.FusedKernel
+    build = wrapper.Launcher
 
-    def recorded(group, options, static_columns):
-        kernel = build(group, options, static_columns) if kernels else lambda *args: evaluate(group, *args)
+    def recorded(form, *how):
+        kernel = build(form, *how) if kernels else lambda *args: evaluate(form, *args)
 
         def launch(*arguments):
             outputs = kernel(*arguments)
-            launched.append(group)
+            launched.append(form)
             given.append(arguments)
             return outputs
 
         return launch
 
     torch._dynamo.reset()
-    with mock.patch.object(wrapper, "FusedKernel", recorded), report.explain() as explained:
+    with mock.patch.object(wrapper, "Launcher", recorded), report.explain() as explained:
         yield Run(launched, given, explained)
 
 
@@ -69,17 +73,20 @@ def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
     )
 
 
-def check(function, make_inputs, *, grad=False, kernels=False, draws=1, precision=None, **options):
+def check(
+    function, make_inputs, *, grad=False, kernels=False, draws=1, precision=None, float64=True, **options
+):
     """Compares the compiled function with eager, gradients too if asked, and tells what it ran.
 
     `make_inputs` is called afresh for each run, since a function may write to its inputs. `precision` is the
     narrowest type inside the function, where that is narrower than its results. With several `draws` of the
-    inputs, a row's error is its largest in any of them.
+    inputs, a row's error is its largest in any of them. Without `float64`, eager is the only reference.
     """
     seeds = range(draws)
     expected = [_call(function, make_inputs, seed, grad) for seed in seeds]
     wide = _in_float64(function)
     exact = [_call(wide, make_inputs, seed, grad, widen=True, like=expected[seed]) for seed in seeds]
+    exact = exact if float64 else expected
     with recording(kernels) as run:
         actual = [_call(function, make_inputs, seed, grad, compile_with=options) for seed in seeds]
     actual, expected, exact = map(_side_by_side, (actual, expected, exact))

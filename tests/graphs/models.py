@@ -80,7 +80,7 @@ def main(target, *kinds):
     for kind, attention, mode in itertools.product(kinds or CONFIGS, ("eager", "sdpa"), MODES):
         try:
             run = check_model(kind, attention, mode, **options)
-            verdict = f"{len(run.groups)} launches; left in ATen: {sorted(run.left(*MUST_FUSE))}"
+            verdict = f"{len(run.forms)} launches; left in ATen: {sorted(run.left(*MUST_FUSE))}"
         except Exception as error:
             verdict = f"{type(error).__name__}: {str(error)[:300]}"
         print(kind, attention, mode, verdict, flush=True)

@@ -1,4 +1,4 @@
-"""However attention is spelled, it becomes one attention group, forward and backward."""
+"""However attention is spelled, it becomes one attention kernel, forward and backward."""
 
 import math
 
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from pto_inductor.lowering.expr import ROW, postorder
-from pto_inductor.lowering.groups import AttentionGradientGroup, AttentionGroup
+from pto_inductor.lowering.expr import postorder
+from pto_inductor.scheduler.form import ROW
 from tests.graphs.harness import check, compiled, recording
 
 B, H, S, T, D = 2, 4, 9, 13, 8
@@ -35,6 +35,24 @@ def by_hand(q, k, v):
     scores = q @ k.mT
     weights = (scores - scores.max(-1, keepdim=True).values.detach()).exp()
     return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def through_its_maximum(q, k, v):
+    scores = q @ k.mT
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def normalised_last(q, k, v):
+    scores = q @ k.mT
+    weights = torch.exp(scores - scores.amax(-1, True))
+    return (weights @ v) / weights.sum(-1, True)
+
+
+def zeroed_last(q, k, v):
+    """The first rows are wholly masked, and their NaNs are replaced."""
+    masked = gap(q, k) < 3
+    return (q @ k.mT).masked_fill(masked, -math.inf).softmax(-1).masked_fill(masked, 0) @ v
 
 
 def math_path(q, k, v):
@@ -88,37 +106,49 @@ SPELLINGS = {
     "one query": (sdpa, inputs(queries=1)),
     "dropout": (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.25) @ v, inputs()),
     "dropout in sdpa": (lambda q, k, v: sdpa(q, k, v, dropout_p=0.25), inputs()),
-}
-FORWARD_SPELLINGS = {
     "softmax by hand": (by_hand, inputs()),
+    "through its maximum": (through_its_maximum, inputs()),
+    "normalised after the matmul": (normalised_last, inputs()),
+    "zeroed after the softmax": (zeroed_last, inputs()),
+    "squares over their sum": (lambda q, k, v: (w := (q @ k.mT) ** 2) / w.sum(-1, True) @ v, inputs()),
     "steadied twice": (lambda q, k, v: ((s := q @ k.mT) - s.amax(-1, True)).softmax(-1) @ v, inputs()),
     "through log_softmax": (lambda q, k, v: (q @ k.mT).log_softmax(-1).exp() @ v, inputs()),
     "transposed": (lambda q, k, v: v.mT @ (k @ q.mT).softmax(-2), inputs()),
+    "sigmoid for softmax": (lambda q, k, v: (q @ k.mT).sigmoid() @ v, inputs()),
+}
+FORWARD_SPELLINGS = {
     "head mask": (lambda q, k, v, on: ((q @ k.mT).softmax(-1) * on) @ v, inputs((H, 1, 1))),
     "logsumexp beside it": (lambda q, k, v: ((s := q @ k.mT).logsumexp(-1), s.softmax(-1) @ v), inputs()),
-    "sigmoid for softmax": (lambda q, k, v: (q @ k.mT).sigmoid() @ v, inputs()),
     "repeat": (lambda q, k, v: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), inputs(key_heads=2)),
     "equal keys": (lambda q, k, v: sdpa(q, k[:, :, :1].expand(B, H, T, D), v), inputs()),
     "one key": (lambda q, k, v: sdpa(q, k[:, :, :1], v[:, :, :1]), inputs()),
 }
 
 
-def count(run, kind):
-    return sum(isinstance(group, kind) for group in run.groups)
+def chains(run):
+    """The launches of forward kernels that hold both matmuls."""
+    return run.count("attention") + run.count("chained_matmul")
 
 
 @pytest.mark.parametrize("name", [*SPELLINGS, *FORWARD_SPELLINGS])
-def test_a_spelling_becomes_one_attention_group(name):
+def test_a_spelling_becomes_one_attention_kernel(name):
     run = check(*{**SPELLINGS, **FORWARD_SPELLINGS}[name])
-    assert count(run, AttentionGroup) == 1
+    assert chains(run) == 1
     assert not run.left("mm", "softmax", "attention", "repeat")
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_trains_through_one_gradient_group(name):
+def test_a_spelling_trains_through_one_gradient_kernel(name):
     run = check(*SPELLINGS[name], grad=True)
-    assert count(run, AttentionGroup) == count(run, AttentionGradientGroup) == 1
+    assert chains(run) == run.count("attention_gradient") == 1
     assert not run.left("mm", "softmax", "attention")
+    square = [
+        each
+        for given in run.arguments
+        for each in given
+        if torch.is_tensor(each) and each.shape[-2:] in ((S, T), (T, S))
+    ]
+    assert all(each.dtype == torch.bool for each in square) or name in ("learned bias", "baddbmm")
 
 
 @pytest.mark.parametrize("trained", ["q", "k", "v", "qv"])
@@ -129,7 +159,7 @@ def test_frozen_inputs_get_no_gradient(trained):
         )
 
     run = check(attend, inputs(), grad=True)
-    assert len(run.groups[-1].outputs) == len(trained)
+    assert len(run.forms[-1].outputs) == len(trained)
     assert not run.left("mm", "softmax")
 
 
@@ -168,7 +198,7 @@ def with_extras(**options):
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_extra_terms_and_columns_store_no_scores(function, dtype, dynamic):
     run = check(function, with_extras(dtype=dtype), dynamic=dynamic, kernels=not dynamic)
-    assert count(run, AttentionGroup) == 1 and not run.left("mm", "softmax")
+    assert chains(run) == 1 and not run.left("mm", "softmax")
     assert all(
         each.shape[-2:] != (S, T) for launch in run.arguments for each in launch if torch.is_tensor(each)
     )
@@ -218,14 +248,13 @@ def test_sdpa_and_written_out_attention_share_a_kernel():
     def both(q, k, v):
         return sdpa(q, k, v, scale=0.5), torch.ops.aten._safe_softmax(q @ k.mT * 0.5, -1) @ v
 
-    first, second = check(both, inputs()).groups
+    first, second = check(both, inputs()).forms
     assert first == second
 
 
 def test_a_causal_mask_stays_index_arithmetic():
-    (group,) = check(*SPELLINGS["triu"]).groups
-    assert group.scores.op == "where" and len(group.operands) == 3
-    assert any(node.op == "index" and node.detail == ROW for node in postorder([group.scores]))
+    (form,) = check(*SPELLINGS["triu"]).forms
+    assert len(form.operands) == 3 and ROW.index in postorder(form.values)
 
 
 def test_grouped_heads_are_the_rows_when_decoding_and_keys_are_not_copied():
@@ -239,7 +268,7 @@ def test_grouped_heads_are_the_rows_when_decoding_and_keys_are_not_copied():
 
 def test_the_result_is_written_in_its_readers_layout():
     run = check(lambda q, k, v: sdpa(q, k, v).transpose(1, 2).reshape(B, S, H * D), inputs())
-    assert run.groups[0].outputs[0].nesting == (0, 2, 1) and not run.unfused
+    assert run.forms[0].outputs[0].nesting == (0, 2, 1, 3) and not run.unfused
 
 
 def test_what_is_saved_for_backward_is_linear_in_the_length():
@@ -267,7 +296,7 @@ def test_flex_attention_with_score_and_mask_functions():
         return flex_attention(q, k, v, score, block_mask, enable_gqa=True, return_lse=True)
 
     run = check(attend, inputs((H,), key_heads=2))
-    assert count(run, AttentionGroup) == 1
+    assert chains(run) == 1
     assert not run.left("mm", "softmax", "attention")
 
 
@@ -290,8 +319,8 @@ def padded_tokens():
 def test_multihead_attention(need_weights, grad):
     run = check(SelfAttention(need_weights).train(grad), padded_tokens, grad=grad)
     assert not run.left("softmax", "attention")
-    assert count(run, AttentionGroup) == (not need_weights)
-    assert count(run, AttentionGradientGroup) == (grad and not need_weights)
+    assert chains(run) == (not need_weights)
+    assert run.count("attention_gradient") == (grad and not need_weights)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -303,7 +332,7 @@ def test_transformer_encoder_layer(norm_first):
         return x, None, padding if norm_first else None
 
     run = check(layer, make_inputs)
-    assert count(run, AttentionGroup) == 1 and not run.left("softmax", "transformer", "norm", "mm")
+    assert chains(run) == 1 and not run.left("softmax", "transformer", "norm", "mm")
 
 
 def _npu_attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0):
@@ -334,4 +363,4 @@ def test_a_direct_call_of_torch_npus_attention(layout):
 def test_float64_attention_stays_in_aten():
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         run = check(sdpa, inputs(dtype=torch.float64))
-    assert not run.groups and run.left("attention")
+    assert not run.forms and run.left("attention")

@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import pto_inductor
-from pto_inductor import backend, wrapper
+from pto_inductor import backend, machine
+from pto_inductor.lowering import Refusal
 from pto_inductor.options import OptionError, Options
-from pto_inductor.scheduler import Unfit
+from pto_inductor.runtime import wrapper
 from pto_inductor.tuning import search
 from tests.graphs.harness import check, compiled, recording
 
@@ -37,13 +38,13 @@ def failing_kernels(monkeypatch):
             raise error
 
         torch._dynamo.reset()
-        monkeypatch.setattr(wrapper, "FusedKernel", lambda *args, **kwargs: launch)
+        monkeypatch.setattr(wrapper, "Launcher", lambda *args, **kwargs: launch)
 
     return fail_with
 
 
 def test_an_unfit_kernel_runs_its_original_nodes_and_says_why(failing_kernels):
-    failing_kernels(Unfit("the head is too wide"))
+    failing_kernels(Refusal("the head is too wide"))
     ours = qkv(requires_grad=True)
     with pto_inductor.explain() as report:
         gradients = torch.autograd.grad(compiled(attend, dynamic=True)(*ours).square().sum(), ours)
@@ -188,7 +189,7 @@ def test_a_refused_sdpa_stays_sdpa(failing_kernels, monkeypatch, fails, hidden):
             else F.scaled_dot_product_attention(q, k, v)
         )
 
-    failing_kernels(Unfit("the head is too wide"))
+    failing_kernels(Refusal("the head is too wide"))
     if fails == "while grouping":
         monkeypatch.setattr(backend, "group", lambda *args, **kwargs: 1 / 0)
     inputs, ours = qkv(requires_grad=True), compiled(function, strict=False)
@@ -305,8 +306,8 @@ def test_users_names_and_strings_never_reach_the_generated_python(caplog):
         torch.ops.aten._assert_async.msg(inputs.sum() > -1e9, name)
         return model(inputs)
 
-    with caplog.at_level(logging.DEBUG, "pto_inductor.wrapper"):
-        assert check(function, lambda: [torch.randn(3, 4)]).groups
+    with caplog.at_level(logging.DEBUG, "pto_inductor.runtime.wrapper"):
+        assert check(function, lambda: [torch.randn(3, 4)]).forms
     assert "def run" in caplog.text and "层" not in caplog.text
 
 
@@ -323,7 +324,7 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
             node.meta["val"] = torch.empty(4, 4)
         module = torch.fx.GraphModule({}, graph)
         with cProfile.Profile() as profile:
-            backend.Compiler(Options(strict=True), on_cpu=False).compile_aten(module, [])
+            backend.Compiler(Options(strict=True), machine.ascend()).compile_aten(module, [])
         return sum(each.callcount for each in profile.getstats())
 
     assert calls_to_compile(2500) < 11 * calls_to_compile(250)  # a layer is four nodes
@@ -341,4 +342,4 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
 )
 def test_what_may_stay_in_aten_says_why(function, reason):
     run = check(function, lambda: [torch.randn(32, 16), torch.randn(16, 8)])
-    assert run.groups and any(reason in each.reason for each in run.report.fallbacks)
+    assert run.forms and any(reason in each.reason for each in run.report.fallbacks)

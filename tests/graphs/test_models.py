@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from pto_inductor.lowering.groups import AttentionGradientGroup
 from tests.graphs.harness import check, recording
 from tests.graphs.models import MUST_FUSE, Wrapped, batch, check_model, tiny_model
 
@@ -34,7 +33,7 @@ def test_a_model_runs_through_kernels_on_sim():
 
 def test_a_model_trains_with_dropout_as_in_eager():
     run = check(Wrapped(tiny_model("gpt2").train()), lambda: batch("gpt2"), grad=True)
-    assert any(isinstance(group, AttentionGradientGroup) for group in run.groups)
+    assert run.count("attention_gradient")
     assert not run.left("softmax", "bmm")
 
 
@@ -49,7 +48,7 @@ def test_generation_with_a_static_cache_gives_eagers_tokens_and_soon_needs_no_ne
     expected = model.generate(**prompt, **settings)
     with recording() as run:
         known = []
-        model.register_forward_hook(lambda *_: known.append(len(set(run.groups))))
+        model.register_forward_hook(lambda *_: known.append(len(set(run.forms))))
         model.forward = torch.compile(model.forward, backend="pto", options={"strict": True})
         assert torch.equal(model.generate(**prompt, **settings), expected)
     assert run.names.count("attention") == 8

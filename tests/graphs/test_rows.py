@@ -1,15 +1,16 @@
 """Matmuls fuse with what follows them, and what lies between matmuls fuses too."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from pto_inductor.lowering.expr import postorder
-from pto_inductor.lowering.groups import Order
-from pto_inductor.scheduler.grouping import cost, processor, region
+from pto_inductor.runtime import machines
+from pto_inductor.scheduler.form import COLUMN, ROW
+from pto_inductor.scheduler.recognition import cost, region
+from pto_inductor.targets.cpu import processor
 from tests.graphs.harness import check, compiled, recording
 
 ROWS, K, N = 10, 8, 12
@@ -66,7 +67,7 @@ ONE_KERNEL = {
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_it_is_one_kernel(name):
     run = check(*ONE_KERNEL[name])
-    assert len(run.groups) == 1 and not run.unfused
+    assert len(run.forms) == 1 and not run.unfused
 
 
 def test_a_norm_before_a_rotary_embedding_stays_with_its_matmul():
@@ -74,7 +75,7 @@ def test_a_norm_before_a_rotary_embedding_stays_with_its_matmul():
         return rotary(F.rms_norm(F.linear(x, w).unflatten(-1, (2, K)), (K,)), cos, sin)
 
     run = check(heads, tensors((2, ROWS, K), (2 * K, K), (ROWS, K), (ROWS, K)))
-    assert len(run.groups) == 2 and not run.unfused
+    assert len(run.forms) == 2 and not run.unfused
 
 
 SPECIAL = [
@@ -153,7 +154,7 @@ def test_logits_beside_the_loss_come_from_the_same_kernel(grad):
 
     run = check(loss, labelled(), grad=grad)
     assert not run.left("softmax", "nll", "addmm")
-    assert any(not output.per_row for output in run.groups[0].outputs)
+    assert any(COLUMN in output.dims for output in run.forms[0].outputs)
 
 
 @pytest.mark.parametrize("label", [N, -1, 2**40])
@@ -164,25 +165,21 @@ def test_a_bad_label_raises_as_in_eager(label):
         compiled(lambda x, w, labels: F.cross_entropy(x @ w.T, labels))(x, w, labels)
 
 
-def test_equal_layers_share_one_group():
+def test_equal_layers_share_one_form():
     def layers(x, *weights):
         for weight in weights:
             x = F.layer_norm(F.linear(x, weight).relu() + x, (K,))
         return x
 
     run = check(layers, tensors((ROWS, K), *[(K, K)] * 3))
-    assert len(run.groups) == 3 and len(set(run.groups)) == 1
+    assert len(run.forms) == 3 and len(set(run.forms)) == 1
 
 
 def test_a_transposed_operand_is_passed_as_a_view_and_a_gappy_one_is_copied():
     transposed, gappy = torch.randn(N, ROWS).T, torch.randn(2 * ROWS, 2 * N)[::2, ::2]
     with recording() as run:
         compiled(lambda x, a, b: x * a + b)(torch.randn(ROWS, N), transposed, gappy)
-    assert [each.order for each in run.groups[0].operands] == [
-        Order.ROW_MAJOR,
-        Order.COLUMN_MAJOR,
-        Order.ROW_MAJOR,
-    ]
+    assert [each.dense for each in run.forms[0].operands] == [COLUMN, ROW, COLUMN]
     assert run.arguments[0][1].data_ptr() == transposed.data_ptr()
     assert run.arguments[0][2].is_contiguous()
 
@@ -194,34 +191,10 @@ def test_a_big_expression_is_split():
         return x
 
     run = check(long, tensors(*[(ROWS, N)] * 21))
-    assert len(run.groups) > 1 and not run.unfused
-    for group in run.groups:
-        assert len(group.operands) <= region.MAX_INPUTS + 4
-        assert len(postorder(output.value for output in group.outputs)) <= 2 * region.MAX_OPS
-
-
-def test_integers_are_fused_only_where_fp32_is_exact():
-    def compare(x, ids, others):
-        positions = torch.arange(N)
-        return x * (ids == others), x * (ids > positions), x * ((positions * 2**23 + 1) % 2)
-
-    def make():
-        ids = torch.arange(N) + 2**30
-        return torch.randn(ROWS, N), ids, ids + torch.arange(N) % 2
-
-    assert check(compare, make).unfused == {"eq", "mul", "add", "remainder", "arange"}
-
-
-def test_symbolic_index_arithmetic_is_checked_when_it_runs():
-    def parity(x):
-        return x * ((torch.arange(x.shape[0]) * 4099 + 1) % 2)
-
-    with recording() as run:
-        function = compiled(parity, dynamic=True)
-        for x in torch.randn(5), torch.randn(9000):
-            assert torch.equal(function(x), parity(x))
-    assert len(run.groups) == 1
-    assert any("2**24" in each.reason for each in run.report.fallbacks)
+    assert len(run.forms) > 1 and not run.unfused
+    for form in run.forms:
+        assert len(form.operands) <= region.MAX_INPUTS + 4
+        assert len(postorder(form.values)) <= 2 * region.MAX_OPS
 
 
 def test_a_rounding_that_the_user_asks_for_is_kept():
@@ -232,14 +205,11 @@ def test_a_rounding_that_the_user_asks_for_is_kept():
 
 def on_processor(monkeypatch, name, *features, threads=2):
     found = {"cpu_name": name, **dict.fromkeys(features, True)}
-    host = SimpleNamespace(
-        backends=SimpleNamespace(
-            cpu=SimpleNamespace(get_cpu_capability=lambda: "AVX512"),
-            mkl=SimpleNamespace(is_available=lambda: True),
-        ),
-        float32=torch.float32,
-    )
-    monkeypatch.setattr(processor, "torch", host)
+    native = processor.instruction_set()
+    monkeypatch.setattr(processor, "instruction_set", lambda: native)
+    monkeypatch.setattr(processor, "_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(machines, "_aten_on_this_processor", machines._aten_on_this_processor.__wrapped__)
     monkeypatch.setattr(processor, "cpu_capabilities", lambda: found)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
@@ -275,7 +245,7 @@ def test_on_the_cpu_a_large_matmul_goes_where_it_is_faster(
     x, w = (torch.empty(512, 512, dtype=dtype, device="meta") for _ in range(2))
     with recording() as run:
         compiled(lambda x, w: activation(x @ w), target="cpu")(x, w)
-    assert len(run.groups) == kernels and bool(run.left("mm")) == (not kernels)
+    assert len(run.forms) == kernels and bool(run.left("mm")) == (not kernels)
 
 
 @pytest.mark.parametrize("target", ["sim", "cpu"])

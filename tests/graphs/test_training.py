@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from pto_inductor.lowering.groups import AttentionGradientGroup
 from tests.graphs.harness import check, compiled, recording
 
 HEAD = 8
@@ -36,9 +35,7 @@ def capped(q, k, v):
 
 
 def is_fused_backward(run):
-    return any(isinstance(group, AttentionGradientGroup) for group in run.groups) and not run.left(
-        "bmm", "softmax"
-    )
+    return run.count("attention_gradient") and not run.left("bmm", "softmax")
 
 
 @pytest.mark.parametrize("dropout", [0, 0.2])
@@ -58,12 +55,12 @@ def test_autocast():
             return capped(*inputs)
 
     run = check(attend, qkv, grad=True, precision=torch.bfloat16, kernels=True)
-    assert is_fused_backward(run) and run.groups[-1].operands[0].dtype == torch.bfloat16
+    assert is_fused_backward(run) and run.forms[-1].operands[0].dtype == torch.bfloat16
 
 
 def test_a_derivative_with_no_kernel_form_is_left_to_aten_with_a_reason():
     run = check(lambda q, k, v: (q @ k.mT).sin().softmax(-1) @ v, qkv, grad=True, kernels=True)
-    assert run.groups and {"aten.cos": "the chip has no instruction for it"}.items() <= {
+    assert run.forms and {"aten.cos": "the chip has no instruction for it"}.items() <= {
         (each.op, each.reason) for each in run.report.fallbacks
     }
 

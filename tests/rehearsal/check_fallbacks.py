@@ -10,8 +10,8 @@ import torch_npu
 from torch.utils.checkpoint import checkpoint
 
 import pto_inductor
-from pto_inductor import loader
 from pto_inductor.errors import DeviceError
+from pto_inductor.runtime import loader
 from tests.graphs.models import batch, tiny_model
 from tests.rehearsal.device import tally
 from tests.rehearsal.support import assert_close, compared, to, with_gradients

@@ -1,44 +1,53 @@
 import math
+import sys
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pto_inductor.lowering.expr import COLUMN, ROW, Expr, apply, where
+from pto_inductor.lowering.expr import apply, cast, contract, where
+from pto_inductor.lowering.formulas import absolute, ge, le, lt
 from pto_inductor.scheduler.bounds import live_range
-from pto_inductor.scheduler.primitives import LOWEST
-from pto_inductor.scheduler.symbols import evaluate, symbol
-from tests.templates.samples import COLUMNS, ROWS
+from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, Form
+from pto_inductor.scheduler.form.carry import LOWEST
+from pto_inductor.scheduler.symbols import evaluate
+from tests.graphs.evaluator import Values
+from tests.templates.samples import COLUMNS, ROWS, matmul, operand, output
 
-SCORE = Expr("matmul")
 LENGTH = 24
-_TORCH = {"and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not}
+QUERY, KEY = operand("query", torch.float32, ROW, DEPTH), operand("key", torch.float32, COLUMN, DEPTH)
+SCORE = matmul(QUERY, KEY)
 
 
-def values(node):
-    positions = torch.arange(float(LENGTH))
-    if node.op == "index":
-        return (positions[:, None] if node.detail == ROW else positions).expand(LENGTH, LENGTH)
-    if not node.args:
-        return torch.full((LENGTH, LENGTH), {"const": node.detail, "size": float(LENGTH)}.get(node.op, 1.0))
-    return (_TORCH.get(node.op) or getattr(torch, node.op))(*map(values, node.args))
+def chain(scores, streamed):
+    held = ROW if streamed == COLUMN else COLUMN
+    value = operand("value", torch.float32, streamed, WIDTH)
+    product = contract(apply("exp", scores), value.value, Contraction(streamed))
+    out = output("out", product, torch.float32, held, WIDTH)
+    return Form("chain", (), held, streamed, (QUERY, KEY, value), (), (out,))
 
 
 def bounds(scores, start, count, streamed=COLUMN):
-    live = live_range(scores, streamed, symbol("start"), symbol("count"))
-    known = {"start": start, "count": count, "row_count": LENGTH, "column_count": LENGTH}
+    live = live_range(chain(scores, streamed), large_scalars=False)
+    known = {"row_start": start, "column_start": start, "rows": count, "columns": count}
+    known |= {"row_count": LENGTH, "column_count": LENGTH}
     return [None if each is None else evaluate(each, known) for each in (live.first, live.last)]
 
 
-small = st.integers(-3, 3).map(float)
-linear = st.builds(lambda a, b, c: ROWS * a + COLUMNS * b + c, small, small, st.integers(-30, 30).map(float))
-terms = st.one_of(linear, linear.map(lambda x: apply("abs", x)), st.just(Expr("size", detail=COLUMN) - ROWS))
+small = st.integers(-3, 3)
+offsets = st.integers(-30, 30) | st.sampled_from([sys.maxsize, -sys.maxsize, 2**40])
+linear = st.builds(lambda a, b, c: ROWS * a + COLUMNS * b + c, small, small, offsets)
+terms = st.one_of(linear, linear.map(absolute), st.just(COLUMN.size - ROWS))
+comparisons = st.builds(
+    lambda op, a, b, dtype: apply(op, cast(a, dtype), cast(b, dtype)),
+    st.sampled_from(["lt", "le", "gt", "ge", "eq", "ne"]),
+    terms,
+    terms,
+    st.sampled_from([torch.int64, torch.int64, torch.float32, torch.int8]),
+)
 conditions = st.recursive(
-    st.builds(apply, st.sampled_from(["lt", "le", "gt", "ge", "eq", "ne"]), terms, terms),
-    lambda inner: (
-        st.builds(apply, st.sampled_from(["and", "or"]), inner, inner)
-        | st.builds(apply, st.just("not"), inner)
-    ),
+    comparisons,
+    lambda inner: st.builds(apply, st.sampled_from(["and", "or"]), inner, inner) | inner.map(lambda x: ~x),
     max_leaves=3,
 )
 
@@ -48,8 +57,9 @@ def test_no_live_score_is_skipped(condition, additive, streamed, start, count):
     scores = (
         SCORE + where(condition, 0.0, -math.inf) if additive else where(condition, -math.inf, SCORE) * 0.5
     )
-    alive = values(scores) > -math.inf
-    needed = (alive if streamed == COLUMN else alive.T)[start : start + count].any(0).nonzero()
+    values = Values(chain(scores, streamed), *torch.ones(3, LENGTH, 2))(scores)
+    alive = values[..., 0, 0].expand(LENGTH, LENGTH) > -math.inf
+    needed = alive[start : start + count].any(0).nonzero()
     first, last = bounds(scores, start, count, streamed)
     assert first is None or (needed >= first).all()
     assert last is None or (needed <= last).all()
@@ -57,13 +67,14 @@ def test_no_live_score_is_skipped(condition, additive, streamed, start, count):
 
 def test_causal_and_window_masks_are_cut_exactly():
     gap = ROWS - COLUMNS
-    assert bounds(where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4) == [None, 11]
-    assert bounds(0.125 * where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4) == [None, 11]
-    assert bounds(where(apply("lt", gap, 0.0), -math.inf, SCORE), 8, 4, streamed=ROW) == [8, None]
-    assert bounds(where(apply("lt", apply("abs", gap), 3.0), SCORE, -math.inf), 8, 4) == [6, 13]
+    assert bounds(where(lt(gap, 0), -math.inf, SCORE), 8, 4) == [None, 11]
+    assert bounds(0.125 * where(lt(cast(gap, torch.float32), 0), -math.inf, SCORE), 8, 4) == [None, 11]
+    assert bounds(where(lt(gap, 0), -math.inf, SCORE), 8, 4, streamed=ROW) == [8, None]
+    assert bounds(where(lt(absolute(gap), 3), SCORE, -math.inf), 8, 4) == [6, 13]
+    assert bounds(where(ge(gap, 0) & le(gap, sys.maxsize), SCORE, -math.inf), 8, 4) == [None, 11]
 
 
 def test_a_finite_mask_or_one_under_a_tanh_skips_nothing():
-    future = apply("lt", ROWS, COLUMNS)
+    future = lt(ROWS, COLUMNS)
     assert bounds(where(future, LOWEST, SCORE), 8, 4) == [None, None]
     assert bounds(apply("tanh", where(future, -math.inf, SCORE)), 8, 4) == [None, None]

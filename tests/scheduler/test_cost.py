@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import pto_inductor
-from pto_inductor.loader import load
 from pto_inductor.options import Options
+from pto_inductor.runtime.loader import load
 from pto_inductor.scheduler.cost import estimate
+from pto_inductor.scheduler.schedule import outline_for, schedule
 from pto_inductor.scheduler.search import all_plans
 from pto_inductor.scheduler.sizes import measure
 from pto_inductor.targets.settings import Settings
 from tests.templates import samples
+from tests.templates.running import CHIP
 
 
 def meta(*shape):
@@ -26,7 +28,8 @@ CASES = {
 
 def modelled_us(plan, args):
     with pto_inductor.explain() as report:
-        load(plan, Settings("sim")).launch(*args)
+        outline = outline_for(plan.design.form, [arg.shape for arg in args], (), CHIP.blocks, True)
+        load(schedule(outline, Options(), CHIP, plan), Settings("sim")).module.launch(*args)
     return report.kernels[0].modelled_us
 
 
@@ -37,8 +40,8 @@ def ranks(values):
 @pytest.mark.parametrize("name", CASES)
 def test_estimates_follow_modelled_times(name):
     sample, args = CASES[name]
-    sizes = measure(sample.group, [arg.shape for arg in args])
-    plans = all_plans(sample.group, sizes, Options(order="rows"), for_chip=True)
+    sizes = measure(sample.form, [arg.shape for arg in args])
+    plans = all_plans(sample.form, sizes, Options(order="rows"), CHIP)
     plans = [plan for plan in plans if estimate(plan) < 6 * estimate(plans[0])]
     spread = [plans[round((len(plans) - 1) * (step / 7) ** 2)] for step in range(8)]
     times = [modelled_us(plan, args) for plan in spread]

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pto_inductor.scheduler import Unfit
+from pto_inductor.lowering import Refusal
 from tests.graphs.harness import check
 
 
@@ -22,7 +22,7 @@ def test_a_cast_joins_the_matmul_that_it_feeds():
     def function(x, gain, w):
         return F.relu((x * gain).bfloat16() @ w.bfloat16())
 
-    assert sum(bool(group.prologue) for group in check(function, inputs, kernels=True).groups) == 1
+    assert sum(bool(form.stages.prologue) for form in check(function, inputs, kernels=True).forms) == 1
 
 
 def test_both_halves_keep_values_of_their_own_width():
@@ -30,12 +30,12 @@ def test_both_halves_keep_values_of_their_own_width():
         return (x.softmax(-1) @ w).softmax(-1)
 
     run = check(function, lambda: (torch.randn(64, 64).half(), torch.randn(64, 256).half()), kernels=True)
-    assert [bool(group.prologue) for group in run.groups] == [True]
+    assert [bool(form.stages.prologue) for form in run.forms] == [True]
 
 
 def test_on_the_cpu_too():
     run = check(norm_into_gelu, lambda: inputs(8192, 128), kernels=True, target="cpu", tile={"m": 128})
-    assert [bool(group.prologue) for group in run.groups] == [True]
+    assert [bool(form.stages.prologue) for form in run.forms] == [True]
 
 
 @pytest.mark.parametrize(
@@ -47,15 +47,15 @@ def test_on_the_cpu_too():
     ids=["too few rows for the blocks", "the norm is needed elsewhere"],
 )
 def test_otherwise_they_stay_apart(function, columns):
-    assert [bool(group.prologue) for group in check(function, lambda: inputs(8, columns)).groups] == [
+    assert [bool(form.stages.prologue) for form in check(function, lambda: inputs(8, columns)).forms] == [
         False
     ] * 2
 
 
 def test_a_joined_kernel_falls_back_to_both_halves(monkeypatch):
     def refuse(*_):
-        raise Unfit("refused")
+        raise Refusal("refused")
 
-    monkeypatch.setattr("pto_inductor.launcher.measure", refuse)
+    monkeypatch.setattr("pto_inductor.runtime.launcher.outline_for", refuse)
     run = check(norm_into_gelu, inputs, kernels=True)
     assert [each.reason for each in run.report.fallbacks] == ["refused"]

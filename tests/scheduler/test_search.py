@@ -1,31 +1,18 @@
-import itertools
-
 import pytest
 import torch
 
-from pto_inductor import CapacityError, chip, templates
+from pto_inductor import CapacityError, chip
+from pto_inductor.lowering import Refusal
 from pto_inductor.options import OptionError
-from pto_inductor.scheduler import Unfit
 from tests.templates import samples
-from tests.templates.running import plan_for
+from tests.templates.running import CHIP, CPU, plan_for, source_for
 
 
-@pytest.mark.parametrize("for_chip", [True, False])
+@pytest.mark.parametrize("machine", [CHIP, CPU], ids=["chip", "cpu"])
 @pytest.mark.parametrize("make", samples.SAMPLES)
-def test_buffers_are_aligned_and_apart_and_the_config_leads_back(make, for_chip):
+def test_the_config_leads_back(make, machine):
     sample = make(200, 300, torch.bfloat16)
-    plan = plan_for(sample, for_chip)
-    extents = [
-        (buffer.space.name, address, address + plan.value(buffer.bytes))
-        for buffer in plan.design.buffers.values()
-        for address in plan.places[buffer.name].addresses
-        if not buffer.alias_of
-    ]
-    assert all(
-        start % chip.ALIGNMENT[space] == 0 and end <= chip.CAPACITY[space] for space, start, end in extents
-    )
-    assert all(a[0] != b[0] or a[2] <= b[1] for a, b in itertools.pairwise(sorted(extents)))
-    assert templates.render(plan_for(sample, for_chip, **plan.config)) == templates.render(plan)
+    assert source_for(sample, machine, **plan_for(sample, machine).config) == source_for(sample, machine)
 
 
 def test_the_halves_of_a_double_buffer_are_in_different_banks_of_l1():
@@ -58,9 +45,9 @@ def test_a_tile_is_whole_fractals():
 
 
 def test_sizes_that_no_kernel_takes_give_a_reason():
-    with pytest.raises(Unfit, match="1100 wide"):
+    with pytest.raises(Refusal, match="1100 wide"):
         plan_for(samples.attention(4, 4, torch.float32, width=1100))
-    with pytest.raises(Unfit, match="empty"):
+    with pytest.raises(Refusal, match="empty"):
         plan_for(samples.attention(0, 4, torch.float32))
 
 

@@ -3,24 +3,30 @@
 import torch
 
 import pto_inductor
-from pto_inductor import templates
+from pto_inductor import machine, templates
 from pto_inductor.language import load_module
 from pto_inductor.options import Options
-from pto_inductor.scheduler.search import best_plan
-from pto_inductor.scheduler.sizes import bucket, measure
+from pto_inductor.scheduler.schedule import outline_for, schedule
 from pto_inductor.targets.settings import Settings
 from tests.graphs.harness import assert_like_eager
 
 TARGETS = ("sim", "cpu")
+CHIP, CPU = machine.ascend(), machine.processor(threads=2)
 
 
-def plan_for(sample, for_chip=True, **options):
-    sizes = measure(sample.group, [arg.shape for arg in sample.args if torch.is_tensor(arg)])
-    return best_plan(sample.group, bucket(sample.group, sizes, True), Options.parse(None, options), for_chip)
+def program_for(sample, machine=CHIP, **options):
+    count = len(sample.form.operands)
+    shapes, scalars = [each.shape for each in sample.args[:count]], sample.args[count:]
+    outline = outline_for(sample.form, shapes, scalars, machine.blocks, True, has_values=sample.searches)
+    return schedule(outline, Options.parse(None, options), machine)
 
 
-def source_for(sample, for_chip=True, **options):
-    return templates.render(plan_for(sample, for_chip, **options))
+def plan_for(sample, machine=CHIP, **options):
+    return program_for(sample, machine, **options).main
+
+
+def source_for(sample, machine=CHIP, **options):
+    return templates.render(program_for(sample, machine, **options)).source
 
 
 def launchers(source):
@@ -28,15 +34,15 @@ def launchers(source):
     return [load_module(source, Settings(target), reroute=False).launch for target in TARGETS]
 
 
-def results(launch, sample):
+def results(launch, sample, kernels=1):
     with pto_inductor.explain() as report:
         outputs = launch(*sample.args)
-    assert [kernel.launches for kernel in report.kernels] == [1]
+    assert len(report.kernels) == kernels
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def check(launch, sample):
+def check(launch, sample, kernels=1):
     for actual, eager, exact in zip(
-        results(launch, sample), sample.expected(), sample.expected(torch.float64), strict=True
+        results(launch, sample, kernels), sample.expected(), sample.expected(torch.float64), strict=True
     ):
         assert_like_eager(actual.contiguous(), eager.contiguous(), exact)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.templates import samples
-from tests.templates.running import check, launchers, results, source_for
+from tests.templates.running import CHIP, CPU, check, launchers, results, source_for
 
 TILE = {"m": 32, "n": 32}
 LENGTHS = [(1, 1), (31, 33), (32, 32), (33, 31), (100, 70)]  # around a tile, and several tiles
@@ -28,23 +28,21 @@ def check_everywhere(make, dtype, lengths=LENGTHS, **options):
 @pytest.mark.parametrize("make", [samples.causal_attention, samples.matmul_softmax])
 def test_every_handoff_preload_and_vector_form(make, handoff, preload, vector):
     dtype = DTYPES[(preload + (vector == "vf")) % 3]
-    for_chip = preload == 3  # its unrolled loops take long to build
-    check_everywhere(
-        make, dtype, for_chip=for_chip, tile=TILE, handoff=handoff, preload=preload, vector=vector
-    )
+    machine = CHIP if preload == 3 else CPU  # its unrolled loops take long to build
+    check_everywhere(make, dtype, machine=machine, tile=TILE, handoff=handoff, preload=preload, vector=vector)
 
 
 @pytest.mark.parametrize("vector", ["tile", "vf"])
 @pytest.mark.parametrize("make", samples.SAMPLES)
 def test_every_kind_of_group(make, vector):
     number = samples.SAMPLES.index(make) + (vector == "vf")
-    check_everywhere(make, DTYPES[number % 3], for_chip=number % 2 == 0, tile=TILE, vector=vector)
+    check_everywhere(make, DTYPES[number % 3], machine=CPU if number % 2 else CHIP, tile=TILE, vector=vector)
 
 
-@pytest.mark.parametrize("for_chip", [True, False])
+@pytest.mark.parametrize("machine", [CHIP, CPU], ids=["chip", "cpu"])
 @pytest.mark.parametrize("make", [samples.attention, samples.attention_gradient, samples.linear_layer_norm])
-def test_default_plans(make, for_chip):
-    check_everywhere(make, torch.float32, [(1, 1), (129, 127), (257, 300)], for_chip=for_chip)
+def test_default_plans(make, machine):
+    check_everywhere(make, torch.float32, [(1, 1), (129, 127), (257, 300)], machine=machine)
 
 
 @pytest.mark.parametrize(("depth", "width", "vector"), [(512, 512, "vf"), (500, 509, "tile"), (3, 1, "vf")])
@@ -53,6 +51,13 @@ def test_extreme_head_sizes(depth, width, vector):
         return samples.attention(m, n, dtype, depth=depth, width=width)
 
     check_everywhere(make, torch.float32, [(70, 150)], vector=vector)
+
+
+@pytest.mark.parametrize("name", samples.PAIRS)
+def test_an_exported_module_is_the_whole_computation(name):
+    sample = samples.PAIRS[name](torch.bfloat16)
+    for launch in launchers(source_for(sample)):
+        check(launch, sample, kernels=2)
 
 
 def test_blocks_take_several_pieces_of_work():
@@ -85,13 +90,13 @@ def test_a_wide_row_that_starts_masked_or_is_wholly_masked():
     ("vector", "old", "new"),
     [
         ("vf", "vf.exp_sub(mul_", "vf.sub(mul_"),
-        ("tile", "_rows_0, 1.0)", "_rows_0, 1.5)"),
+        ("tile", "_held_1, 1.0)", "_held_1, 1.5)"),
         ("vf", "value_turned_gm, [batch_0, batch_1, column_start, 0]", "value_turned_gm, [batch_0, 0, 0, 0]"),
     ],
 )
 def test_an_edited_kernel_changes_alike_on_both_targets(vector, old, new):
     sample = samples.attention(33, 70, torch.float32)
-    source = source_for(sample, for_chip=False, tile=TILE, vector=vector)
+    source = source_for(sample, machine=CPU, tile=TILE, vector=vector)
     assert old in source
     simulated, compiled = (results(launch, sample)[0] for launch in launchers(source.replace(old, new)))
     torch.testing.assert_close(compiled, simulated, rtol=1e-4, atol=1e-4)
@@ -100,5 +105,5 @@ def test_an_edited_kernel_changes_alike_on_both_targets(vector, old, new):
 
 def test_launch_refuses_a_head_that_is_too_large_for_its_tiles():
     launch, _ = launchers(source_for(samples.attention(8, 8, torch.float32)))
-    with pytest.raises(ValueError, match="width of at most 48"):
+    with pytest.raises(ValueError, match="`width` must be at most 48"):
         launch(*samples.attention(8, 8, torch.float32, width=49).args)

@@ -18,7 +18,7 @@ from pto_inductor.language import load_module
 from pto_inductor.language.kernels import JitKernel
 from pto_inductor.targets.settings import Settings
 from tests.templates import samples
-from tests.templates.running import source_for
+from tests.templates.running import CPU, source_for
 
 GOLDEN = Path(__file__).parent / "golden"
 KERNELS = {
@@ -27,9 +27,9 @@ KERNELS = {
     "attention_workspace": (
         samples.attention,
         torch.float32,
-        {"handoff": "workspace", "for_chip": False, "preload": 2},
+        {"handoff": "workspace", "machine": CPU, "preload": 2},
     ),
-    "attention_backward": (samples.attention_gradient, torch.float32, {"for_chip": False}),
+    "attention_backward": (samples.attention_gradient, torch.float32, {"machine": CPU}),
     "matmul_softmax": (samples.matmul_softmax, torch.float16, {"vector": "tile", "preload": 1}),
     "linear_gelu": (samples.linear_gelu, torch.bfloat16, {}),
 }
@@ -48,8 +48,9 @@ def test_golden(name, request):
 def every_source(dtypes):
     for make in samples.SAMPLES:
         for dtype in dtypes:
-            for options in ({}, {"vector": "tile", "handoff": "workspace"}, {"for_chip": False}):
-                yield source_for(make(200, 300, dtype), tile={"m": 64, "n": 128}, **options)
+            for options in ({}, {"vector": "tile", "handoff": "workspace"}, {"machine": CPU}):
+                yield source_for(make(200, 300, dtype), tile={"m": 32, "n": 128}, **options)
+    yield from (source_for(make(dtype)) for make in samples.PAIRS.values() for dtype in dtypes)
 
 
 def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
@@ -65,7 +66,7 @@ def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
             names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
             read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
             defined = {name.id for name in names} | {arg.arg for arg in function.args.args}
-            assert not {name for name in defined - read if not name.startswith("_gaps_")}, function.name
+            assert not {name for name in defined - read if not name.startswith("_unused_")}, function.name
             for node in ast.walk(function):
                 if isinstance(node, ast.Constant) and isinstance(node.value, float):
                     assert np.float32(f"{node.value:.6f}") == np.float32(node.value)
@@ -120,9 +121,11 @@ def test_the_vendors_front_end_accepts_them(tmp_path, monkeypatch):
     for number, source in enumerate(every_source([torch.float32, torch.float16, torch.bfloat16])):
         path = tmp_path / f"kernel_{number}.py"
         path.write_text(source)
-        (kernel,) = (value for name, value in runpy.run_path(str(path)).items() if name.endswith("_kernel"))
-        printed = _codegen(
-            kernel.to_kernel_def(), "a5", False, out_dir=tempfile.mkdtemp(dir=tmp_path)
-        ).content
+        kernels = [value for name, value in runpy.run_path(str(path)).items() if name.endswith("_kernel")]
+        folders = (tempfile.mkdtemp(dir=tmp_path) for _ in kernels)
+        printed = "".join(
+            _codegen(kernel.to_kernel_def(), "a5", False, out_dir=folder).content
+            for kernel, folder in zip(kernels, folders, strict=True)
+        )
         literals = set(re.findall(r"\d+\.\d+", source[: source.index("@pl.jit")]))
         assert set(map(np.float32, literals)) <= set(map(np.float32, re.findall(r"(\d+\.\d+)f", printed)))

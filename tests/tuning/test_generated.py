@@ -7,8 +7,8 @@ import torch
 
 import pto_inductor
 from pto_inductor import cache, templates
-from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
+from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.tuning import generated, search
 from tests.templates import samples
 
@@ -27,9 +27,9 @@ def _no_records(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "RECORDS", f"records-{tmp_path.name}")
 
 
-def run(sample, static_columns=True, **options):
+def run(sample, static_length=True, **options):
     with pto_inductor.explain() as report:
-        (result,) = FusedKernel(sample.group, Options.parse(None, options), static_columns)(*sample.args)
+        (result,) = Launcher(sample.form, Options.parse(None, options), static_length)(*sample.args)
     torch.testing.assert_close(result, *sample.expected())
     (kernel,) = report.kernels
     assert kernel.launches == 1  # trials stay out of the user's report
@@ -76,7 +76,7 @@ def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(ca
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
     monkeypatch.setattr(generated, "all_plans", lambda *args, every=generated.all_plans: every(*args)[:2])
     options = Options.parse(None, {**PINNED, "target": "cpu", "autotune": True})
-    kernel = FusedKernel(samples.linear_gelu(1, 1, torch.float32).group, options, static_columns=False)
+    kernel = Launcher(samples.linear_gelu(1, 1, torch.float32).form, options, static_length=False)
     for rows in (2000, 7):
         sample = samples.linear_gelu(rows, 90, torch.float32)
         torch.testing.assert_close(*kernel(*sample.args), *sample.expected())

@@ -18,11 +18,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from pto_inductor import cache
+from pto_inductor.targets.cpu import processor
 from pto_inductor.targets.settings import BuildFailed, CompilerMissing
-from pto_inductor.torch_private import cpu_capabilities
 
 RUNTIME = Path(__file__).with_name("runtime")
 BUILD_SECONDS = 300
@@ -115,13 +113,11 @@ _runtimes: dict[Toolchain, ctypes.CDLL] = {}
 
 def find() -> Toolchain:
     """`CXX`, else g++, else clang++, for the widest instructions that torch uses."""
-    return _find(
-        os.environ.get("CXX", ""), os.environ.get("PATH", ""), torch.backends.cpu.get_cpu_capability()
-    )
+    return _find(os.environ.get("CXX", ""), os.environ.get("PATH", ""), processor.instruction_set())
 
 
 @functools.cache
-def _find(chosen: str, path: str, capability: str) -> Toolchain:
+def _find(chosen: str, path: str, instruction_set: str) -> Toolchain:
     if sys.platform == "win32":
         raise CompilerMissing("The cpu target does not build on Windows. Use WSL.")
     try:
@@ -132,18 +128,8 @@ def _find(chosen: str, path: str, capability: str) -> Toolchain:
         if found := shutil.which(program, path=path):
             command = (os.path.abspath(found), *arguments)
             version = _run([(*command, "--version")], None).partition("\n")[0]
-            return Toolchain(command, version, _instruction_set(capability))
+            return Toolchain(command, version, instruction_set)
     raise CompilerMissing(f"There is no C++ compiler{f' at CXX={chosen}' if words else ''}. {_INSTALL}")
-
-
-def _instruction_set(capability: str) -> str:
-    features = cpu_capabilities()
-    if platform.machine() in ("aarch64", "arm64"):
-        # Apple's and Intel's bf16 dot products are no faster than two multiply-adds in fp32.
-        return "NEON with bf16" if features.get("bf16") and sys.platform == "linux" else "NEON"
-    if capability == "AVX512" and features.get("avx512_bf16") and features["cpu_name"].startswith("AMD"):
-        return "AVX512 with bf16"
-    return capability if capability in _INSTRUCTION_SETS else "portable"
 
 
 @functools.cache

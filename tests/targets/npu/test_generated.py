@@ -7,8 +7,8 @@ import torch
 
 import pto_inductor
 from pto_inductor import compat
-from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
+from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.targets.settings import Settings
 from tests.graphs.harness import assert_like_eager
 from tests.templates import samples
@@ -44,7 +44,7 @@ def test_an_exported_source_runs_by_itself(tmp_path):
 
 def check_on_the_device(make, dtype, vector):
     sample = make(100, 70, dtype)
-    kernel = FusedKernel(sample.group, Options.parse(None, {"target": "npu", "vector": vector}))
+    kernel = Launcher(sample.form, Options.parse(None, {"target": "npu", "vector": vector}))
     outputs = kernel(*(arg.to("npu") if torch.is_tensor(arg) else arg for arg in sample.args))
     for actual, eager, exact in zip(outputs, sample.expected(), sample.expected(torch.float64), strict=True):
         assert_like_eager(actual.cpu().contiguous(), eager.contiguous(), exact)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from pto_inductor.launcher import FusedKernel
 from pto_inductor.options import Options
+from pto_inductor.runtime.launcher import Launcher
 from tests.targets.sim.mutation import launches_of, launches_of_script, verdicts
 from tests.templates.samples import causal_attention
 
@@ -32,4 +32,4 @@ def test_the_tutorials_kernels(script, every):
 def test_a_generated_attention_kernel():
     sample = causal_attention(40, 70, torch.float16)
     options = Options.parse(None, {"target": "sim", "tile": {"m": 32, "n": 32}, "vector": "tile"})
-    require_caught(launches_of(lambda: FusedKernel(sample.group, options)(*sample.args)), every=23)
+    require_caught(launches_of(lambda: Launcher(sample.form, options)(*sample.args)), every=23)

@@ -1,0 +1,55 @@
+"""The types that fused values can have, and how a number becomes one of them."""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+import torch
+
+KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+KERNEL_TYPES = (*KERNEL_FLOATS, *INTEGERS, torch.bool)
+
+Number = bool | int | float
+_NUMPY_FLOATS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+
+
+def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
+    """Eager widens 16-bit floats to fp32 for each op, and rounds its result."""
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def limits(dtype: torch.dtype) -> tuple[int, int]:
+    info = torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def holds_all(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Whether a cast from `other` to `dtype` keeps every value, and keeps integers integers."""
+    if other in INTEGERS and dtype in INTEGERS:
+        return limits(dtype)[0] <= limits(other)[0] and limits(other)[1] <= limits(dtype)[1]
+    return dtype == other or (dtype == torch.float32 and other in KERNEL_FLOATS)
+
+
+def converted(number: Number, dtype: torch.dtype) -> Number:
+    """A number as a tensor of `dtype` holds it: floats are rounded, and integers wrap around."""
+    if dtype == torch.bool:
+        return bool(number)
+    if dtype.is_floating_point:
+        with np.errstate(over="ignore"):
+            return float(_NUMPY_FLOATS[dtype](np.float32(number)))
+    lowest, highest = limits(dtype)
+    return (int(number) - lowest) % (highest - lowest + 1) + lowest
+
+
+def overflows(number: Number, dtype: torch.dtype) -> bool:
+    """Whether eager refuses to fill a tensor of `dtype` with a number."""
+    if dtype in INTEGERS:
+        return not limits(dtype)[0] <= number <= limits(dtype)[1]
+    return dtype.is_floating_point and math.isfinite(number) and abs(number) > torch.finfo(dtype).max
+
+
+def label(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""Runs a compiled graph: its wrapper, the buckets of its sizes, its launches and its fallbacks."""

@@ -1,0 +1,367 @@
+"""Writes a grouped graph out as one straight-line Python function that launches kernels and calls ATen.
+
+Nothing of the user's reaches the source as text: variables are numbered, and all else is passed as an object.
+"""
+
+from __future__ import annotations
+
+import ast
+import logging
+import math
+import operator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from pto_inductor import report
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.nodes import (
+    SYMBOLIC,
+    base_of,
+    has_effect,
+    is_alias,
+    is_size_query,
+    matmul_flops,
+    op_name,
+    source_line,
+)
+from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.values import Opaque, Value
+from pto_inductor.options import Options
+from pto_inductor.runtime import support
+from pto_inductor.runtime.failures import Failures, Unfused
+from pto_inductor.runtime.launcher import Launcher
+from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Result, Window
+from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
+from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
+
+log = logging.getLogger(__name__)
+
+
+def write_wrapper(
+    grouping: Grouping, options: Options, failures: Failures, is_backward: bool
+) -> Callable[[list[Any]], Any]:
+    """The compiled graph. It takes its inputs as a list, which it empties so that they can be freed early."""
+    writer = _Writer(grouping, options, failures, is_backward)
+    source = writer.write()
+    log.debug("The compiled graph:\n%s", source)
+    exec(compile(source, "<pto_inductor graph>", "exec"), writer.namespace)
+    return writer.namespace["run"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a symbol's value comes from: a node that is a number, or a size or stride of one."""
+
+    node: fx.Node
+    method: str | None = None
+    dim: int | None = None
+
+
+def find_symbols(graph: Graph) -> dict[sympy.Symbol, Origin]:
+    from_numbers: dict[Any, Origin] = {}
+    from_tensors: dict[Any, Origin] = {}
+    for node in graph.position:
+        example = node.meta.get("val")
+        if isinstance(example, SYMBOLIC) and not is_size_query(node):
+            from_numbers.setdefault(graph.size(example), Origin(node))
+        elif node.op == "placeholder" and isinstance(example, torch.Tensor):
+            value = graph.value_of[node]
+            for method, sizes in ("size", value.shape), ("stride", value.strides):
+                for dim, size in enumerate(sizes):
+                    from_tensors.setdefault(size, Origin(node, method, dim))
+    given = {symbol: origin for symbol, origin in from_numbers.items() if origin.node.op == "placeholder"}
+    found = from_numbers | from_tensors | given
+    return {symbol: origin for symbol, origin in found.items() if isinstance(symbol, sympy.Symbol)}
+
+
+class _Writer:
+    def __init__(self, grouping: Grouping, options: Options, failures: Failures, is_backward: bool) -> None:
+        self.grouping, self.graph, self.options = grouping, grouping.graph, options
+        self.failures = failures
+        self.can_restart = not is_backward  # until something is written that must not run twice
+        examples = (node.meta.get("val") for node in self.graph.position)
+        on_npu = any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in examples)
+        self.namespace: dict[str, Any] = {
+            "math": math,
+            "torch": torch,
+            # Only torch_npu's own views know what to do with a tensor in one of its formats.
+            "window": as_strided_from if on_npu else reinterpret_tensor,
+            "is_recording": report.is_recording,
+            "support": support,
+        }
+        self.statements: list[str] = []
+        self.variables: dict[fx.Node | Argument, str] = {}
+        self.temporaries: set[str] = set()
+        self.begun: set[fx.Node | Fusion] = set()
+        self.checked: set[fx.Node] = set()  # the tensors that are known to have the traced strides
+        self.launchers: dict[tuple[Form, bool], str] = {}
+        self.origins: dict[tuple[Form, bool], dict[str, None]] = {}  # the user's lines that each computes
+        for fusion in dict.fromkeys(grouping.kernels.values()):
+            lines = (source_line(node) for node in fusion.nodes if not is_alias(node))
+            self.origins.setdefault(_shared_by(fusion), {}).update(
+                dict.fromkeys(map(os.path.basename, filter(None, lines)))
+            )
+        self.symbols = find_symbols(self.graph)
+        self.bound_symbols: set[sympy.Symbol] = set()
+
+    def write(self) -> str:
+        nodes = list(self.graph.position)
+        inputs = [self._name(node) for node in nodes if node.op == "placeholder"]
+        self.statements.append(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
+        self._report_unfused()
+        kernels: dict[int, list[Fusion]] = {}
+        for kernel in dict.fromkeys(self.grouping.kernels.values()):
+            kernels.setdefault(kernel_position(kernel, self.graph), []).append(kernel)
+        for position, node in enumerate(nodes[:-1]):
+            for kernel in kernels.get(position, ()):
+                self._launch(kernel)
+            if node in self.grouping.unfused:
+                self._refer(node)
+        bases = Counter(map(base_of, nodes[-1].all_input_nodes))
+        returned = {
+            node: self._returned(node, bases[base_of(node)] > 1) for node in nodes[-1].all_input_nodes
+        }
+        self.statements.append(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
+        return "def run(inputs):\n" + "".join(
+            f"    {line}\n" for line in _with_frees(self.statements, self.temporaries)
+        )
+
+    # Numbers and other constants.
+
+    def _size(self, size: Size) -> str:
+        if isinstance(size, int):
+            return str(size)
+        for symbol in sorted(size.free_symbols - self.bound_symbols, key=str):
+            origin = self.symbols[symbol]
+            how = f".{origin.method}({origin.dim})" if origin.method else ""
+            self.statements.append(f"{symbol} = {self._compute(origin.node)}{how}")
+            self.bound_symbols.add(symbol)
+        return PythonPrinter().doprint(size)
+
+    def _sizes(self, sizes: Iterable[Size]) -> str:
+        return _tuple(map(self._size, sizes))
+
+    def _constant(self, constant: Any, label: str = "constant") -> str:
+        name = f"{label}_{len(self.namespace)}"
+        self.namespace[name] = constant
+        return name
+
+    def _literal(self, argument: Any, refer: Callable[[fx.Node], str]) -> str:
+        if isinstance(argument, fx.Node):
+            return refer(argument)
+        if isinstance(argument, list):
+            return f"[{', '.join(self._literal(each, refer) for each in argument)}]"
+        if type(argument) is tuple:
+            return _tuple(self._literal(each, refer) for each in argument)
+        if isinstance(argument, dict):
+            items = (f"{self._constant(key)}: {self._literal(each, refer)}" for key, each in argument.items())
+            return f"{{{', '.join(items)}}}"
+        return (
+            repr(argument) if argument is None or type(argument) in (int, bool) else self._constant(argument)
+        )
+
+    # Nodes.
+
+    def _name(self, key: fx.Node | Argument | None = None) -> str:
+        name = f"v{len(self.temporaries) + 1}"
+        self.temporaries.add(name)
+        if key is not None:
+            self.variables[key] = name
+        return name
+
+    def _refer(self, node: fx.Node) -> str:
+        """An expression for a node. What it needs is computed first; views and sizes are made in place."""
+        if node in self.variables:
+            return self.variables[node]
+        example, value = node.meta.get("val"), self.graph.value_of.get(node)
+        if isinstance(example, SYMBOLIC):
+            size = self.graph.size(example)
+            origins = [self.symbols.get(each) for each in getattr(size, "free_symbols", ())]
+            if all(origin and origin.node.op == "placeholder" for origin in origins) and node.users:
+                return self._size(size)
+        if value is not None and not isinstance(value, Opaque) and is_alias(node):
+            return self._window(Window(value, value.shape, value.strides))
+        if value in self.grouping.kernels:
+            self._launch(self.grouping.kernels[value])
+            return self.variables[node]
+        return self._compute(node)
+
+    def _compute(self, node: fx.Node) -> str:
+        """Runs a node as it stands."""
+        if node in self.variables:
+            return self.variables[node]
+        if node.op == "get_attr":
+            return self.variables.setdefault(
+                node, self._constant(operator.attrgetter(str(node.target))(self.graph.module))
+            )
+        self._begin(node)
+        arguments = [self._literal(each, self._refer) for each in node.args]
+        self.can_restart = self.can_restart and _can_run_twice(node)
+        if node.kwargs:
+            arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
+        function = quickest_call(node.target)
+        self.statements.append(
+            f"{self._name(node)} = {self._constant(function, _label(node))}({', '.join(arguments)})"
+        )
+        return self.variables[node]
+
+    def _begin(self, step: fx.Node | Fusion) -> None:
+        if step in self.begun:
+            raise AssertionError("two steps of the graph wait for each other")
+        self.begun.add(step)
+
+    def _base(self, value: Value) -> tuple[fx.Node, Size]:
+        """The stored tensor that a value is a view of, and the value's offset from it."""
+        node = value.node
+        assert node is not None
+        start = node.meta["val"].storage_offset()
+        while is_alias(node) and not isinstance(self.graph.value_of.get(node), Opaque):
+            node = node.all_input_nodes[0]
+        return node, self.graph.size(start) - self.graph.size(node.meta["val"].storage_offset())
+
+    def _window(self, window: Window) -> str:
+        node, offset = self._base(window.value)
+        name, base, offset = self._refer(node), self.graph.value_of[node], offset + window.offset
+        if node not in self.checked and base.shape:
+            # A window trusts the traced strides, which an op's real result is not bound to have.
+            strides = self._sizes(base.strides)
+            self.statements.append(
+                f"if {name}.stride() != {strides}: {name} = support.restrided({name}, {strides})"
+            )
+            self.checked.add(node)
+        if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
+            return name
+        return f"window({name}, {self._layout(window)}, {self._size(offset)})"
+
+    def _layout(self, tensor: Value | Window) -> str:
+        return f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
+
+    def _returned(self, node: fx.Node, shares_memory: bool) -> str:
+        value = self.graph.value_of[node]
+        if isinstance(value, Opaque) or not is_alias(node):
+            return self._refer(node)
+        base, offset = self._base(value)
+        whole = self.graph.value_of[base]
+        name = self._window(Window(whole, whole.shape, whole.strides))
+        if base.op == "placeholder" or shares_memory:
+            # Only a true view shares its base's version, by which autograd sees a saved tensor change.
+            start = f"{name}.storage_offset() + {self._size(offset)}"
+            view = f"{name}.as_strided({self._layout(value)}, {start}).detach()"
+        else:
+            view = f"window({name}, {self._layout(value)}, {self._size(offset)})"
+        variable = self._name()
+        self.statements.append(f"{variable} = {view}")
+        return variable
+
+    def _report_unfused(self) -> None:
+        reasons = {
+            node: why for node, why in reversed(self.grouping.unfused.items()) if why and not is_alias(node)
+        }
+        if reasons:
+            flops = self._sizes(self._flops([node]) for node in reasons)
+            self.statements.append(
+                f"if is_recording(): support.report_unfused({self._constant(reasons)}, {flops})"
+            )
+
+    def _flops(self, nodes: Iterable[fx.Node]) -> Size:
+        flops = sum(matmul_flops(node, self.graph.size) for node in nodes)
+        known = (self.symbols.get(each) for each in getattr(flops, "free_symbols", ()))
+        return flops if all(origin and origin.node.op == "placeholder" for origin in known) else 0
+
+    # Kernels.
+
+    def _argument(self, argument: Argument) -> str:
+        if argument.packed_shape is None:
+            return self._window(argument.window)
+        if argument not in self.variables:
+            window, shape = self._window(argument.window), self._sizes(argument.packed_shape)
+            packed = f"support.packed({window}, {self._constant(argument.dtype)}, {shape})"
+            self.statements.append(f"{self._name(argument)} = {packed}")
+        return self.variables[argument]
+
+    def _scalar(self, scalar: Size | Value) -> str:
+        if not isinstance(scalar, Value):
+            return self._size(scalar)
+        assert scalar.node is not None
+        return f"{self._refer(scalar.node)}.item()"
+
+    def _result(self, name: str, result: Result) -> str:
+        layout = self._layout(result.value)
+        if result.scatter is None:
+            return f"{name} = window({name}, {layout}, 0)"
+        return f"{name} = support.scattered({name}, {layout}, {self._layout(result.scatter)})"
+
+    def _launch(self, kernel: Fusion) -> None:
+        results = [each.value.node for each in kernel.results if each.value.node]
+        if results[0] in self.variables:
+            return
+        self._begin(kernel)
+        key = _shared_by(kernel)
+        if key not in self.launchers:
+            launcher = Launcher(kernel.form, self.options, key[1], tuple(self.origins[key]))
+            self.launchers[key] = self._constant(launcher, f"launch_{kernel.form.name}")
+        arguments = [*map(self._argument, kernel.arguments), *map(self._scalar, kernel.scalars)]
+        checks = [
+            f"support.require_labels({self._refer(each.node)}, {self._size(each.classes)}, {each.ignored})"
+            for each in kernel.labels
+        ]
+        unfused = Unfused(kernel, self.graph.module, self.failures, self.can_restart)
+        originals = [self._size(self._flops(kernel.nodes)), *map(self._refer, unfused.inputs)]
+        names = [self._name(node) for node in results]
+        self.checked.update(results)
+        launch = f"{_tuple(names)} = {self.launchers[key]}({', '.join(arguments)})"
+        body = [*checks, launch, *map(self._result, names, kernel.results)]
+        self.statements.append(
+            "try:\n"
+            + "".join(f"    {line}\n" for line in body)
+            + "except Exception as error:\n"
+            + f"    {_tuple(names)} = {self._constant(unfused, 'unfused')}(error, {', '.join(originals)})"
+        )
+
+
+def _shared_by(fusion: Fusion) -> tuple[Form, bool]:
+    """Fusions share a launcher if they have one form, and agree on whether its streamed axis is static."""
+    return fusion.form, isinstance(fusion.streamed, int)
+
+
+def _label(node: fx.Node) -> str:
+    """Only torch's own ops are named: a user's may be called anything."""
+    return f"aten_{op_name(node)}" if getattr(node.target, "namespace", None) == "aten" else "call"
+
+
+def _can_run_twice(node: fx.Node) -> bool:
+    """Writing the same entries of a cache again does no harm. A random draw counts as an effect."""
+    name = op_name(node)
+    if name == "index_put_":
+        return not (any(node.args[3:]) or node.kwargs.get("accumulate"))
+    return name == "index_copy_" or name.startswith("_assert") or not has_effect(node)
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
+
+
+def _with_frees(statements: list[str], temporaries: set[str]) -> list[str]:
+    """The statements' lines, with each variable deleted after its last use."""
+
+    def variables(statement: str) -> list[str]:
+        names = (node.id for node in ast.walk(ast.parse(statement)) if isinstance(node, ast.Name))
+        return [name for name in dict.fromkeys(names) if name in temporaries]
+
+    alive = set(variables(statements[-1]))
+    lines = [statements[-1]]
+    for statement in reversed(statements[:-1]):
+        last_used = [name for name in variables(statement) if name not in alive]
+        alive.update(last_used)
+        if last_used:
+            lines.append(f"del {', '.join(last_used)}")
+        lines += reversed(statement.splitlines())
+    return lines[::-1]

@@ -1,0 +1,130 @@
+"""Adds a design's matmuls, and the tiles that pass between the cube and the vector cores."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from pto_inductor import chip
+from pto_inductor.ir.types import DType, Layout, Space
+from pto_inductor.lowering.expr import Expr
+from pto_inductor.scheduler.buffers import Buffer, Factor, Handoff, Product, storage_type
+from pto_inductor.scheduler.design import Design
+from pto_inductor.scheduler.form import Axis, Output
+from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, ceil_div, round_up, tile_size
+from pto_inductor.scheduler.vector.routines import Frame, Tile, Varies
+
+
+def add_product(
+    design: Design,
+    contraction: Expr,
+    result: tuple[Axis, Axis],
+    spans: Mapping[Axis, Size],
+    computed: str | None = None,
+    output: Output | None = None,
+) -> Product:
+    """`spans` are the extents of the axes that a tile holds, and `computed` the L1 tile of such a factor."""
+    form, style, name, summed = design.form, design.style, contraction.detail.name, contraction.detail.axis
+    is_tiled = summed not in spans or (design.prologue is not None and summed in form.inner)
+    m, n, k = spans[result[0]], spans[result[1]], tile_size(summed) if is_tiled else spans[summed]
+    chunked, dtype = is_tiled and not style.whole_depth, storage_type(contraction.args[0].dtype)
+    if is_tiled and not chunked:
+        design.limits[summed] = k
+    loaded = [factor.detail for factor in contraction.args if factor.op == "load"]
+
+    def factor(own: Axis, axes: tuple[Axis, Axis], shape: tuple[Size, Size]) -> Factor:
+        operand = next((each for each in loaded if own in each.dims), None)
+        if operand is None:
+            assert computed
+            return Factor(computed, axes, resident=summed in form.inner)
+        buffer = (
+            f"{operand.name}_l1"
+            if f"{operand.name}_l1" not in design.buffers
+            else f"{name}_{operand.name}_l1"
+        )
+        made = Factor(buffer, axes, operand, design.has_steps and not chunked and form.streamed not in axes)
+        layout = Layout.ZN if made.loads_transposed else None
+        design.add(Buffer(buffer, Space.Mat, shape, dtype, layout=layout, may_double=style.depth > 1))
+        return made
+
+    left, right = (
+        factor(result[0], (result[0], summed), (m, k)),
+        factor(result[1], (summed, result[1]), (k, n)),
+    )
+    # The deepest step that L0 holds, then evened out over the steps that it takes.
+    room = chip.CAPACITY["Left"] // style.depth * 8 // dtype.bits // chip.FRACTAL_ROWS
+    deepest = Larger(FloorDiv(room, Larger(m, n)), 1) * chip.FRACTAL_ROWS
+    even = round_up(ceil_div(k, ceil_div(k, deepest)), chip.FRACTAL_ROWS)
+    step = design.define(f"{name.upper()}_STEP", even, f"of K in L0, for {name.replace('_', ' ')}")
+    product = Product(name, left, right, m, n, k, step, dtype, chunked, output)
+
+    for buffer, space, shape in zip(
+        product.l0, (Space.Left, Space.Right), ((m, step), (step, n)), strict=True
+    ):
+        first = next((each.name for each in design.buffers.values() if each.space is space), None)
+        design.add(Buffer(buffer, space, shape, dtype, style.depth, compact=1, alias_of=first))
+    stays_put = output is not None and summed == form.streamed  # it adds up from step to step
+    may_double = style.depth > 1 and not stays_put
+    design.add(Buffer(product.acc, Space.Acc, (m, n), DType.FP32, compact=1, may_double=may_double))
+    return product
+
+
+def hand_to_vector(design: Design, product: Product, stage: int, frame: Frame) -> Tile:
+    """Splits a product between the vector cores."""
+    name, slots, shape = product.name, 2 if design.style.preload else 1, frame.shape(Varies.BOTH)
+    if design.on_chip:
+        design.add(Buffer(name, Space.Vec, shape, DType.FP32, slots, locked=False))
+    else:
+        design.moving_tile(name, shape, Varies.BOTH, DType.FP32)
+    tile, whole = Tile(name, DType.FP32, Varies.BOTH), (product.m, product.n)
+    design.handoffs[name] = Handoff(name, stage, True, slots, DType.FP32, whole, frame, tile, (name,))
+    return tile
+
+
+def landing_of(name: str, turned: bool) -> str:
+    return f"{name}_turned_l1" if turned else f"{name}_l1"
+
+
+def hand_to_cube(
+    design: Design,
+    name: str,
+    stage: int,
+    frame: Frame,
+    dtype: DType,
+    over: Tile | None,
+    turns: Sequence[bool],
+) -> Tile:
+    """Returns the tile to write: `over`, if that may be overwritten. It lands in L1 once for each turn."""
+    style = design.style
+    lines, lanes = frame.shape(Varies.BOTH)
+    whole, slots = (lines, lanes * style.sharers), max(style.preload, 2) if style.preload else 1
+    landings = tuple(landing_of(name, turned) for turned in turns)
+    for landing, turned in zip(landings, turns, strict=True):
+        shape, layout = (whole[::-1], Layout.ZN) if turned else (whole, None)
+        if design.on_chip:
+            design.add(Buffer(landing, Space.Mat, shape, dtype, slots, layout, locked=False))
+        else:
+            design.add(Buffer(landing, Space.Mat, shape, dtype, 1, layout, may_double=style.depth > 1))
+    if design.on_chip:
+        tile, staging = stage_for_l1(
+            design, name, frame, dtype, over if design.may_overwrite_handoffs else None
+        )
+    else:
+        tile, staging = design.moving_tile(name, (lines, lanes), Varies.BOTH, dtype), None
+    design.handoffs[name] = Handoff(name, stage, False, slots, dtype, whole, frame, tile, landings, staging)
+    return tile
+
+
+def stage_for_l1(
+    design: Design, name: str, frame: Frame, dtype: DType, over: Tile | None = None
+) -> tuple[Tile, str]:
+    """Returns the tile for a routine to write, and the name of the NZ tile that `insert` reads."""
+    lines, lanes = frame.shape(Varies.BOTH)
+    may_double = design.style.depth > 1
+    staging = Buffer(f"{name}_nz", Space.Vec, (lines, lanes), dtype, 1, Layout.NZ, 0, may_double=may_double)
+    if design.machine.has_banks and design.style.vector == "vf":  # the routine stores fractals itself
+        design.add(dataclasses.replace(staging, shape=(lines + 1, lanes), compact=2))
+        return Tile(staging.name, dtype, Varies.BOTH, fractal=True), staging.name
+    design.add(staging)
+    written = over if over and dtype is over.dtype else design.tile(name, frame, Varies.BOTH, dtype)
+    return written, staging.name

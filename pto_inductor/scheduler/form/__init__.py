@@ -1,0 +1,247 @@
+"""The one form of kernel: what it computes over named axes, with no sizes in it.
+
+A kernel walks a plane of tiles for each entry of its batch. A piece of work holds one tile of the `held`
+axis, and streams over the tiles of the `streamed` axis. Any other axis is inner: a matmul's depth, or the
+width of attention's values.
+
+Outputs are expressions over whole axes, with these leaves:
+
+| `op`            | `detail`                                   |
+|-----------------|--------------------------------------------|
+| `load`          | an `Operand`                               |
+| `scalar`        | a `Scalar`                                 |
+| `index`, `size` | an `Axis`: the position on it, its length  |
+
+The stages follow from the contractions in those expressions, and `carry.py` turns each reduction of the
+streamed axis into state that goes from tile to tile.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pto_inductor.lowering.expr import REDUCTIONS, Expr, find, postorder, rewrite
+
+LONGEST_AXIS = 2**24  # so that a sum or a small multiple of positions stays within 32 bits
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str  # for the reader of the generated source
+    tile: str | None = None  # the key of the option `tile` that cuts it
+
+    @property
+    def index(self) -> Expr:
+        return Expr("index", torch.int64, detail=self)
+
+    @property
+    def size(self) -> Expr:
+        return Expr("size", torch.int64, detail=self)
+
+
+ROW, COLUMN = Axis("row", "m"), Axis("column", "n")
+DEPTH, WIDTH = Axis("depth", "k"), Axis("width")
+Dims = tuple[Axis | None, ...]  # the axis along each dimension of a tensor; None where its size is 1
+
+
+def batch_axes(count: int) -> tuple[Axis, ...]:
+    return tuple(Axis(f"batch_{number}") for number in range(count))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input tensor. Its strides are arguments, and a batch dimension of size 1 is broadcast."""
+
+    name: str  # a lower-case ASCII identifier, unique in the form
+    dtype: torch.dtype
+    dims: Dims
+    dense: Axis | None  # the axis with stride 1: the chip moves only such runs
+
+    @property
+    def value(self) -> Expr:
+        return Expr("load", self.dtype, detail=self)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that the launch is given: fp32 or int64."""
+
+    name: str
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def value(self) -> Expr:
+        return Expr("scalar", self.dtype, detail=self)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    value: Expr
+    dims: Dims
+    dense: Axis
+    nesting: tuple[int, ...] | None = None  # its dimensions, outermost in memory first; None: in order
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+
+Tensor = Operand | Output
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The detail of a `contract` node. The names are those of its buffers."""
+
+    axis: Axis
+    name: str = "product"
+    factor_name: str = "factor"  # of a factor that the kernel computes
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of the streamed axis that counts, where that is not all of it.
+
+    Each end is an int32 operand with a number for each held position, or a SymPy expression of the batch
+    positions and the axes' lengths.
+    """
+
+    first: Any
+    end: Any
+
+
+@dataclass(frozen=True)
+class Stages:
+    """What the cube and the vector cores do in turn. A vector stage follows each of the cube's."""
+
+    prologue: tuple[Expr, ...]  # computed factors of the early contractions
+    early: tuple[Expr, ...]  # contractions over an inner axis
+    late: tuple[Expr, ...]  # contractions of what the vector cores made from the early ones
+
+
+@dataclass(frozen=True)
+class Form:
+    name: str
+    batch: tuple[Axis, ...]
+    held: Axis
+    streamed: Axis
+    operands: tuple[Operand, ...]  # between them they give the length of every axis that is longer than 1
+    scalars: tuple[Scalar, ...]
+    outputs: tuple[Output, ...]
+    span: Span | None = None
+
+    @property
+    def values(self) -> list[Expr]:
+        return [output.value for output in self.outputs]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.operands, *self.outputs)
+
+    @property
+    def parameters(self) -> tuple[Operand | Scalar, ...]:
+        """What a launch is given, in order."""
+        return (*self.operands, *self.scalars)
+
+    def with_values(self, values: Iterable[Expr]) -> Form:
+        outputs = (replace(output, value=value) for output, value in zip(self.outputs, values, strict=True))
+        return replace(self, outputs=tuple(outputs))
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        contractions = find(self.values, "contract")
+        early = [each for each in contractions if each.detail.axis not in (self.held, self.streamed)]
+        prologue = dict.fromkeys(factor for each in early for factor in each.args if factor.op != "load")
+        return Stages(
+            tuple(prologue), tuple(early), tuple(each for each in contractions if each not in early)
+        )
+
+    @functools.cached_property
+    def inner(self) -> tuple[Axis, ...]:
+        others = (None, *self.batch, self.held, self.streamed)
+        found = (axis for each in self.operands for axis in each.dims if axis not in others)
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    @functools.cached_property
+    def whole(self) -> tuple[Axis, ...]:
+        """The inner axes that a computed value runs along. All of such an axis stays on chip."""
+        axes = axes_of(self.values)
+        computed = (*self.stages.prologue, *self.stages.late)
+        return tuple(axis for axis in self.inner if any(axis in axes[each] for each in computed))
+
+    @functools.cached_property
+    def reduced(self) -> frozenset[Axis]:
+        """Every other axis is parallel."""
+        return frozenset(map(reduced_axis, find(self.values, "contract", *REDUCTIONS)))
+
+    def plane(self, tensor: Tensor) -> tuple[Axis | None, Axis | None]:
+        """The axes of a tensor's tiles, as they lie in memory: that of the lines, and that within a line."""
+        axes = [axis for axis in tensor.dims if axis and axis not in self.batch]
+        across = next((axis for axis in axes if axis != tensor.dense), None)
+        return across, tensor.dense if tensor.dense in axes else None
+
+
+def renamed(form: Form, axes: Mapping[Axis, Axis], prefix: str = "") -> Form:
+    """A form with no contraction, over other axes, and with `prefix` before its operands and scalars."""
+
+    def moved(tensor: Any, **changes: Any) -> Any:
+        dims = tuple(axes.get(axis, axis) for axis in tensor.dims)
+        return replace(tensor, dims=dims, dense=axes.get(tensor.dense, tensor.dense), **changes)
+
+    operands = {each: moved(each, name=prefix + each.name) for each in form.operands}
+    scalars = {each: replace(each, name=prefix + each.name) for each in form.scalars}
+    details: dict[Any, Any] = {**axes, **operands, **scalars}
+    values = rewrite(form.values, lambda n: Expr(n.op, n.dtype, n.args, details.get(n.detail, n.detail)))
+    return Form(
+        form.name,
+        tuple(axes.get(axis, axis) for axis in form.batch),
+        axes.get(form.held, form.held),
+        axes.get(form.streamed, form.streamed),
+        tuple(operands.values()),
+        tuple(scalars.values()),
+        tuple(moved(output, value=value) for output, value in zip(form.outputs, values, strict=True)),
+    )
+
+
+def reduced_axis(node: Expr) -> Axis:
+    return node.detail.axis if node.op == "contract" else node.detail
+
+
+def reductions_of(roots: Iterable[Expr], axis: Axis) -> list[Expr]:
+    """The sums, maxima and contractions over an axis, each after those that it needs."""
+    return [node for node in find(roots, "contract", *REDUCTIONS) if reduced_axis(node) == axis]
+
+
+def axes_of(roots: Iterable[Expr]) -> dict[Expr, frozenset[Axis]]:
+    """For each node, the axes that it may vary along."""
+    axes: dict[Expr, frozenset[Axis]] = {}
+    for node in postorder(roots):
+        if node.op == "index":
+            axes[node] = frozenset([node.detail])
+        elif node.args:
+            axes[node] = frozenset().union(*(axes[arg] for arg in node.args))
+            if node.op == "contract" or node.op in REDUCTIONS:
+                axes[node] -= {reduced_axis(node)}
+        else:
+            axes[node] = frozenset(filter(None, getattr(node.detail, "dims", ())))
+    return axes
+
+
+def loads(roots: Iterable[Expr]) -> list[Operand]:
+    """The operands that the vector cores read for these values. The cube reads those of contractions."""
+    return [node.detail for node in postorder(roots, lambda node: node.op == "contract") if node.op == "load"]
+
+
+def computed_factor(contraction: Expr) -> Expr:
+    return next(factor for factor in contraction.args if factor.op != "load")
+
+
+def with_factor(contraction: Expr, factor: Expr) -> Expr:
+    old = computed_factor(contraction)
+    return contraction.with_args(factor if each is old else each for each in contraction.args)

@@ -1,0 +1,44 @@
+"""What a form computes, as text that no name of a class, a tensor or a kernel is part of.
+
+Tuning records are filed under this text, so a change to it orphans them.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pto_inductor.lowering.dtypes import label
+from pto_inductor.lowering.expr import Expr, postorder
+from pto_inductor.scheduler.form import Axis, Form, Tensor, reduced_axis
+
+
+def describe(form: Form) -> str:
+    axes = [*form.batch, form.held, form.streamed, *form.inner]
+    nodes = {node: number for number, node in enumerate(postorder(form.values))}
+
+    def axis_number(axis: Axis | None) -> int | None:
+        return None if axis is None else axes.index(axis)
+
+    def layout(tensor: Tensor) -> list[Any]:
+        return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense)]
+
+    def detail(node: Expr) -> Any:
+        match node.op:
+            case "const":
+                return repr(node.detail)
+            case "load":
+                return form.operands.index(node.detail)
+            case "scalar":
+                return form.scalars.index(node.detail)
+        return axis_number(reduced_axis(node))
+
+    return json.dumps(
+        {
+            "tiles": [axis.tile for axis in axes],
+            "operands": list(map(layout, form.operands)),
+            "nodes": [[n.op, label(n.dtype), [nodes[arg] for arg in n.args], detail(n)] for n in nodes],
+            "outputs": [[nodes[output.value], *layout(output)] for output in form.outputs],
+            "span": form.span is not None,
+        }
+    )

@@ -1,0 +1,121 @@
+"""Skipping keys that a mask tensor excludes: a small kernel first finds the range that each row needs.
+
+A key is excluded where its score is -inf, or so low that any key that is not excluded leaves it a weight of
+exactly 0, as `finfo.min` does in fp32 and bf16. A row with every key excluded keeps them all, since they
+then share the weight.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+
+from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, uncast, where
+from pto_inductor.lowering.formulas import eq, le
+from pto_inductor.scheduler.bounds import dead_where
+from pto_inductor.scheduler.form import Form, Operand, Output, Span, computed_factor, loads, reductions_of
+from pto_inductor.scheduler.form.carry import softmax_weight
+from pto_inductor.scheduler.host import Measure, Step
+from pto_inductor.scheduler.host.launches import measured, with_results
+from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.sizes import FEW_ROWS, Sizes
+from pto_inductor.scheduler.symbols import symbol
+
+_FLOOR = -1e38
+_FEWEST_KEYS = 256  # with fewer there is little to skip
+_ENDS = ("first_keys", "end_keys")
+
+
+def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], static: bool) -> Expr | None:
+    """The condition to search for, or None if no tensor is worth searching."""
+    scores = _softmax_scores(form)
+    # A dynamic length always searches, so that short and long inputs share their kernels.
+    if scores is None or sizes[form.held] <= FEW_ROWS or (static and sizes[form.streamed] < _FEWEST_KEYS):
+        return None
+    batches = {
+        operand: shape[: len(form.batch)] for operand, shape in zip(form.operands, shapes, strict=True)
+    }
+    bias = _bias(form, scores)
+    for condition in (*([le(bias, _FLOOR)] if bias else ()), dead_where(scores)):
+        nodes, masks = postorder([condition]), loads([condition])
+        if any(
+            node.op == "contract" or (node.op in ("index", "size") and node.detail in form.batch)
+            for node in nodes
+        ):
+            continue
+        # Float tensors that each head has to itself are more likely a bias, and dear to read twice.
+        floats = [batches[mask] for mask in masks if mask.dtype.is_floating_point]
+        shared = math.prod(map(max, zip(*floats, strict=True))) < max(sizes.batch, 2)
+        if shared and any(form.streamed in mask.dims for mask in masks):
+            return condition
+    return None
+
+
+def _softmax_scores(form: Form) -> Expr | None:
+    """The scores, if every sum over the streamed axis is weighted by their softmax."""
+    if not form.stages.late:
+        return None
+    peak, *sums = reductions_of(form.values, form.streamed)
+    terms = (uncast(computed_factor(node)) if node.op == "contract" else node.args[0] for node in sums)
+    weights = [softmax_weight(term, form.streamed) for term in terms]
+    is_softmax = peak.op == "max" and all(each and each.args[0].args[1] is peak for each in weights)
+    return peak.args[0] if is_softmax else None
+
+
+def _bias(form: Form, scores: Expr) -> Expr | None:
+    """All that is added to the scaled matmul or put in its place, if nothing else can mask a score."""
+    bias: dict[Expr, Expr | None] = {}  # of the nodes that hold the matmul
+    masking: set[Expr] = set()
+    for node in postorder([scores], lambda node: node.op == "contract"):
+        is_low = node.op == "const" and abs(node.detail) >= -_FLOOR
+        if (
+            is_low
+            or (node.op == "load" and form.streamed in node.detail.dims)
+            or masking.intersection(node.args)
+        ):
+            masking.add(node)
+        if node.op != "contract" and not bias.keys() & set(node.args):
+            continue
+        args = [bias.get(arg, arg) for arg in node.args]
+        additive = node.op == "add" or (
+            node.op in ("sub", "where") and node.args[node.op == "sub"] not in bias
+        )
+        if additive and all(args) and node.dtype == torch.float32:
+            bias[node] = node.with_args(filter(None, args))
+        else:
+            unbiased = all(bias[arg] is const(0.0) for arg in node.args if arg in bias)
+            bias[node] = const(0.0) if unbiased and node not in masking else None
+    return bias.get(scores)
+
+
+def search_form(form: Form, excluded: Expr) -> Form:
+    axis = form.streamed
+    position, length = cast(axis.index, torch.float32), cast(axis.size, torch.float32)
+    first = -reduce("max", where(excluded, -math.inf, -position), axis)
+    end = reduce("max", where(excluded, 0.0, position + 1), axis)
+    ends = where(eq(end, 0), 0.0, first), where(eq(end, 0), length, end)
+    dims = (*form.batch, form.held, None)
+    outputs = (
+        Output(name, cast(each, torch.int32), dims, form.held) for name, each in zip(_ENDS, ends, strict=True)
+    )
+    return dataclasses.replace(
+        form, name="find_key_ranges", operands=tuple(loads([excluded])), outputs=tuple(outputs)
+    )
+
+
+def ranged_form(form: Form) -> Form:
+    ends = [Operand(name, torch.int32, (*form.batch, form.held, None), form.held) for name in _ENDS]
+    return dataclasses.replace(form, operands=(*form.operands, *ends), span=Span(*ends))
+
+
+def ranged_steps(form: Form, plans: Sequence[Plan]) -> list[Step]:
+    """Entries of the batch that share their mask share one search."""
+    steps, lengths = measured(form)
+    searched, masks = dict(lengths), plans[1].design.form.operands
+    for dim, axis in enumerate(form.batch):
+        searched[axis] = symbol(f"searched_{axis.name}")
+        steps.append(Measure(f"searched_{axis.name}", tuple((mask.name, dim) for mask in masks)))
+    return steps + with_results(plans[1], searched, "search_") + with_results(plans[0], lengths)

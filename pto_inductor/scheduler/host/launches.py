@@ -1,0 +1,126 @@
+"""The steps that every host program shares: lengths, results, and the launch of one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import sympy
+import torch
+
+from pto_inductor import chip
+from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Output
+from pto_inductor.scheduler.host import CORES, Allocate, Copy, Launch, Let, Measure, Require, Step, Zero
+from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.sizes import sources_of
+from pto_inductor.scheduler.symbols import Larger, Size, Smaller, ceil_div, extent, length, symbol, tile_size
+from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
+
+Lengths = Mapping[Axis, Size]
+_even_step, _mask_offset = sympy.Function("even_step"), sympy.Function("mask_offset")
+
+
+def measured(form: Form) -> tuple[list[Step], dict[Axis, Size]]:
+    """Steps that take each axis's length from the operands, and the names that they give those."""
+    axes = (*form.batch, form.held, form.streamed, *form.inner)
+    steps: list[Step] = []
+    for axis in axes:
+        dims = [(operand.name, dim) for operand, dim in sources_of(form, axis)]
+        steps.append(Measure(extent(form, axis).length, tuple(dims if axis in form.batch else dims[:1])))
+    return steps, {axis: length(form, axis) for axis in axes}
+
+
+def allocate(output: Output, lengths: Lengths, name: str = "", dtype: torch.dtype | None = None) -> Allocate:
+    shape = tuple(lengths[axis] if axis else sympy.S.One for axis in output.dims)
+    return Allocate(name or output.name, dtype or output.dtype, shape, output.nesting)
+
+
+def single(form: Form, plans: Sequence[Plan]) -> list[Step]:
+    steps, lengths = measured(form)
+    return steps + with_results(plans[0], lengths)
+
+
+def with_results(plan: Plan, lengths: Lengths, prefix: str = "") -> list[Step]:
+    """Allocates a kernel's outputs under their names, and launches it."""
+    form = plan.design.form
+    before: list[Step] = []
+    after: list[Step] = []
+    tensors = {}
+    on_cube = {product.output.name: product for product in plan.design.products if product.output}
+    for output in form.outputs:
+        name = output.name
+        if name in on_cube and output.dtype != torch.float32:  # the cube adds up in fp32
+            name = tensors[output.name] = f"{output.name}_sum"
+            after += [allocate(output, lengths), Copy(output.name, name)]
+        before.append(allocate(output, lengths, name, torch.float32 if output.name in on_cube else None))
+        if output.name in on_cube and on_cube[output.name].summed == form.held:
+            before.append(Zero(name))
+    return [*before, *launch(plan, lengths, prefix, tensors), *after]
+
+
+def launch(
+    plan: Plan,
+    lengths: Lengths,
+    prefix: str = "",
+    tensors: Mapping[str, str] = {},
+    scalars: Mapping[str, Size] = {},
+) -> list[Step]:
+    """The kernel's tensors and scalars go by their own names in the program, unless they are mapped."""
+    design, form = plan.design, plan.design.form
+    numbers = {
+        extent(form, axis).length: lengths[axis]
+        for axis in (*form.batch, form.held, form.streamed, *form.inner)
+    }
+    numbers |= {each.name: scalars.get(each.name, sympy.Symbol(each.name)) for each in form.scalars}
+    outside = {symbol(name): symbol(prefix.upper() + name) for name in plan.constants}
+    outside |= {kind(name): value for name, value in numbers.items() for kind in (symbol, sympy.Symbol)}
+    steps: list[Step] = []
+
+    def let(name: str, value: Size) -> Size:
+        steps.append(Let(prefix + name, sympy.sympify(value).xreplace(outside)))
+        outside[symbol(name)] = numbers[name] = symbol(prefix + name)
+        return symbol(name)
+
+    for axis, limit in design.limits.items():
+        steps.append(Require(lengths[axis], limit.xreplace(outside), f"the length of `{axis.name}`"))
+    for each in form.scalars if not design.large_scalars else ():
+        if each.dtype == torch.int64 and each.name not in scalars:
+            size = Larger(numbers[each.name], -numbers[each.name])
+            steps.append(Require(size, sympy.Integer(LONGEST_AXIS), f"the size of `{each.name}`"))
+    for name, offset in design.live.offsets.items():
+        rounded = let(name, _mask_offset(offset))
+        let(f"{name}_ahead", Larger(rounded, 0))
+        let(f"{name}_behind", Larger(-rounded, 0))
+
+    cores = CORES * (1 if design.products else design.machine.vector_cores // design.machine.blocks)
+    works = let("works", _count_works(plan, cores, let))
+    queues = design.machine.queues_blocks and design.on_chip  # a workspace has a region for each block
+    blocks = let("blocks", works if queues else Smaller(works, cores)).xreplace(outside)
+    named = {each.name: tensors.get(each.name, each.name) for each in form.tensors}
+    for handoff in () if design.on_chip else design.handoffs.values():
+        named[handoff.name] = f"{prefix}{handoff.name}_workspace"
+        shape = tuple(each.xreplace(outside) for each in design.workspace_shape(handoff))
+        steps.append(Allocate(named[handoff.name], getattr(torch, handoff.dtype.label), shape))
+    return [*steps, Launch(plan, prefix, blocks, named, numbers)]
+
+
+def _count_works(plan: Plan, cores: Size, let: Callable[[str, Size], Size]) -> Size:
+    """Also defines the steps between tiles, where those are evened out over the cores."""
+    form = plan.design.form
+    batch = math.prod((length(form, axis) for axis in form.batch), start=sympy.S.One)
+    if form.held in form.reduced:
+        return batch
+    held, streamed = length(form, form.held), length(form, form.streamed)
+    if lanes_along_held(form):  # a shorter tile would only leave lanes idle
+        return batch * ceil_div(held, tile_size(form.held))
+    grain = chip.FRACTAL_ROWS if plan.design.products else 1
+    filling = (batch, cores) if owns_streamed_axis(form) else (1, 1)
+    strips = batch * ceil_div(
+        held, let(f"{form.held.name}_step", _even_step(held, tile_size(form.held), grain, *filling))
+    )
+    if owns_streamed_axis(form):
+        return strips
+    step = _even_step(
+        streamed, tile_size(form.streamed), chip.REGISTER_BYTES // 4, let("strips", strips), cores
+    )
+    return symbol("strips") * ceil_div(streamed, let(f"{form.streamed.name}_step", step))

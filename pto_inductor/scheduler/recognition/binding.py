@@ -1,0 +1,273 @@
+"""Gives a kernel's loops the names of axes, and makes what it reads and writes a form's tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, rewrite
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.indexing import Index, Loop
+from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product
+from pto_inductor.lowering.values import Concat, Iota, Pick, Value, read_as
+from pto_inductor.scheduler.form import Axis, Contraction, Form, Operand, Output, Scalar, batch_axes
+from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
+from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run
+from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
+
+
+def length(run: Run) -> Size:
+    return product(loop.size for loop in run)
+
+
+def stride(index: Index, run: Run) -> Size | None:
+    """The step of an index along a run, or None if it is not even."""
+    for outer, inner in itertools.pairwise(run):
+        if index.step(outer) != plain(index.step(inner) * inner.size):
+            return None
+    return index.step(run[-1]) if run else 0
+
+
+def varies(index: Index, run: Iterable[Loop]) -> bool:
+    return not index.loops.isdisjoint(run)
+
+
+def merge(loops: Iterable[Loop], indices: Sequence[Index]) -> list[Run]:
+    """Joins neighbouring loops wherever every index steps through both evenly."""
+    runs: list[Run] = []
+    for loop in loops:
+        if runs and all(stride(index, (runs[-1][-1], loop)) is not None for index in indices):
+            runs[-1] += (loop,)
+        else:
+            runs.append((loop,))
+    return runs
+
+
+def in_memory_order(loops: Iterable[Loop], index: Index, graph: Graph) -> list[Loop]:
+    return sorted(loops, key=lambda loop: -graph.hint(index.step(loop)))
+
+
+def stored_at(reader: Reader, value: Value, loops: Iterable[Loop]) -> Elements | None:
+    """Where an output goes, if `loops` compute each of its elements exactly once."""
+    places = list(reader.readings[value])
+    if len(places) != 1:
+        return None
+    elements, loops = Elements.at(value, places[0]), tuple(loops)
+    return elements if elements.index.loops == set(loops) and length(loops) == value.numel else None
+
+
+@dataclass(frozen=True)
+class Along:
+    """An axis, and the loops that count through it."""
+
+    axis: Axis
+    run: Run
+
+
+class Binder:
+    """Collects a form's operands, scalars and outputs. Names follow from structure alone."""
+
+    def __init__(
+        self, reader: Reader, graph: Graph, batch: Sequence[Run], plane: tuple[Along, Along], streamed: Along
+    ) -> None:
+        """The vector cores' operands have the axes of `plane` as their last two dimensions."""
+        self.reader, self.graph, self.plane, self.streamed = reader, graph, plane, streamed
+        self.batch = [Along(*each) for each in zip(batch_axes(len(batch)), batch, strict=True)]
+        self._operands: dict[Operand, Argument] = {}
+        self._scalars: dict[tuple[Size | Value, torch.dtype], Scalar] = {}
+        self._outputs: dict[Output, Result] = {}
+        self._known: dict[Expr, Expr] = {}
+        self._factors: dict[tuple[Elements, Along, Along], Expr] = {}
+        self._names: Counter[str] = Counter()
+
+    def factor(self, name: str, elements: Elements, first: Along, second: Along) -> Expr:
+        """An operand of a matmul, which has both of its axes even where their length is 1."""
+        key = elements, first, second
+        if key not in self._factors:
+            self._factors[key] = self._operand(name, elements, (first, second))
+        return self._factors[key]
+
+    def contraction(self, node: Expr, left: Expr, right: Expr, over: Contraction) -> None:
+        """Says what one of the reader's contractions is in the form."""
+        self._known[node] = contract(left, right, over)
+
+    def translate(self, root: Expr) -> Expr:
+        return rewrite([root], self._translate, self._known)[0]
+
+    def output(
+        self, name: str, value: Expr, elements: Elements, first: Along, second: Along | None
+    ) -> Result:
+        """Adds an output over two axes, or over `first` alone."""
+        dims = [*self.batch, first, second]
+        runs = [each.run if each else () for each in dims]
+        steps = [stride(elements.index, run) for run in runs]
+        nesting = list(range(len(dims)))
+        if second:
+            nesting[:-1] = sorted(nesting[:-1], key=lambda dim: -self.graph.hint(steps[dim] or 0))
+        dense = contiguous_strides([length(runs[dim]) for dim in nesting])
+        fits = all(not runs[dim] or steps[dim] == step for dim, step in zip(nesting, dense, strict=True))
+        result = Result(elements.value, None if fits else _window(elements, runs))
+        output = Output(
+            self._name(name),
+            self.translate(value),
+            tuple(each.axis if each else None for each in dims),
+            (second or first).axis,
+            tuple(nesting) if fits and nesting != sorted(nesting) else None,
+        )
+        self._outputs[output] = result
+        return result
+
+    def form(self, name: str) -> Form:
+        if not self._operands:
+            raise Cut(self.reader.region.roots[0], "it is arithmetic on single numbers")
+        if len(self._operands) > MAX_INPUTS + 4:
+            raise Cut(halfway(self.reader.region), TOO_BIG)
+        (held,) = (each.axis for each in self.plane if each != self.streamed)
+        return Form(
+            name,
+            tuple(each.axis for each in self.batch),
+            held,
+            self.streamed.axis,
+            tuple(self._operands),
+            tuple(self._scalars.values()),
+            tuple(self._outputs),
+        )
+
+    def fusion(self, form: Form) -> Fusion:
+        region = self.reader.region
+        nodes = dict.fromkeys(
+            node for each in region.ordered(Value) for node in (each.origin, each.node) if node
+        )
+        inputs = dict.fromkeys(
+            each
+            for node in nodes
+            for each in node.all_input_nodes
+            if each not in nodes and isinstance(each.meta.get("val"), torch.Tensor)
+        )
+        labels = [
+            Labels(_labels_node(each), each.source.shape[each.dim], each.ignored)
+            for each in region.ordered(Pick)
+        ]
+        return Fusion(
+            form,
+            self._spanning_arguments(),
+            tuple(number for number, _ in self._scalars),
+            tuple(self._outputs.values()),
+            length(self.streamed.run),
+            tuple(labels),
+            tuple(nodes),
+            tuple(inputs),
+        )
+
+    def _name(self, stem: str) -> str:
+        self._names[stem] += 1
+        return stem if self._names[stem] == 1 else f"{stem}{self._names[stem]}"
+
+    def _translate(self, node: Expr) -> Expr:
+        match node.op:
+            case "load":
+                self._known[node] = self._load(node.detail)
+                return self._known[node]
+            case "number":
+                return self._number(node.detail, node.dtype)
+            case "position":
+                return self._position(node.detail)
+            case op if op in ("size", *REDUCTIONS):
+                return Expr(op, node.dtype, node.args, self.streamed.axis)
+        return node
+
+    def _number(self, number: Size | Value, dtype: torch.dtype) -> Expr:
+        if isinstance(number, int):
+            return const(number, dtype)
+        if (number, dtype) not in self._scalars:
+            self._scalars[number, dtype] = Scalar(self._name("scalar"), dtype)
+        return self._scalars[number, dtype].value
+
+    def _load(self, elements: Elements) -> Expr:
+        value = elements.value
+        # Python floats reach the graph as float64 tensors, which stay on the host whatever the device.
+        is_number = not value.shape and _device(value).type == "cpu"
+        if is_number and (value.dtype == torch.float64 or _device(self.reader.region.roots[0]).type != "cpu"):
+            wide = torch.float32 if value.dtype.is_floating_point else torch.int64
+            return cast(self._number(value, wide), read_as(value.dtype))
+        first, second = (each if varies(elements.index, each.run) else None for each in self.plane)
+        lone = first or second
+        name = "x" if first and second else f"per_{lone.axis.name}" if lone else "uniform"
+        return self._operand("mask" if value.dtype == torch.bool else name, elements, (first, second))
+
+    def _position(self, index: Index) -> Expr:
+        result = const(0, torch.int64)
+        for each in (*self.batch, *self.plane):
+            step = stride(index, each.run)
+            if step is None:
+                raise Cut(self._source_of(index), "it is not evenly spaced along the kernel's rows")
+            if step != 0:
+                result += each.axis.index * self._number(step, torch.int64)
+        return result + self._number(index.offset, torch.int64)
+
+    def _source_of(self, index: Index) -> Value:
+        """The value to store so that an uneven position is no longer needed."""
+        readings = self.reader.readings
+        ranges = [each for each in self.reader.region.ordered(Iota) if (index,) in readings[each]]
+        others = [each for each in self.reader.region.ordered(Value) if isinstance(each, Concat | Pick)]
+        return ranges[0] if ranges else self.reader.reread() or others[0]
+
+    def _operand(self, name: str, elements: Elements, last: tuple[Along | None, Along | None]) -> Expr:
+        """Passes a view wherever the chip can load it, and else a contiguous copy."""
+        value, index = elements.value, elements.index
+        runs = [each.run if varies(index, each.run) else () for each in self.batch]
+        runs += [each.run if each else () for each in last]
+        shape, steps = tuple(map(length, runs)), [stride(index, run) for run in runs]
+        dtype = read_as(value.dtype)
+        present = [dim for dim in (-1, -2) if last[dim]]
+        is_even = (
+            None not in steps and dtype == value.dtype and all(steps[d] != 0 or not runs[d] for d in present)
+        )
+        dense = next((dim for dim in present if steps[dim] == 1 or not runs[dim]), None)
+        if is_even and (dense or not present):
+            for dim, other in (-1, -2), (-2, -1):  # a dimension of size 1 gets the stride of a dense tensor
+                if not runs[dim]:
+                    steps[dim] = 1 if dim == (dense or -1) else shape[other]
+            argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
+        else:
+            argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
+        axes = [each.axis if each else None for each in (*self.batch, *last)]
+        operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None)
+        self._operands[operand] = argument
+        return operand.value
+
+    def _spanning_arguments(self) -> tuple[Argument, ...]:
+        """The arguments, with any batch axis that none of them has given to one, by a stride of 0."""
+        arguments = list(self._operands.values())
+        missing = [dim for dim in range(len(self.batch)) if all(each.shape[dim] == 1 for each in arguments)]
+        if missing:
+            first = next((each for each in arguments if each.packed_shape is None), None)
+            if first is None:
+                raise Cut(halfway(self.reader.region), "no operand gives the length of one of its axes")
+            window = first.window
+            shape = [
+                length(self.batch[dim].run) if dim in missing else n for dim, n in enumerate(window.shape)
+            ]
+            wider = Window(window.value, tuple(shape), window.strides, window.offset)
+            arguments[arguments.index(first)] = Argument(wider, first.dtype)
+        return tuple(arguments)
+
+
+def _window(elements: Elements, runs: Sequence[Run]) -> Window:
+    index, loops = elements.index, [loop for run in runs for loop in run]
+    return Window(
+        elements.value, tuple(loop.size for loop in loops), tuple(map(index.step, loops)), index.offset
+    )
+
+
+def _device(value: Value) -> torch.device:
+    return (value.node or value.origin).meta["val"].device
+
+
+def _labels_node(pick: Pick) -> fx.Node:
+    return pick.origin.all_input_nodes[1]

@@ -1,0 +1,269 @@
+"""Recognises a matmul whose factor is computed from another matmul, and never stored. Attention is one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
+from pto_inductor.lowering.expr import REDUCTIONS, Expr, find, postorder
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.indexing import flat_index
+from pto_inductor.lowering.nodes import UNROUNDED
+from pto_inductor.lowering.values import (
+    Matmul,
+    Opaque,
+    Pick,
+    Pointwise,
+    Reduce,
+    Reindex,
+    Value,
+    is_copy,
+    is_view,
+)
+from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
+from pto_inductor.scheduler.form.carry import carried
+from pto_inductor.scheduler.form.online import in_one_pass
+from pto_inductor.scheduler.recognition.binding import (
+    Along,
+    Binder,
+    in_memory_order,
+    length,
+    merge,
+    stored_at,
+    varies,
+)
+from pto_inductor.scheduler.recognition.cost import Costs
+from pto_inductor.scheduler.recognition.dataflow import Dataflow
+from pto_inductor.scheduler.recognition.fusion import Fusion
+from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Policy, Region, with_cuts
+
+
+def fuse_chain(
+    product: Matmul, side: int, flow: Dataflow, stored: Collection[Value], costs: Costs, reduces: bool
+) -> Fusion:
+    """Fuses `product` with its factor number `side`, which holds reductions of its rows or else none."""
+    weights = product.sources[side]
+    root = end_of(product, side, flow) if reduces else copies_of(product, flow)[-1]
+    recomputes = not reduces and is_gradient(product, side, flow)
+    if not (reduces or recomputes or all(isinstance(each, Opaque | Matmul) for each in flow.readers[root])):
+        raise Refusal("it is better fused with what follows it")
+
+    def outsiders(value: Value, region: Region) -> list[Value]:
+        return [
+            each for each in flow.readers[value] if each not in region.members and not _is_unrounded(each)
+        ]
+
+    def may_recompute(value: Value, region: Region) -> bool:
+        is_scores = bool(flow.matmuls[value]) and value.numel == weights.numel and value.order < product.order
+        if not is_scores or not reduces:
+            return is_scores and recomputes
+        return _only_reduced(outsiders(value, region), weights, side, flow)
+
+    def is_excluded(value: Value) -> bool:
+        return value in stored or (isinstance(value, Reduce | Pick) and not (reduces and flow.matmuls[value]))
+
+    policy = Policy(
+        is_settled=lambda reader: not _may_lead_to(reader, root, flow),
+        is_wanted=lambda value, region: bool(outsiders(value, region)),
+        is_excluded=is_excluded,
+        may_recompute=may_recompute,
+        computed_factors=[weights],
+    )
+
+    def build(region: Region) -> Fusion:
+        if product not in region.members or len(region.ordered(Matmul)) < 2:
+            raise Refusal("its factor is stored anyway")
+        if reduces and not region.ordered(Reduce):
+            raise Refusal("its factor holds no reduction")
+        fusion = with_splits(region, lambda reader: _build(reader, product, side, flow.graph))
+        if not reduces and not recomputes:
+            costs.require_worthwhile_chain(fusion)
+        return fusion
+
+    unrounded = [each for each in product.users if _is_unrounded(each) and each is not root]
+    return with_cuts([root, *unrounded], flow, policy, build)
+
+
+def copies_of(value: Value, flow: Dataflow) -> list[Value]:
+    """A value, and the views and copies that are its only use, as far as the last one that is stored."""
+    path = [value]
+    while (
+        len(
+            users := [each for each in flow.users(path[-1]) if not _is_unrounded(each)]
+            or flow.users(path[-1])
+        )
+        == 1
+    ):
+        value, user = path[-1], users[0]
+        moves = (
+            is_view(user)
+            and user.numel == value.numel
+            and not (isinstance(user, Reindex) and user.broadcasts)
+        )
+        if not moves and not (is_copy(user) and user.dtype.itemsize <= value.dtype.itemsize):
+            break
+        path.append(user)
+    while is_view(path[-1]):
+        path.pop()
+    return path
+
+
+def end_of(product: Value, side: int, flow: Dataflow) -> Value:
+    """The last value of a chain's kernel. Its rows may be normalised after the matmul, not before."""
+    scores, end = set(flow.matmuls[product.sources[side]]), copies_of(product, flow)[-1]
+
+    def normalises(reader: Value) -> bool:
+        if (
+            not isinstance(reader, Pointwise)
+            or reader.numel != end.numel
+            or reader.dtype not in KERNEL_FLOATS
+        ):
+            return False
+        others = [source for source in reader.sources if flow.base[source] is not end]
+        return bool(others) and all(_is_statistic(each, scores, flow) for each in others)
+
+    while following := next(filter(normalises, flow.readers[end]), None):
+        end = copies_of(following, flow)[-1]
+    return end
+
+
+def _is_statistic(value: Value, scores: set[Value], flow: Dataflow) -> bool:
+    """Whether a value is made from a reduction of the scores, number for number."""
+    while (isinstance(value, Pointwise) or is_view(value)) and value.sources:
+        value = value.source
+    return isinstance(value, Reduce) and not scores.isdisjoint(flow.matmuls[value])
+
+
+def _is_unrounded(value: Value) -> bool:
+    return UNROUNDED in value.origin.meta
+
+
+def is_gradient(product: Value, side: int, flow: Dataflow) -> bool:
+    """Whether `product` multiplies a function of `a @ b` by `a` or `b`, as the gradient of the other does."""
+    other = flow.original(product.sources[1 - side])
+    return any(other in map(flow.original, inner.sources) for inner in flow.matmuls[product.sources[side]])
+
+
+def _may_lead_to(value: Value, root: Value, flow: Dataflow) -> bool:
+    """Whether `root` is computed from `value`. A long search is given up, with the safe answer."""
+    waiting, seen = [value], {value}
+    while waiting and root not in seen and len(seen) < MAX_VALUES:
+        waiting += [
+            user for user in flow.users(waiting.pop()) if user.order <= root.order and user not in seen
+        ]
+        seen.update(waiting)
+    return root in seen or bool(waiting)
+
+
+def _only_reduced(readers: list[Value], weights: Value, side: int, flow: Dataflow) -> bool:
+    """Whether readers keep only a number per row, for which the scores are not worth storing."""
+    waiting, seen = list(readers), set(readers)
+    while waiting and len(seen) < MAX_VALUES:
+        value = waiting.pop()
+        if isinstance(value, Pointwise):
+            waiting += [each for each in flow.readers[value] if each not in seen]
+            seen.update(waiting)
+        elif not isinstance(value, Reduce) or value.source.shape[value.dim] != weights.shape[-1 - side]:
+            return False
+    return not waiting
+
+
+def _read(reader: Reader, product: Matmul, side: int, graph: Graph) -> tuple[Run, Run]:
+    """Reads the roots. Returns the loops of the keys, and those of the values' width."""
+    root, *unrounded = reader.region.roots
+    keys = reader.columns = reader.run("key", product.source.shape[-1])
+    reader.chained[product] = side, keys
+    root_place = tuple(map(flat_index, reader.enter(root.shape)))
+    reader.read(root, root_place)
+    if len(reader.readings[product]) != 1:
+        raise Refusal("its result is used many times over")
+    (place,) = reader.readings[product]
+    for each in unrounded:
+        reader.read(each, place)
+    width = tuple(in_memory_order(place[-1 - side].loops, Elements.at(root, root_place).index, graph))
+    reader.loops = [*(loop for loop in reader.loops if loop not in width), *keys]
+    reader.check_no_waste()
+    return keys, width
+
+
+def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
+    region = reader.region
+    keys, width = _read(reader, product, side, graph)
+    others = [loop for loop in reader.loops if loop not in keys]
+    stores = {}
+    for each in region.outputs:
+        elements = stored_at(reader, each, [*others, *width]) or stored_at(reader, each, others)
+        if elements is None or each.dtype not in KERNEL_FLOATS:
+            raise Cut(each, "it is also needed outside the attention")
+        stores[each] = elements
+    values = reader.relaxed(stores)
+    formulas = dict(zip(stores, values, strict=True))
+    scores, late = _contractions(reader, product, values)
+    query, key = (factor.detail for factor in scores.args)
+    if varies(query.index, keys):
+        query, key = key, query
+    (value,) = (factor.detail for factor in late.args if factor.op == "load")
+    if varies(query.index, keys):
+        raise Refusal("the two matmuls do not share an axis")
+    _require_one_type(reader, query, value)
+
+    def is_wide(each: Value) -> bool:
+        return late in postorder([formulas[each]])
+
+    indices = [*indices_of(postorder(values)), *(each.index for each in stores.values())]
+    statistics = [stores[each] for each in stores if not is_wide(each)]
+    leader = (
+        statistics[-1] if statistics else query if region.roots[0] is product else stores[region.roots[0]]
+    )
+    runs = merge(in_memory_order(others, leader.index, graph), indices)
+    candidates = [run for run in runs if not varies(key.index, run) and not varies(value.index, run)]
+    row_loops = max(candidates, key=lambda run: graph.hint(length(run)), default=())
+
+    rows, columns = Along(ROW, row_loops), Along(COLUMN, keys)
+    depth, wide = Along(DEPTH, scores.detail), Along(WIDTH, width)
+    binder = Binder(reader, graph, [run for run in runs if run != row_loops], (rows, columns), columns)
+    factors = binder.factor("query", query, rows, depth), binder.factor("key", key, columns, depth)
+    binder.contraction(scores, *factors, Contraction(DEPTH, "scores"))
+    loaded = binder.factor("value", value, columns, wide)
+    weights = binder.translate(computed_factor(late))
+    binder.contraction(late, weights, loaded, Contraction(COLUMN, "partial", "weights"))
+    for each in sorted(stores, key=is_wide, reverse=True):
+        _require_only_rows(formulas[each], scores, late, width, each)
+        name, second = ("out", wide) if is_wide(each) else ("statistic", None)
+        binder.output(name, formulas[each], stores[each], rows, second)
+    form = in_one_pass(binder.form("attention" if region.ordered(Reduce) else "chained_matmul"))
+    if carried(form).passes > 1:
+        raise Refusal("its factor needs a pass of its own over the rows")
+    return binder.fusion(form)
+
+
+def _contractions(reader: Reader, product: Matmul, values: list[Expr]) -> tuple[Expr, Expr]:
+    """The one that gives the scores, and the one that takes the weights."""
+    contractions = find(values, "contract")
+    late = [node for node in contractions if len(find([node], "contract")) > 1]
+    if len(contractions) > 2 and reader.region.ordered(Reduce):
+        inner = [each for each in reader.region.ordered(Matmul) if each is not product]
+        raise Cut(inner[-1], "attention's scores hold one matmul")
+    if len(contractions) != 2 or len(late) != 1:
+        raise Refusal("its factor does not come from one matmul")
+    return contractions[0], late[0]
+
+
+def _require_only_rows(formula: Expr, scores: Expr, late: Expr, width: Run, output: Value) -> None:
+    """Outside its sums over the keys, a result may vary along the rows alone."""
+    outside = postorder([formula], lambda node: node is late or node.op in REDUCTIONS)
+    if scores in outside or any(varies(index, width) for index in indices_of(outside)):
+        raise Cut(output, "it is also needed outside the attention")
+
+
+def _require_one_type(reader: Reader, query: Elements, value: Elements) -> None:
+    """The weights are rounded to the value's type, which must not be seen in a wider result."""
+    root = reader.region.roots[0]
+    is_wider = root.dtype.itemsize > value.value.dtype.itemsize and not _is_unrounded(root)
+    if is_wider or query.value.dtype != value.value.dtype:
+        for matmul in reversed(reader.region.ordered(Matmul)):
+            reader.require_own_types(matmul)
+        if query.value.dtype != value.value.dtype:
+            raise Refusal("its two matmuls have different types")

@@ -1,0 +1,142 @@
+"""Rough estimates of whether a kernel beats the ATen ops that it would replace, at the sizes of a launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.nodes import is_alias, op_name
+from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.values import Matmul, Pick, Pointwise, Reduce, Value, is_copy
+from pto_inductor.machine import Library, Machine
+from pto_inductor.scheduler.recognition.fusion import Fusion
+from pto_inductor.scheduler.recognition.region import Cut, Region
+from pto_inductor.scheduler.sizes import Sizes, measure
+
+WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
+FEW_ROWS = 16  # with fewer, packing the weights takes longer than multiplying by them
+CACHED_WEIGHT_BYTES = 2**18
+LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
+DEEP_MATMUL = 256
+ROW_PASS_IN_PACKS = 2  # one more pass over an element of the result takes as long as packing two weights
+
+NARROW_CHAIN, WIDEST_CHAIN = 128, 512
+SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"})
+
+
+class Apart(Cut):
+    """A matmul is better left out of this kernel, but may have one of its own."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    graph: Graph
+    machine: Machine
+    symbols: Mapping[sympy.Symbol, int]  # as the launch has them
+
+    def size(self, size: Size) -> int:
+        return max(self.graph.hint(size, self.symbols), 1)
+
+    def sizes(self, fusion: Fusion) -> Sizes:
+        return measure(fusion.form, [list(map(self.size, each.shape)) for each in fusion.arguments])
+
+    def require_something_to_fuse(self, region: Region) -> None:
+        if any(map(self._beats_library, region.ordered(Matmul))):
+            return
+        if all(each.numel == 1 and not isinstance(each, Reduce | Pick | Matmul) for each in region.members):
+            raise Refusal("it is arithmetic on single numbers")
+        if not any(map(_is_work, region.members)):
+            is_matmul = bool(region.ordered(Matmul))
+            raise Refusal("a matmul with nothing to fuse" if is_matmul else "a copy with nothing to fuse")
+
+    def require_worthwhile_chain(self, fusion: Fusion) -> None:
+        """Two matmuls share a kernel if the tiles of both fit the chip, and what lies between is large."""
+        form, sizes = fusion.form, self.sizes(fusion)
+        widest = max(sizes[axis] for axis in form.inner)
+        if widest > NARROW_CHAIN and (widest > WIDEST_CHAIN or sizes[form.streamed] < 4 * widest):
+            raise Refusal("storing its factor costs less than a kernel for both matmuls would lose")
+
+    def require_gain(self, fusion: Fusion, region: Region) -> None:
+        """Raises `Cut` for a matmul that ATen does better, and `Refusal` if the whole kernel would lose."""
+        library = self.machine.library
+        nodes = [node for node in dict.fromkeys(each.origin for each in region.owned) if not is_alias(node)]
+        if library is None or any(op_name(node) in SOFTMAXES for node in nodes):
+            return
+        if region.ordered(Matmul):
+            self._require_matmul_gain(fusion, region, library)
+            return
+        in_aten = sum(library.call_us + self._bytes_moved(node) / library.bytes_per_us for node in nodes)
+        moved = sum(self._bytes(result.value) * (3 if result.scatter else 1) for result in fusion.results)
+        for value, copied in {each.window.value: each.packed_shape for each in fusion.arguments}.items():
+            largest = max(
+                math.prod(map(self.size, each.shape))
+                for each in fusion.arguments
+                if each.window.value is value
+            )
+            moved += min(largest * value.dtype.itemsize, self._bytes(value)) * (3 if copied else 1)
+        if in_aten - (library.launch_us + moved / library.bytes_per_us) < WORTH_A_BUILD_US:
+            several = "these ops are too small for a kernel to save time on the CPU"
+            raise Refusal(
+                several if len(nodes) > 1 else "one op with nothing to fuse: ATen does it as fast on the CPU"
+            )
+
+    def _require_matmul_gain(self, fusion: Fusion, region: Region, library: Library) -> None:
+        matmuls = region.ordered(Matmul)
+        matmul, origins = matmuls[0], {each.origin for each in matmuls}
+        epilogue = list(filter(_is_work, region.owned))
+        if matmul.source.dtype in library.fast_matmuls and self._is_deep(matmul):
+            raise Cut(matmul, "ATen multiplies this type with instructions that the cpu target does not use")
+        if all(each.origin in origins for each in epilogue) and not self._beats_library(matmul):
+            raise Cut(
+                matmul, "a matmul with nothing to fuse but its bias, which ATen adds as fast on the CPU"
+            )
+        form, sizes = fusion.form, self.sizes(fusion)
+        contraction = form.stages.early[0]
+        factors = (fusion.arguments[form.operands.index(each.detail)] for each in contraction.args)
+        is_uncached = max(self._bytes(each.window.value) for each in factors) > CACHED_WEIGHT_BYTES
+        if min(sizes[form.held], sizes[form.streamed]) < FEW_ROWS and is_uncached:
+            raise Cut(matmul, f"a matmul of under {FEW_ROWS} rows is faster in ATen on the CPU")
+        # With a reduction, threads share out only rows, and each packs all the weights for its few.
+        repacked = (self.machine.blocks - 1) * sizes[contraction.detail.axis]
+        if form.streamed in form.reduced and is_uncached and repacked > ROW_PASS_IN_PACKS * sizes[form.held]:
+            raise Apart(matmul, "it has too few rows to share out among the threads")
+
+    def _beats_library(self, matmul: Matmul) -> bool:
+        """Whether a kernel is faster even at the bare matmul."""
+        library = self.machine.library
+        if library is None or matmul.source.dtype not in library.slow_matmuls:
+            return False
+        *batch, rows, columns = map(self.size, matmul.shape)
+        depth = self.size(matmul.source.shape[-1])
+        return (
+            min(rows, columns, depth) >= FEW_ROWS
+            and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
+        )
+
+    def _is_deep(self, matmul: Matmul) -> bool:
+        """Whether the arithmetic takes far longer than any pass over the result."""
+        depth = self.size(matmul.source.shape[-1])
+        return depth >= DEEP_MATMUL and self.size(matmul.numel) * depth >= 8 * LARGE_MATMUL
+
+    def _bytes(self, value: Value) -> int:
+        sizes = (size for size, step in zip(value.shape, value.strides, strict=True) if step != 0)
+        return math.prod(map(self.size, sizes)) * value.dtype.itemsize
+
+    def _bytes_moved(self, node: fx.Node) -> int:
+        """What an ATen op reads and writes."""
+        results = [node] if node in self.graph.value_of else list(node.users)
+        tensors = (
+            each for each in (*node.all_input_nodes, *results) if torch.is_tensor(each.meta.get("val"))
+        )
+        return sum(self._bytes(self.graph.value_of[each]) for each in tensors)
+
+
+def _is_work(value: Value) -> bool:
+    return isinstance(value, Pointwise | Reduce | Pick) and not is_copy(value)

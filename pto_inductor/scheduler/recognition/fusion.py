@@ -1,0 +1,60 @@
+"""A form, tied to one place in a graph: the tensors that it takes and the nodes that it stands for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.values import Value
+from pto_inductor.scheduler.form import Form
+
+
+@dataclass(frozen=True)
+class Window:
+    """A strided look at a stored value."""
+
+    value: Value
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Argument:
+    window: Window
+    dtype: torch.dtype
+    packed_shape: tuple[Size, ...] | None = None  # the window is first copied to a contiguous tensor of this
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.packed_shape or self.window.shape
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Value
+    scatter: Window | None = None  # where to copy the kernel's output, if that is not laid out as eager's
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Indices that must be below `classes`, unless ignored. Otherwise ATen runs, and raises its own error."""
+
+    node: fx.Node
+    classes: Size
+    ignored: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    form: Form
+    arguments: tuple[Argument, ...]
+    scalars: tuple[Size | Value, ...]  # numbers made of sizes, or tensors of one element on the host
+    results: tuple[Result, ...]
+    streamed: Size  # the length of that axis
+    labels: tuple[Labels, ...]
+    nodes: tuple[fx.Node, ...]  # the ATen nodes that compute the same results ...
+    inputs: tuple[fx.Node, ...]  # ... from these tensors

@@ -1,0 +1,176 @@
+"""Recognises attention's backward pass in the matmuls that autograd wrote, on recomputed scores."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.expr import Expr, cast, find, postorder, uncast
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.indexing import flat_index
+from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
+from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
+from pto_inductor.scheduler.form.online import in_one_pass
+from pto_inductor.scheduler.recognition.binding import Along, Binder, length, merge, varies
+from pto_inductor.scheduler.recognition.chains import is_gradient
+from pto_inductor.scheduler.recognition.dataflow import Dataflow
+from pto_inductor.scheduler.recognition.fusion import Fusion
+from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
+
+# The two contractions that are computed again, each with its factor along the rows and along the columns.
+_NAMES = (("scores", "query", "key"), ("d_weights", "out_gradient", "value"))
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A matmul that sums a function of the scores, over their columns or else over their rows."""
+
+    product: Matmul
+    side: int
+    over_columns: bool
+
+    @property
+    def factor(self) -> Value:
+        return self.product.sources[self.side]
+
+    @property
+    def transposed(self) -> bool:
+        return self.over_columns == bool(self.side)
+
+
+def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection[Value]) -> Fusion:
+    """Fuses `product`, a query's or a key's gradient, with the other two gradients of its attention."""
+    inner = [
+        each for each in flow.matmuls[product.sources[side]] if each.numel == product.sources[side].numel
+    ]
+    if len(inner) != 2 or not is_gradient(product, side, flow):
+        raise Refusal("it is not a gradient of attention")
+    uses = _uses(inner, flow, stored)
+    if all(use.product is not product for use in uses):
+        raise Refusal("it is not a gradient of attention")
+    policy = Policy(
+        is_settled=lambda reader: False,
+        is_wanted=lambda value, region: False,
+        is_excluded=lambda value: (
+            value in stored or isinstance(value, Reduce | Pick) or _is_other(value, inner)
+        ),
+        may_recompute=lambda value, region: value.numel == inner[0].numel and bool(flow.matmuls[value]),
+        computed_factors=[use.factor for use in uses],
+        hoists_scales=False,
+    )
+
+    def build(region: Region) -> Fusion:
+        return with_splits(region, lambda reader: _build(reader, uses, flow.graph))
+
+    return with_cuts([use.product for use in uses], flow, policy, build)
+
+
+def _is_other(value: Value, inner: list[Value]) -> bool:
+    return isinstance(value, Matmul) and value not in inner
+
+
+def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list[_Use]:
+    """The matmuls that take a function of the `inner` ones, and share their other factor with one of them."""
+    originals = [flow.original(factor) for each in inner for factor in each.sources]
+    uses: list[_Use] = []
+    waiting, seen = list(inner), set(inner)
+    while waiting:
+        if len(seen) > MAX_VALUES or len(uses) > 3:
+            raise Refusal("it is not a gradient of attention")
+        value = waiting.pop()
+        for reader in flow.readers[value]:
+            if not isinstance(reader, Matmul):
+                if reader not in seen and reader.numel == value.numel and flow.matmuls[reader]:
+                    seen.add(reader)
+                    waiting.append(reader)
+                continue
+            side = int(flow.base[reader.sources[1]] is value)
+            if reader.node and reader not in stored and flow.original(reader.sources[1 - side]) in originals:
+                uses.append(_Use(reader, side, _is_transposed(reader.sources[side]) == bool(side)))
+    return sorted(uses, key=lambda use: use.product.order)
+
+
+def _is_transposed(factor: Value) -> bool:
+    """Whether the views that lead to a factor swap its last two dimensions."""
+    swapped = False
+    while is_view(factor) and len(factor.shape) == len(factor.source.shape):
+        if isinstance(factor, Reindex) and len(factor.reads) > 1:
+            swapped ^= factor.reads[-1][0] == len(factor.shape) - 2
+        factor = factor.source
+    return swapped
+
+
+def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) -> Elements:
+    """Returns where the use's result goes."""
+    summed, kept = (columns, rows) if use.over_columns else (rows, columns)
+    head = reader.run("depth", use.product.shape[-1 - use.side])
+
+    def runs(first: Run, second: Run) -> list[Run]:
+        return [*batch, second, first] if use.side else [*batch, first, second]
+
+    if tuple(map(length, runs(kept, summed))) != use.factor.shape:
+        raise Refusal("its gradients are batched in different ways")
+    reader.chained[use.product] = use.side, summed
+    place = tuple(map(flat_index, runs(kept, head)))
+    reader.read(use.product, place)
+    return Elements.at(use.product, place)
+
+
+def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
+    shape = uses[0].factor.shape
+    *batch, row_loops, column_loops = reader.enter(
+        (*shape[:-2], shape[-1], shape[-2]) if uses[0].transposed else shape
+    )
+    stores = [_read(reader, use, batch, row_loops, column_loops) for use in uses]
+    late = [uncast(each) for each in reader.relaxed(use.product for use in uses)]
+    early = [node for node in find(late, "contract") if node not in late]
+    if (
+        len(early) != 2
+        or len(set(late)) < len(late)
+        or any(len(find([each], "contract")) < 2 for each in late)
+    ):
+        raise Refusal("its scores and their gradient are not one matmul each")
+    if len({node.args[0].dtype for node in (*early, *late)}) > 1:
+        for matmul in reader.region.ordered(Matmul):
+            reader.require_own_types(matmul)
+        raise Refusal("its matmuls have different types")
+
+    indices = [*indices_of(postorder(late)), *(elements.index for elements in stores)]
+    rows, columns = Along(ROW, row_loops), Along(COLUMN, column_loops)
+    binder = Binder(
+        reader, graph, merge((loop for run in batch for loop in run), indices), (rows, columns), rows
+    )
+    # The scores are the contraction that more of the factors hold, or else the one that is read first.
+    early.sort(key=lambda node: -sum(node in postorder([each]) for each in late))
+    gradients: dict[tuple[Elements, Along], tuple[str, Along]] = {}  # by the factor that each is summed with
+    for node, axis, (name, *roles) in zip(early, (DEPTH, WIDTH), _NAMES, strict=True):
+        head = Along(axis, node.detail)
+        sides = list(zip(_by_rows(node, row_loops, column_loops), (rows, columns), strict=True))
+        left, right = (binder.factor(role, *side, head) for role, side in zip(roles, sides, strict=True))
+        binder.contraction(node, left, right, Contraction(axis, name))
+        gradients |= {side: (role, head) for role, side in zip(reversed(roles), sides, strict=True)}
+
+    for use, node, elements in zip(uses, late, stores, strict=True):
+        summed, kept = (columns, rows) if use.over_columns else (rows, columns)
+        (other,) = (factor.detail for factor in node.args if factor.op == "load")
+        if (other, summed) not in gradients:
+            raise Refusal("its matmuls are not the gradients of one attention")
+        role, head = gradients.pop((other, summed))
+        factor = computed_factor(node)
+        over = Contraction(
+            summed.axis, f"d_{role}", "d_scores" if early[1] in postorder([factor]) else "weights"
+        )
+        binder.contraction(node, binder.translate(factor), binder.factor(role, other, summed, head), over)
+        binder.output(f"{role}_gradient", cast(node, use.product.dtype), elements, kept, head)
+    return binder.fusion(in_one_pass(binder.form("attention_gradient")))
+
+
+def _by_rows(contraction: Expr, rows: Run, columns: Run) -> tuple[Elements, Elements]:
+    """A contraction's factors: the one that runs along the rows, then the one along the columns."""
+    left, right = (factor.detail for factor in contraction.args)
+    for first, second in (left, right), (right, left):
+        if not varies(first.index, columns) and not varies(second.index, rows):
+            return first, second
+    raise Refusal("its matmuls do not share their axes")

@@ -1,0 +1,36 @@
+"""Names a kernel for what it does, such as `rms_norm` or `matmul_gelu`."""
+
+from __future__ import annotations
+
+from pto_inductor.lowering.expr import Expr, find
+from pto_inductor.lowering.nodes import op_name
+from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Value, is_copy
+from pto_inductor.scheduler.form.carry import softmax_weight
+from pto_inductor.scheduler.recognition.region import CASTS, Region
+
+_TOO_PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "pow", "where", "addmm", "baddbmm"})
+
+
+def name_of(region: Region, values: list[Expr]) -> str:
+    computed = [
+        each for each in region.ordered(Value) if isinstance(each, Pointwise | Reduce) and not is_copy(each)
+    ]
+    floats = [each for each in computed if each.dtype.is_floating_point] or computed
+    ops = [op for op in dict.fromkeys(op_name(each.origin) for each in floats) if op not in CASTS]
+    telling = [op for op in ops if op not in _TOO_PLAIN] or ops
+    words = ["bias" if op.endswith("mm") else op.strip("_").removeprefix("native_") for op in telling[-2:]]
+    pattern = _pattern(region, values, ops)
+    if pattern and not any(pattern in word for word in words):
+        words = [pattern]
+    return "_".join(["matmul"] * bool(region.ordered(Matmul)) + words) or "cast"
+
+
+def _pattern(region: Region, values: list[Expr], ops: list[str]) -> str | None:
+    """What several plain ops spell together."""
+    if any(softmax_weight(each.args[0], each.detail) is each.args[0] for each in find(values, "sum")):
+        return "cross_entropy" if region.ordered(Pick) else None if "logsumexp" in ops else "softmax"
+    for root in find(values, "rsqrt", "sqrt"):
+        for term in (each.args[0] for each in find([root], "sum")):
+            if term.op == "mul" and term.args[0] is term.args[1] and find([root], "size"):
+                return "layer_norm" if find([term], "sum") else "rms_norm"
+    return "rotary" if region.ordered(Concat) and {"mul"} < set(ops) <= _TOO_PLAIN else None

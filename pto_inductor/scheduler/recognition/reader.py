@@ -1,0 +1,284 @@
+"""Reads a region's values at the indices of a kernel's loops, which turns them into expressions.
+
+Views vanish here: each only changes the index that its source is read at. The expressions still speak of
+loops and graph values, and `binding.py` puts them in a form's terms. Their leaves are:
+
+| `op`       | `detail`                     |
+|------------|------------------------------|
+| `load`     | `Elements` of a stored value |
+| `number`   | a SymPy expression of sizes  |
+| `position` | an `Index`                   |
+| `size`     | a `Run` of loops             |
+
+A reduction or a contraction names the `Run` that it sums over.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from pto_inductor.lowering.expr import (
+    REDUCTIONS,
+    Expr,
+    cast,
+    contract,
+    postorder,
+    reduce,
+    rewrite,
+    where,
+    widened,
+)
+from pto_inductor.lowering.formulas import eq
+from pto_inductor.lowering.indexing import (
+    Index,
+    Loop,
+    NeedsSplit,
+    NotAffine,
+    combine,
+    divide,
+    flat_index,
+    reshaped,
+)
+from pto_inductor.lowering.nodes import UNROUNDED
+from pto_inductor.lowering.sizes import Size, at_most, product, quotient
+from pto_inductor.lowering.values import (
+    Concat,
+    Iota,
+    Matmul,
+    Pick,
+    Pointwise,
+    Reduce,
+    Reindex,
+    Reshape,
+    Value,
+    read_as,
+)
+from pto_inductor.scheduler.recognition.precision import relaxed, split_scale
+from pto_inductor.scheduler.recognition.region import MAX_OPS, TOO_BIG, Cut, Region, halfway
+
+Run = tuple[Loop, ...]  # loops that count through one dimension, outermost first
+Place = tuple[Index, ...]  # an index for each dimension of a value
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Of a stored value, by their offset in memory."""
+
+    value: Value
+    index: Index
+
+    @classmethod
+    def at(cls, value: Value, place: Place) -> Elements:
+        return cls(value, combine(place, value.strides))
+
+
+class Reader:
+    def __init__(self, region: Region, splits: dict[Loop, Size]) -> None:
+        self.region = region
+        self.loops: list[Loop] = []
+        self.columns: Run | None = None  # the loops that reductions run over
+        # Matmuls with a factor that the kernel computes: which one, and the loops that it is summed over.
+        self.chained: dict[Value, tuple[int, Run]] = {}
+        self.readings: dict[Value, dict[Place, Expr]] = defaultdict(dict)
+        self._splits = splits
+        self._count = 0
+
+    def run(self, name: Hashable, size: Size) -> Run:
+        loop = Loop(name, size)
+        if loop in self._splits:
+            inner = self._splits[loop]
+            return self.run((name, "outer"), quotient(size, inner)) + self.run((name, "inner"), inner)
+        return () if size == 1 else (loop,)
+
+    def enter(self, shape: Sequence[Size]) -> list[Run]:
+        """Makes the loops that visit every element of a shape."""
+        runs = [self.run(dim, size) for dim, size in enumerate(shape)]
+        self.loops += [loop for run in runs for loop in run]
+        return runs
+
+    def read(self, value: Value, place: Place) -> Expr:
+        if value not in self.region.members:
+            return Expr("load", read_as(value.dtype), detail=Elements.at(value, place))
+        known = self.readings[value]
+        if place not in known:
+            self._count += 1
+            if self._count > 4 * MAX_OPS:
+                raise Cut(halfway(self.region), TOO_BIG)
+            try:
+                known[place] = self._compute(value, place)
+            except NotAffine:
+                raise Cut(value, "its elements are not evenly spaced along the kernel's loops") from None
+        return known[place]
+
+    def relaxed(self, values: Iterable[Value]) -> list[Expr]:
+        """What the kernel computes for values that it has read at one place each."""
+
+        def readings(of: Iterable[Value]) -> set[Expr]:
+            return {each for value in of for each in self.readings.get(value, {}).values()}
+
+        roots = [next(iter(self.readings[value].values())) for value in values]
+        return relaxed(roots, readings(self.region.seen), readings(self.region.read_twice), is_uniform)
+
+    def loaded(self, factor: Value, place: Place) -> Elements:
+        """What the cube loads for a matmul's factor, whose scale is applied afterwards."""
+        node, _ = split_scale(self.read(factor, place), is_uniform)
+        if node.op != "load":
+            raise Cut(self._first_computed(factor), "a matmul's factors must be in memory")
+        return node.detail
+
+    def require_own_types(self, matmul: Value) -> None:
+        """Has the casts of a matmul's factors stored, where the cube would load what lies behind them."""
+        for side, factor in enumerate(matmul.sources):
+            places = self.readings.get(factor, ()) if self.chained.get(matmul, (None,))[0] != side else ()
+            if any(self.loaded(factor, place).value.dtype != factor.dtype for place in places):
+                raise Cut(self._first_computed(factor), "a matmul's factors must have one type")
+
+    def check_no_waste(self) -> None:
+        """Refuses to compute a matmul or a reduction more often than eager does."""
+        rows = [loop for loop in self.loops if loop not in (self.columns or ())]
+        for value, places in self.readings.items():
+            if isinstance(value, Matmul | Reduce | Pick) and value not in self.chained:
+                loops = self.loops if isinstance(value, Matmul) else rows
+                work = len(places) * product(loop.size for loop in loops)
+                is_trivial = not isinstance(value, Matmul) and value.source.numel == value.numel
+                if not is_trivial and not at_most(work, value.numel):
+                    raise Cut(self.reread() or value, "its result is used many times over")
+
+    def reread(self) -> Value | None:
+        """The last value that is computed at several places, as a rotary embedding's input is."""
+        owned = [each for each in self.region.ordered(Value) if each.node and each in self.region.owned]
+        return next((each for each in reversed(owned) if len(self.readings.get(each, ())) > 1), None)
+
+    def _first_computed(self, value: Value) -> Value:
+        while isinstance(value, Reshape | Reindex) and value.source in self.region.members:
+            value = value.source
+        return value
+
+    def _compute(self, value: Value, place: Place) -> Expr:
+        match value:
+            case Reshape():
+                return self.read(value.source, reshaped(place, value.shape, value.source.shape))
+            case Reindex():
+                return self.read(value.source, reindexed(value, place))
+            case Pointwise():
+                elements = [self.read(source, place) for source in value.sources]
+                if UNROUNDED in value.origin.meta and elements[0].op == "cast":
+                    return widened(elements[0].args[0])
+                return rewrite([value.formula], lambda n: elements[n.detail] if n.op == "argument" else n)[0]
+            case Iota():
+                return position(place[0])
+            case Concat():
+                return self._concatenation(value, place)
+            case Reduce():
+                return self._reduce(value, place)
+            case Pick():
+                return self._pick(value, place)
+            case Matmul():
+                return cast(self._matmul(value, place), value.dtype)
+        raise AssertionError(f"{value} cannot be inside a kernel")
+
+    def _concatenation(self, value: Concat, place: Place) -> Expr:
+        half, within = divide(place[value.dim], value.source.shape[value.dim])
+        inside = replaced(place, value.dim, within)
+        if not half.steps and isinstance(half.offset, int):
+            return self.read(value.sources[half.offset], inside)
+        parts = (widened(self.read(source, inside)) for source in value.sources)
+        return cast(where(eq(position(half), 0), *parts), value.dtype)
+
+    def reduced_loops(self, value: Reduce | Pick, place: Place) -> Run:
+        """The first reduction decides which loops are the columns, and the others must agree."""
+        size = value.source.shape[value.dim]
+        used = {loop for index in place for loop in index.loops}
+        if self.columns is None:
+            spare = tuple(loop for loop in self.loops if loop not in used)
+            if not spare:
+                spare = self.run("column", size)
+                self.loops += spare
+            self.columns = spare
+        if used & set(self.columns) or product(loop.size for loop in self.columns) != size:
+            raise Cut(value, "it reduces another axis than the rest of the kernel")
+        return self.columns
+
+    def _reduce(self, value: Reduce, place: Place) -> Expr:
+        if value.source.shape[value.dim] == 1 and self.columns != ():
+            return widened(self.read(value.source, place))
+        loops = self.reduced_loops(value, place)
+        row = widened(self.read(value.source, replaced(place, value.dim, flat_index(loops))))
+        if value.op == "mean":
+            return reduce("sum", row, loops) / cast(Expr("size", torch.int64, detail=loops), torch.float32)
+        return reduce(value.op, row, loops)
+
+    def _pick(self, value: Pick, place: Place) -> Expr:
+        loops = self.reduced_loops(value, place)
+        row = self.read(value.source, replaced(place, value.dim, flat_index(loops)))
+        # Picking from the logits, and subtracting afterwards, spares a second pass over a wide row.
+        rounded_to, terms = row.dtype, []
+        row = row.args[0] if row.op == "cast" and row.args[0].dtype == torch.float32 else widened(row)
+        while row.op == "sub" and not varies_along(row.args[1], loops):
+            row, term = row.args
+            terms.append(term)
+        chosen = eq(position(flat_index(loops)), self.read(value.sources[1], place))
+        result = reduce("sum", where(chosen, row, 0), loops)
+        for term in reversed(terms):
+            result -= term
+        return widened(cast(result, rounded_to))
+
+    def _matmul(self, value: Matmul, place: Place) -> Expr:
+        computed, depth = self.chained.get(value) or (None, self.run("depth", value.source.shape[-1]))
+        places = [replaced(place, len(place) - 1 - side, flat_index(depth)) for side in (0, 1)]
+        factors = [self.read(*each) for each in zip(value.sources, places, strict=True)]
+        self.require_loadable(value, {side: places[side] for side in (0, 1) if side != computed})
+        return contract(factors[0], factors[1], depth)
+
+    def require_loadable(self, matmul: Matmul, places: dict[int, Place]) -> None:
+        loaded = [self.loaded(matmul.sources[side], place) for side, place in places.items()]
+        if len({each.value.dtype for each in loaded}) > 1:
+            self.require_own_types(matmul)
+
+
+def with_splits(
+    region: Region, read: Callable[[Reader], T], reader: Callable[[Region, dict[Loop, Size]], Reader] = Reader
+) -> T:
+    """Calls `read`, and again with finer loops for as long as a reshape asks for them."""
+    splits: dict[Loop, Size] = {}
+    while True:
+        try:
+            return read(reader(region, splits))
+        except NeedsSplit as split:
+            splits[split.loop] = split.inner
+
+
+def reindexed(value: Reindex, place: Place) -> Place:
+    return tuple(
+        Index(offset=start) if dim is None else combine([place[dim]], [step], start)
+        for dim, step, start in value.reads
+    )
+
+
+def replaced(items: tuple[T, ...], dim: int, item: T) -> tuple[T, ...]:
+    return (*items[:dim], item, *items[dim + 1 :])
+
+
+def position(index: Index) -> Expr:
+    return Expr("position", torch.int64, detail=index)
+
+
+def indices_of(nodes: Iterable[Expr]) -> list[Index]:
+    """The index of every load and position among `nodes`."""
+    return [n.detail.index if n.op == "load" else n.detail for n in nodes if n.op in ("load", "position")]
+
+
+def varies_along(node: Expr, loops: Run) -> bool:
+    parts = postorder([node], lambda each: each.op in (*REDUCTIONS, "contract") and each.detail == loops)
+    return any(not index.loops.isdisjoint(loops) for index in indices_of(parts))
+
+
+def is_uniform(node: Expr) -> bool:
+    parts = postorder([node])
+    return not any(index.steps for index in indices_of(parts)) and all(n.op != "contract" for n in parts)

@@ -1,0 +1,191 @@
+"""Chooses the values that one kernel computes, by growing backwards from its roots."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeVar
+
+from torch import fx
+
+from pto_inductor.lowering import Refusal
+from pto_inductor.lowering.expr import postorder
+from pto_inductor.lowering.nodes import is_alias, op_name
+from pto_inductor.lowering.values import Matmul, Opaque, Pointwise, Value, is_copy, is_rounding
+from pto_inductor.scheduler.recognition.dataflow import Dataflow
+from pto_inductor.scheduler.recognition.precision import split_scale
+
+# A bigger expression is split: its tiles would not fit UB, and its source would take long to build.
+MAX_VALUES = 150
+MAX_OPS = 128
+MAX_INPUTS = 12
+MAX_OUTPUTS = 4
+TOO_BIG = "the expression is too big for one kernel"
+CASTS = ("_to_copy", "convert_element_type")
+
+T = TypeVar("T")
+
+
+class Cut(Exception):
+    """A value cannot be computed inside this kernel, so it must be stored and loaded."""
+
+    def __init__(self, value: Value, reason: str) -> None:
+        super().__init__(reason)
+        self.value = value
+
+
+class Role(Enum):
+    LOADED = "something else stores it"
+    SHARED = "the kernel computes it, and so may others"
+    OWNED = "only this kernel computes it"
+    STORED = "only this kernel computes it, and others read it from memory"
+
+
+@dataclass
+class Region:
+    """The values inside a kernel. Their other sources are loaded."""
+
+    roots: list[Value]
+    members: set[Value] = field(default_factory=set)
+    owned: set[Value] = field(default_factory=set)  # the members that nothing else will compute again
+    outputs: list[Value] = field(default_factory=list)  # the roots, and members that later steps read
+    # What `precision.py` must leave as eager has it: all that leads to these, and the rounding of these.
+    seen: set[Value] = field(default_factory=set)
+    read_twice: set[Value] = field(default_factory=set)
+
+    def ordered(self, kind: type[T]) -> list[T]:
+        return [each for each in sorted(self.members, key=lambda each: each.order) if isinstance(each, kind)]
+
+
+@dataclass
+class Policy:
+    """What differs between the recognisers as a region grows."""
+
+    is_settled: Callable[[Value], bool]  # whether a reader outside the region can wait for this kernel
+    is_wanted: Callable[[Value, Region], bool]  # whether such readers need a value stored
+    is_excluded: Callable[[Value], bool]
+    may_recompute: Callable[[Value, Region], bool] = lambda value, region: False
+    computed_factors: Collection[Value] = ()  # the factors of matmuls that need not be loaded
+    hoists_scales: bool = True
+
+
+class _Growth:
+    """Visits values last first, so that each is judged after all of its readers."""
+
+    def __init__(self, roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx.Node]) -> None:
+        self.region, self.flow, self.policy, self.cuts = Region(roots), flow, policy, cuts
+        self.factors: dict[Value, Matmul] = {}  # on the way into a matmul, which takes only what is loaded
+        self.precise: set[Value] = set()  # on the way to a result that is wider than 16 bits
+        self.inputs: set[Value] = set()
+        self.ops = 0
+
+    def run(self) -> Region:
+        queue, queued = sorted(-root.order for root in self.region.roots), set(self.region.roots)
+        while queue:
+            value = self.flow.graph.values[-heapq.heappop(queue)]
+            role = self.role_of(value)
+            if role is Role.LOADED:
+                if value.node is None:
+                    raise Cut(value, "a part of it is needed by another kernel")
+                self.inputs.add(self.flow.base[value])
+                continue
+            self.admit(value, role)
+            for source in value.sources:
+                self.follow(value, source)
+                if source not in queued:
+                    queued.add(source)
+                    heapq.heappush(queue, -source.order)
+        return self.region
+
+    def role_of(self, value: Value) -> Role:
+        size = len(self.region.members)
+        if value in self.region.roots:
+            return Role.STORED
+        if isinstance(value, Opaque) or value.origin in self.cuts or self.flow.needs_eagers_bits(value):
+            return Role.LOADED
+        if self.flow.base[value] is not value:
+            if size >= MAX_VALUES and value.node:
+                raise Cut(value, TOO_BIG)
+            return Role.SHARED
+        is_full = size >= MAX_VALUES or self.ops >= MAX_OPS or len(self.inputs) >= MAX_INPUTS
+        if self.policy.is_excluded(value) or (is_full and value.node):
+            return Role.LOADED
+        return self.role_by_readers(value)
+
+    def role_by_readers(self, value: Value) -> Role:
+        region, policy = self.region, self.policy
+        is_settled = all(each in region.owned or policy.is_settled(each) for each in self.flow.readers[value])
+        is_wanted = policy.is_wanted(value, region)
+        unshared = Role.OWNED if is_settled and not is_wanted else Role.SHARED
+        if value in self.factors:
+            may_move = policy.hoists_scales and self.factors[value] not in self.flow.seen_by_steps
+            is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
+            return unshared if is_scale or (is_copy(value) and not is_rounding(value)) else Role.LOADED
+        if self.flow.is_generated(value) or unshared is Role.OWNED or policy.may_recompute(value, region):
+            return unshared
+        has_room = sum(each.numel == value.numel for each in region.outputs) < MAX_OUTPUTS
+        return Role.STORED if is_settled and value.node and has_room else Role.LOADED
+
+    def is_scaling(self, value: Value) -> bool:
+        """Whether a value is one tensor times one number, which can be applied after a matmul instead."""
+        if not isinstance(value, Pointwise) or not value.dtype.is_floating_point or is_copy(value):
+            return False
+        varying = {at for at, each in enumerate(value.sources) if self.flow.base[each].numel != 1}
+        tensor, _ = split_scale(
+            value.formula,
+            lambda part: not any(n.op == "argument" and n.detail in varying for n in postorder([part])),
+        )
+        return tensor.op == "argument" and {tensor.detail} == varying and tensor.dtype == value.dtype
+
+    def admit(self, value: Value, role: Role) -> None:
+        region = self.region
+        region.members.add(value)
+        if role is not Role.SHARED:
+            region.owned.add(value)
+        if role is Role.STORED:
+            region.outputs.append(value)
+            if value.dtype.itemsize > 2 and (value in region.roots or value.numel == region.roots[0].numel):
+                self.precise.add(value)
+        if role is Role.STORED or self.flow.is_generated(value):
+            region.read_twice.add(value)
+        is_written_cast = op_name(value.origin) in CASTS and value.dtype.itemsize == 2
+        if value in self.flow.seen_by_steps or (is_written_cast and value in self.precise):
+            region.seen.add(value)
+        if isinstance(value, Pointwise):
+            self.ops += sum(bool(node.args) and node.op != "cast" for node in postorder([value.formula]))
+
+    def follow(self, value: Value, source: Value) -> None:
+        is_computed_factor = source in self.policy.computed_factors
+        if isinstance(value, Matmul):
+            if not is_computed_factor:
+                self.factors[source] = value
+        elif value in self.factors and (len(value.sources) == 1 or self.flow.base[source].numel != 1):
+            self.factors[source] = self.factors[value]
+        stays_precise = not isinstance(value, Matmul) or (is_computed_factor and source.dtype.itemsize == 4)
+        if value in self.precise and stays_precise:
+            self.precise.add(source)
+        if isinstance(self.flow.base[source], Opaque):
+            self.inputs.add(self.flow.base[source])
+
+
+def with_cuts(roots: list[Value], flow: Dataflow, policy: Policy, build: Callable[[Region], T]) -> T:
+    """Builds a kernel from the largest region that `build` accepts."""
+    cuts: set[fx.Node] = set()
+    while True:
+        try:
+            return build(_Growth(roots, flow, policy, cuts).run())
+        except Cut as cut:
+            origin = cut.value.origin
+            if origin in cuts or any(origin is root.origin for root in roots):
+                raise Refusal(str(cut)) from None
+            cuts.add(origin)
+            if is_alias(origin):  # loading a view needs its base stored
+                cuts.add(flow.base[cut.value].origin)
+
+
+def halfway(region: Region) -> Value:
+    """Where to split a region that turned out too big."""
+    storable = [each for each in region.ordered(Value) if each.node and each in region.owned]
+    return storable[(len(storable) - 1) // 2]

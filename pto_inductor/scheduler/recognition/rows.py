@@ -1,0 +1,145 @@
+"""Recognises pointwise ops and reductions along a row, on the results of up to two matmuls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pto_inductor.lowering.expr import Expr, find, postorder
+from pto_inductor.lowering.graph import Graph
+from pto_inductor.lowering.indexing import Index, flat_index
+from pto_inductor.lowering.values import Matmul, Reduce, Value
+from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, Axis, Contraction
+from pto_inductor.scheduler.recognition.binding import (
+    Along,
+    Binder,
+    in_memory_order,
+    length,
+    merge,
+    stored_at,
+    stride,
+    varies,
+)
+from pto_inductor.scheduler.recognition.fusion import Fusion
+from pto_inductor.scheduler.recognition.naming import name_of
+from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.region import Cut, Region
+
+MAX_MATMULS = 2
+GOOD_ROWS = GOOD_COLUMNS = 64  # tiles run well from about this size up
+
+
+def fuse_rows(region: Region, graph: Graph) -> Fusion:
+    return with_splits(region, lambda reader: _build(reader, graph))
+
+
+def _build(reader: Reader, graph: Graph) -> Fusion:
+    region, root = reader.region, reader.region.roots[0]
+    reader.read(root, tuple(map(flat_index, reader.enter(root.shape))))
+    reader.check_no_waste()
+    stores = {value: _store(reader, value) for value in region.outputs}
+    values = reader.relaxed(stores)
+    contractions = find(values, "contract")
+    if len(contractions) > MAX_MATMULS:
+        raise Cut(region.ordered(Matmul)[0], f"a kernel holds at most {MAX_MATMULS} matmuls")
+
+    batch, row_loops, column_loops = _choose_axes(reader, values, list(stores.values()), graph)
+    rows, columns = Along(ROW, row_loops), Along(COLUMN, column_loops)
+    binder = Binder(reader, graph, batch, (rows, columns), streamed=columns)
+    depths = list(dict.fromkeys(node.detail for node in contractions))
+    for number, node in enumerate(contractions):
+        depth = Along(Axis("other_depth", DEPTH.tile) if depths.index(node.detail) else DEPTH, node.detail)
+        left, right = _oriented(node, column_loops)
+        factors = binder.factor("left", left, rows, depth), binder.factor("right", right, depth, columns)
+        name = f"product_{number}" if len(contractions) > 1 else "product"
+        binder.contraction(node, *factors, Contraction(depth.axis, name))
+
+    for (value, elements), formula in zip(stores.items(), values, strict=True):
+        per_row = bool(column_loops) and not varies(elements.index, column_loops)
+        result = binder.output("out", formula, elements, rows, None if per_row else columns)
+        if result.scatter and value is not root and not per_row:
+            raise Cut(value, "it is laid out unlike the kernel's other outputs")
+    return binder.fusion(binder.form(name_of(region, values)))
+
+
+def _store(reader: Reader, value: Value) -> Elements:
+    rows = [loop for loop in reader.loops if loop not in (reader.columns or ())]
+    elements = stored_at(reader, value, reader.loops) or stored_at(reader, value, rows)
+    if elements is None:
+        raise Cut(value, "the kernel would not compute each of its elements once")
+    return elements
+
+
+def _oriented(contraction: Expr, columns: Run) -> tuple[Elements, Elements]:
+    """The factors, with the one that runs along the columns last. Swapping them transposes the product."""
+    left, right = (factor.detail for factor in contraction.args)
+    return (right, left) if varies(left.index, columns) else (left, right)
+
+
+def _choose_axes(
+    reader: Reader, values: list[Expr], stores: list[Elements], graph: Graph
+) -> tuple[list[Run], Run, Run]:
+    """The loops of the batch, the rows and the columns."""
+    nodes, contractions = postorder(values), find(values, "contract")
+    loaded = indices_of(node for node in nodes if node.op == "load")
+    indices = [*indices_of(nodes), *(each.index for each in stores)]
+    columns = reader.columns
+    loops = in_memory_order(
+        (each for each in reader.loops if each not in (columns or ())), stores[0].index, graph
+    )
+    if columns is None:
+        columns = merge(loops, indices)[-1] if loops else ()
+        # Rows are what spreads a pointwise kernel over the cores, so some loops are left for them.
+        while not contractions and columns and graph.hint(length(columns[1:])) >= GOOD_COLUMNS:
+            columns = columns[1:]
+        loops = loops[: len(loops) - len(columns)]
+    if not contractions and not any(varies(index, columns) or not columns for index in loaded):
+        raise Cut(reader.region.roots[0], "it fills rows from indices and single numbers alone")
+
+    factors = [_oriented(node, columns) for node in contractions]
+    for left, _ in factors:
+        if varies(left.index, columns):
+            reason = "what follows it runs along neither its rows nor its columns"
+            raise Cut(_before_reduction(reader.region, _matmul_of(reader, left)), reason)
+
+    runs = merge(loops, indices)
+    candidates = [
+        run
+        for run in runs
+        if any(varies(index, run) for index in loaded)
+        and not any(varies(right.index, run) for _, right in factors)
+    ]
+    by_vector_cores = indices_of(n for n in postorder(values, contractions.__contains__) if n.op == "load")
+    rows = min(candidates, key=lambda run: _row_cost(run, columns, by_vector_cores, graph), default=())
+    return [run for run in runs if run != rows], rows, columns
+
+
+def _matmul_of(reader: Reader, factor: Elements) -> Matmul:
+    return next(
+        matmul
+        for matmul in reader.region.ordered(Matmul)
+        if any(node.detail == factor for node in find(reader.readings[matmul].values(), "load"))
+    )
+
+
+def _before_reduction(region: Region, matmul: Value) -> Value:
+    """Where to stop so that a matmul keeps its pointwise epilogue: just before the first reduction of it."""
+    follows = {matmul}
+    for value in region.ordered(Value):
+        if not follows.isdisjoint(value.sources):
+            if isinstance(value, Reduce):
+                source = value.source
+                while source.origin is value.origin and source is not matmul:
+                    source = next(each for each in source.sources if each in follows)
+                return source
+            follows.add(value)
+    return matmul
+
+
+def _row_cost(rows: Run, columns: Run, loads: Sequence[Index], graph: Graph) -> tuple[int, int, int]:
+    """Ranks choices of rows: enough of them, then few operands to copy, then the most."""
+
+    def is_copied(index: Index) -> bool:
+        return varies(index, columns) and stride(index, columns) != 1 and stride(index, rows) != 1
+
+    count = graph.hint(length(rows))
+    return -min(count, GOOD_ROWS), sum(map(is_copied, loads)), -count

@@ -1,0 +1,79 @@
+"""Spells a softmax and its gradient out, so that the two numbers of each row can be saved by themselves."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from pto_inductor.lowering.inserter import Inserter
+from pto_inductor.scheduler.training.sites import SAVED_COPIES, is_backward
+
+aten = torch.ops.aten
+SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
+_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+
+
+def separate_maxima(graph: fx.Graph) -> None:
+    """Autograd keeps the indices of `max`, which no kernel gives. Its values alone are an `amax`."""
+    for node in graph.find_nodes(op="call_function", target=aten.max.dim):
+        picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        if (
+            len(picks) == 2
+            and all(map(is_backward, picks[1].users))
+            and node.meta["val"][0].is_floating_point()
+        ):
+            source, dim, *keeps = node.args
+            picks[0].replace_all_uses_with(Inserter(picks[0])(aten.amax.default, source, [dim], *keeps))
+            graph.erase_node(picks[0])
+
+
+def gradients_of(softmax: fx.Node) -> list[fx.Node]:
+    found, copies = [], [softmax]
+    while copies:
+        saved = copies.pop()
+        copies += [user for user in saved.users if user.target in SAVED_COPIES]
+        found += [user for user in saved.users if user.target in _GRADIENTS and user.args[1] is saved]
+    return found
+
+
+def spell_out(softmax: fx.Node, row_total: Callable[[fx.Node, Inserter], fx.Node] | None = None) -> fx.Node:
+    """Returns the result in fp32.
+
+    `row_total` gives the sum of each row of a log-softmax's gradient, where that is known without the row.
+    """
+    gradients, dim, forward = gradients_of(softmax), softmax.args[1], Inserter(softmax)
+    is_log = softmax.target is aten._log_softmax.default
+    scores = forward.cast(softmax.all_input_nodes[0])
+    largest = forward(aten.amax.default, scores, [dim], True)
+    shifted = forward(aten.sub.Tensor, scores, largest)
+    exponentials = forward(aten.exp.default, shifted)
+    total = forward(aten.sum.dim_IntList, exponentials, [dim], True)
+    if is_log:
+        result = forward(aten.sub.Tensor, shifted, forward(aten.log.default, total))
+    else:
+        result = forward(aten.div.Tensor, exponentials, total)
+    if softmax.target is aten._safe_softmax.default:
+        result = forward(aten.masked_fill.Scalar, result, forward(aten.eq.Scalar, largest, -math.inf), 0)
+    forward.replace_anchor(result)
+
+    for node in gradients:
+        backward, given = Inserter(node), node.all_input_nodes[0]
+        gradient = backward.cast(given)
+        if is_log:
+            known = (
+                row_total(given, backward)
+                if row_total
+                else backward(aten.sum.dim_IntList, gradient, [dim], True)
+            )
+            spread = backward(aten.mul.Tensor, backward(aten.exp.default, result), known)
+            backward.replace_anchor(backward(aten.sub.Tensor, gradient, spread))
+        else:
+            mean = backward(aten.sum.dim_IntList, backward(aten.mul.Tensor, gradient, result), [dim], True)
+            backward.replace_anchor(
+                backward(aten.mul.Tensor, result, backward(aten.sub.Tensor, gradient, mean))
+            )
+    return result

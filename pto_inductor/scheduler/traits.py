@@ -1,0 +1,33 @@
+"""How a form is laid on the chip, as far as that follows from its structure alone."""
+
+from __future__ import annotations
+
+from pto_inductor.scheduler.form import Form
+
+
+def sums_on_cube(form: Form) -> bool:
+    """Whether the late contractions add up where they are made, and are stored from there.
+
+    The vector cores have room for the running sum of only one, and only over the streamed axis.
+    """
+    return len(form.stages.late) > 1 or form.held in form.reduced
+
+
+def lanes_along_held(form: Form) -> bool:
+    """Whether a register holds 64 positions of the held axis, so that reductions need no work across lanes.
+
+    Otherwise it runs along the streamed axis, which is how a result over both is usually stored.
+    """
+    planes = [form.plane(output) for output in form.outputs]
+    return bool(form.stages.late) or (form.streamed, form.held) in planes
+
+
+def owns_streamed_axis(form: Form) -> bool:
+    """Whether one piece of work takes all the tiles along the streamed axis. Otherwise each is its own."""
+    is_stored_once = any(form.streamed not in output.dims for output in form.outputs)
+    return (
+        form.streamed in form.reduced
+        or bool(form.stages.prologue)
+        or lanes_along_held(form)
+        or is_stored_once
+    )

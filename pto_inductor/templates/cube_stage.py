@@ -1,0 +1,113 @@
+"""A stage on the cube: each product is loaded, multiplied, and handed over or stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pto_inductor import chip
+from pto_inductor.scheduler.buffers import CubeStage, Factor, Product
+from pto_inductor.scheduler.form import Axis
+from pto_inductor.scheduler.symbols import Extent, to_source
+from pto_inductor.templates import handoffs
+from pto_inductor.templates.scope import Scope, plus
+from pto_inductor.templates.tree import Code, call, listed
+
+
+def write_cube_stage(scope: Scope, stage: CubeStage, number: int) -> Code:
+    code, design = Code(), scope.design
+    if design.prologue:
+        frame = design.routines[design.prologue.routine].frame
+        code.valid_shape(
+            design.prologue.landing, *(scope.extent(side.axis).count for side in (frame.held, frame.swept))
+        )
+    for handoff in design.handoffs.values():
+        if handoff.producer == number - 1:
+            handoffs.receive_on_cube(scope, code, handoff)
+    with code.when("sweep == 0" if design.passes > 1 and not design.on_chip else None):
+        for product in stage.products:
+            code.comment()
+            if product.output:
+                _add_to_output(scope, code, product)
+            else:
+                _multiply(scope, code, product)
+                handoffs.send_to_vector(scope, code, product)
+    return code
+
+
+def _add_to_output(scope: Scope, code: Code, product: Product) -> None:
+    """A sum over the streamed axis stays in L0C. One over the held axis adds up in global memory."""
+    output, form = product.output, scope.design.form
+    assert output is not None
+    place = scope.offsets(output, *(scope.extent(axis).start for axis in form.plane(output)))
+    if product.summed == form.streamed:
+        _multiply(scope, code, product, first=["step == 0"])
+        with code.when("step == steps - 1"):
+            code.call("pl.store", scope.view(output), product.acc, place)
+        return
+    _multiply(scope, code, product)
+    with code.when("step == 0"):
+        code.do(call("pl.system.bar_fix"), "the last piece of work adds first, so that every run is alike")
+    code.call("pl.store", scope.view(output), product.acc, place, atomic="pl.AtomicType.AtomicAdd")
+
+
+def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] = ()) -> None:
+    """Leaves the product in its Acc tile. It adds to what is there unless all of `first` hold."""
+    extents = {axis: scope.extent(axis) for axis in (*product.left.axes, *product.right.axes)}
+    scope.pick(code, product.acc)
+    code.valid_shape(product.acc, extents[product.left.axes[0]].count, extents[product.right.axes[1]].count)
+    depth, chunk = extents[product.summed], to_source(product.k)
+    with code.loop("k_start", 0, depth.count, chunk) if product.chunked else code.block(None):
+        if product.chunked:
+            code.let("k_count", f"pl.min({chunk}, {depth.count} - k_start)")
+            extents[product.summed], first = (
+                Extent(depth.length, "k_start", "k_count"),
+                [*first, "k_start == 0"],
+            )
+        for factor in (each for each in (product.left, product.right) if each.operand):
+            with code.when("step == 0" if factor.resident else None):
+                _load(scope, code, factor, extents)
+            if factor.resident:
+                code.assign(factor.buffer, f"{factor.buffer}_tiles.current()")
+        _multiply_in_steps(scope, code, product, extents, first)
+
+
+def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent]) -> None:
+    operand, turned = factor.operand, factor.loads_transposed
+    assert operand is not None
+    across, along = factor.axes[::-1] if turned else factor.axes
+    rank = len(scope.batch_of(operand)) + 2
+    scope.pick(code, factor.buffer)
+    code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
+    place = scope.offsets(operand, extents[across].start, extents[along].start)
+    order = listed(rank - 1, rank - 2) if turned else None
+    code.call("pl.load", factor.buffer, scope.view(operand, turned), place, order=order)
+
+
+def _multiply_in_steps(
+    scope: Scope, code: Code, product: Product, extents: dict[Axis, Extent], first: Sequence[str]
+) -> None:
+    plan, products, depth = scope.plan, scope.design.products, extents[product.summed]
+    m, n, k = extents[product.left.axes[0]].count, extents[product.right.axes[1]].count, depth.count
+    stepped = plan.value(product.step) < plan.value(product.k)
+    # Matmuls share L0. Those that take one step each keep to different slots, so that they overlap.
+    slot = None if stepped or len(products) == 1 else products.index(product)
+    with code.loop("k_offset", 0, k, str(product.step)) if stepped else code.block(None):
+        if stepped:
+            code.let("k_valid", f"pl.min({product.step}, {k} - k_offset)")
+            k, first = "k_valid", [*first, "k_offset == 0"]
+        for tile, factor, valid in zip(
+            product.l0, (product.left, product.right), ((m, k), (k, n)), strict=True
+        ):
+            holds_all = factor.resident and not factor.operand  # as a prologue leaves it
+            skipped = plus(depth.start if holds_all else "0", "k_offset" if stepped else "0")
+            offset = [skipped if axis == product.summed else 0 for axis in factor.axes]
+            scope.pick(code, tile, slot)
+            code.valid_shape(tile, *valid)
+            code.call("pl.move", tile, factor.buffer, offset=None if skipped == "0" else listed(*offset))
+        with code.when(" and ".join(first) or None):
+            code.call("pl.matmul", product.acc, *product.l0)
+        if first:
+            with code.block("else"):
+                with code.when(f"{m} * {n} < {chip.SELF_ORDERED_FRACTALS * chip.FRACTAL_ROWS**2}"):
+                    code.do(call("pl.system.bar_m"), "small matmuls into one accumulator overtake each other")
+                code.call("pl.matmul_acc", product.acc, product.acc, *product.l0)

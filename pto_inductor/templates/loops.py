@@ -1,0 +1,160 @@
+"""The scalar lines that turn a block's pieces of work, and their steps, into positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pto_inductor.scheduler.form import Axis, Operand
+from pto_inductor.scheduler.symbols import Size, tile_size, to_source
+from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
+from pto_inductor.templates.declarations import strides_of
+from pto_inductor.templates.scope import Scope, plus
+from pto_inductor.templates.tree import Code
+
+_BAND = 8  # tiles of the held axis that run side by side, and so share the other factor while it is in L2
+
+
+@dataclass
+class Loops:
+    """A block takes pieces of `work`, and each piece takes `steps`. One step is one task of the pipeline."""
+
+    before: Code = field(default_factory=Code)
+    bounds: tuple[str, str, str] = ("block", "works", "blocks")
+    per_work: Code = field(default_factory=Code)
+    per_step: Code | None = None  # None: a piece of work is a single task
+
+
+def write_loops(scope: Scope) -> Loops:
+    form, loops = scope.design.form, Loops()
+    # The host evens out the tiles, unless a shorter one would only leave lanes idle.
+    step = str(tile_size(form.held)) if lanes_along_held(form) else f"{form.held.name}_step"
+    tiles = _count_tiles(scope, loops.before, form.held, step)
+    if not owns_streamed_axis(form):
+        _take_single_tiles(scope, loops, tiles, step)
+        return loops
+    if form.held in form.reduced:  # a block takes whole entries of the batch, so that it alone adds to them
+        loops.before.let("first_work", f"block * works // blocks * {tiles}")
+        loops.before.let("end_work", f"(block + 1) * works // blocks * {tiles}")
+        loops.bounds, batch, tile = ("first_work", "end_work", "1"), f"work // {tiles}", f"work % {tiles}"
+    else:
+        batch, tile = _deal(scope, loops, tiles)
+    _split_batch(scope, loops.per_work, batch)
+    _enter_tile(scope, loops.per_work, form.held, tile, step)
+    if scope.design.has_steps:
+        loops.per_step = _stream(scope, loops.per_work, tiles)
+    else:
+        whole = scope.extent(form.streamed)
+        loops.before.let(whole.start, 0)
+        loops.before.let(whole.count, whole.length)
+    return loops
+
+
+def _count_tiles(scope: Scope, code: Code, axis: Axis, size: str) -> str:
+    code.let(f"{axis.name}_tiles", f"({scope.extent(axis).length} + {size} - 1) // {size}")
+    return f"{axis.name}_tiles"
+
+
+def _enter_tile(scope: Scope, code: Code, axis: Axis, tile: str, size: str) -> None:
+    extent = scope.extent(axis)
+    code.let(extent.start, f"({tile}) * {size}")
+    code.let(extent.count, f"pl.min({size}, {extent.length} - {extent.start})")
+
+
+def _split_batch(scope: Scope, code: Code, flat: str) -> None:
+    """Defines the position on each batch axis, from `flat`, the position on all of them together."""
+    extents = [scope.extent(axis) for axis in scope.design.form.batch]
+    code.let("batch", flat)
+    for number, extent in enumerate(extents):
+        inner = "".join(f" // {later.length}" for later in extents[number + 1 :])
+        code.let(extent.start, f"batch{inner}" + (f" % {extent.length}" if number else ""))
+
+
+def _take_single_tiles(scope: Scope, loops: Loops, held_tiles: str, held_step: str) -> None:
+    form, code = scope.design.form, loops.per_work
+    step = f"{form.streamed.name}_step"
+    tiles = _count_tiles(scope, loops.before, form.streamed, step)
+    _split_batch(scope, code, f"work // ({held_tiles} * {tiles})")
+    code.let("tile", f"work % ({held_tiles} * {tiles})")
+    if scope.plan.order == "columns":
+        held, streamed = f"tile // {tiles}", f"tile % {tiles}"
+    else:
+        code.let("band_start", f"tile // ({_BAND} * {tiles}) * {_BAND}")
+        code.let("band_rows", f"pl.min({_BAND}, {held_tiles} - band_start)")
+        code.let("in_band", f"tile - band_start * {tiles}")
+        held, streamed = "band_start + in_band % band_rows", "in_band // band_rows"
+    _enter_tile(scope, code, form.held, held, held_step)
+    _enter_tile(scope, code, form.streamed, streamed, step)
+
+
+def _deal(scope: Scope, loops: Loops, tiles: str) -> tuple[str, str]:
+    """The entry of the batch and the tile of the held axis that a piece of work is."""
+    design, code, item = scope.design, loops.per_work, "work"
+    if design.live and not design.machine.queues_blocks:
+        code.comment("Every other round is dealt backwards, which evens out long and short rows.")
+        code.let("round_start", "work - block")
+        code.let("round_end", "pl.min(round_start + blocks, works)")
+        code.let("item", "work if work // blocks % 2 == 0 else round_end - 1 - block")
+        item = "item"
+    if scope.plan.order == "rows":
+        batch, tile = f"{item} // {tiles}", f"{item} % {tiles}"
+    else:
+        loops.before.let("entries", f"works // {tiles}")
+        batch, tile = f"{item} % entries", f"{item} // entries"
+    longest_first = design.live.last is not None
+    return batch, f"{tiles} - 1 - {tile}" if longest_first else tile
+
+
+def _stream(scope: Scope, per_work: Code, held_tiles: str) -> Code:
+    """Defines `steps`, and returns the lines of one."""
+    design, form = scope.design, scope.design.form
+    extent, size = scope.extent(form.streamed), str(tile_size(form.streamed))
+    start, end = _live_part(scope, per_work)
+    per_step, tile = Code(), "step"
+    per_work.let("tiles", f"({end}{'' if start == '0' else f' - {start}'} + {size} - 1) // {size}")
+    per_work.let("steps", f"{design.passes} * tiles" if design.passes > 1 else "tiles")
+    if design.passes > 1:
+        per_step.let("sweep", "step // tiles")
+        tile = "step % tiles"
+    elif form.held in form.reduced:
+        per_step.comment(
+            "Every other piece of work runs backwards, and starts on what is still in the cache."
+        )
+        per_step.let("tile", f"step if work % {held_tiles} % 2 == 0 or step >= steps else steps - 1 - step")
+        tile = "tile"
+    per_step.let(extent.start, plus(start, f"({tile}) * {size}"))
+    per_step.let(extent.count, f"pl.min({size}, {end} - {extent.start})")
+    return per_step
+
+
+def _live_part(scope: Scope, code: Code) -> tuple[str, str]:
+    """Of the streamed axis: the form's span, less what a mask wholly covers."""
+    form, live = scope.design.form, scope.design.live
+    start, end = "0", scope.extent(form.streamed).length
+    if form.span:
+        start = _end_of_span(scope, code, "span_start", form.span.first, "min", end)
+        end = _end_of_span(scope, code, "span_end", form.span.end, "max", "1")
+    if live:
+        code.comment("What is wholly masked is skipped. One tile always runs, so that a result is stored.")
+    if live.last is not None:
+        last = f"pl.min({to_source(live.last + 1)}, {end})"
+        code.let("live_end", f"pl.max({last}, {start} + 1)" if form.span else last)
+        end = "live_end"
+    if live.first is not None:
+        first = f"pl.max({start}, {to_source(live.first)})" if form.span else to_source(live.first)
+        code.let("live_start", f"pl.min({first}, {end} - 1)")
+        start = "live_start"
+    return start, end
+
+
+def _end_of_span(scope: Scope, code: Code, name: str, given: Operand | Size, pick: str, beyond: str) -> str:
+    """An end that is read from a tensor is the outermost of those of the tile's positions."""
+    if not isinstance(given, Operand):
+        code.let(name, to_source(given))
+        return name
+    held = scope.extent(scope.design.form.held)
+    entries = zip(scope.batch_of(given), strides_of(scope, given), strict=True)
+    offset = plus(*(f"{scope.extent(axis).start} * {stride}" for axis, stride in entries), "position")
+    code.assign(name, beyond)
+    with code.loop("position", held.start, f"{held.start} + {held.count}"):
+        code.assign(name, f"pl.{pick}({name}, pl.getval({scope.view(given)}, {offset}))")
+    return name
