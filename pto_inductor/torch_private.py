@@ -70,6 +70,7 @@ _PLACES = {
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "DisableAutocast": "torch._C:_DisableAutocast",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "set_fullgraph_count": "torch._C:_dynamo.eval_frame.set_fullgraph_compiled_frame_count",
     "tracing_context": "torch._guards:TracingContext.get",
     "is_zero_tensor": "torch:_is_zerotensor",
     "parse_to": "torch._C:_nn._parse_to",
@@ -106,6 +107,7 @@ _SUBSTITUTES = {
     "symbol_hint": _symbol_hint,
     "is_contiguous_or_false": _is_contiguous_or_false,
     "DisableTorchFunction": contextlib.nullcontext,
+    "set_fullgraph_count": lambda count: count,
     "has_kernel": lambda name, key: False,
     "extension_file": None,
     "cpu_capabilities": _cpu_capabilities,
@@ -159,6 +161,16 @@ def traced_as(op: Any, key: str, function: Callable[..., Any]) -> Iterator[None]
     finally:
         op.py_kernels = before
         op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def outside_fullgraph() -> Iterator[None]:
+    """While a function runs that was compiled with `fullgraph=True`, Dynamo otherwise compiles no other."""
+    before = _find("set_fullgraph_count")(-1)
+    try:
+        yield
+    finally:
+        _find("set_fullgraph_count")(before)
 
 
 def static_inputs() -> list[int]:
