@@ -266,6 +266,7 @@ def test_empty_tensors(shapes):
     assert "a tensor is empty" in {each.reason for each in run.report.fallbacks}
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
 def test_sizes_that_depend_on_data():
     def function(x, w):
         return (x[x[:, 0] > 0] @ w).softmax(-1).sum(0).tanh() * x.sum().item()

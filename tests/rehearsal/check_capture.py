@@ -138,6 +138,7 @@ def test_sizes_numbers_and_weights_that_change_get_their_own_recordings():
     assert (tally.captures, tally.replays) == (4, 8)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
 def test_a_graph_that_reads_back_runs_without_capture_and_says_why():
     def function(x):
         return x[x[:, 0] > 0].softmax(-1).sum(0)
