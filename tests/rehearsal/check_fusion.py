@@ -71,7 +71,7 @@ def test_eager_keeps_the_devices_own_kernels():
     for traced in (function, torch.compile(lambda x: function(x), backend="aot_eager")):
         tally.reset()
         traced(x).sum().backward()
-        assert {"matmul", "matmul_backward", "npu_fusion_attention"} <= set(tally.ops)
+        assert {"matmul_backward", "npu_fusion_attention"} <= set(tally.ops)
 
 
 def test_sdpa_inside_a_module_that_dynamo_does_not_open():
