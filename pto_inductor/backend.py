@@ -64,6 +64,8 @@ class Compiler:
                 fused = self._trace(calls, example_inputs)
             except Refused as refusal:
                 refusal.apply()
+                if calls.needs_graph_break:
+                    return torch.compiler.disable(calls.compiled_again(self.compile))
             except MissingName as error:
                 reason = self.failures.excuse(error, "This graph runs in ATen instead.")
                 return _reported(calls.as_written().forward, "a whole graph", reason)

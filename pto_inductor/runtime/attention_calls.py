@@ -10,21 +10,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from pto_inductor.lowering.attention import replace_attention
 from pto_inductor.lowering.nodes import ATTENTION_CALL, op_name
 from pto_inductor.lowering.npu_attention import replace_npu_attention
 from pto_inductor.targets import settings
+from pto_inductor.torch_private import outside_fullgraph
 
-_FAST_PATHS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
-_NEED_WEIGHTS = 15  # its place among the parameters of `multi_head_attention_forward`
+# The places of two parameters, by function.
+_NEED_WEIGHTS = {"multi_head_attention_forward": 15, "_native_multi_head_attention": 10}
+_DROPOUT = {"multi_head_attention_forward": 10, "scaled_dot_product_attention": 4}
+_ASSIGNMENT = re.compile(r"<eval_with_key>.*\n\s*(\w+) = ")  # a line of an FX graph's code, in a stack trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +43,10 @@ class Call:
     def keep_whole(self, reason: str) -> None:
         for node in self.nodes:
             if not hasattr(node.target, "pto_refusal"):
-                node.target = _kept_whole(node.target, reason)
+                is_untraceable = _has_dropout_on_npu(node)
+                node.target = _kept_whole(node.target, reason, is_untraceable)
                 self.owner.has_changed = True
+                self.owner.needs_graph_break |= is_untraceable
 
 
 class Refused(Exception):
@@ -62,6 +67,7 @@ class AttentionCalls:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
         self.has_changed = False  # whether more are kept whole than when the graph was last compiled
+        self.needs_graph_break = False
         self._calls: dict[Hashable, Call] = {}
         # A checkpointed region is a graph of its own.
         self._modules = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
@@ -106,6 +112,18 @@ class AttentionCalls:
         self._recompile()
         return self.module
 
+    def compiled_again(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        """The graph as it now stands, for Dynamo to trace at its first call."""
+        traces = {node.name: node.meta.get("stack_trace") for node in self.module.graph.nodes}
+
+        def with_users_lines(module: fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+            for node in module.graph.nodes:
+                if found := _ASSIGNMENT.search(node.meta.get("stack_trace") or ""):
+                    node.meta["stack_trace"] = traces.get(found[1])
+            return backend(module, example_inputs)
+
+        return outside_fullgraph()(torch.compile(self.as_written(), backend=with_users_lines))
+
     def guarded(self, fused: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
         """`fused`, except at sizes where a launch was refused. There `backend` compiles the graph again."""
         if not self._calls:
@@ -126,7 +144,7 @@ class AttentionCalls:
                     refused.add(_sizes(args))
                     always = refusal.at_any_size
             if whole is None or self.has_changed:
-                whole = torch.compile(self.as_written(), backend=backend)
+                whole = self.compiled_again(backend)
             return whole(*args)
 
         return run
@@ -142,19 +160,29 @@ def _layout(node: fx.Node) -> Any:
     return (example.shape, example.dtype) if isinstance(example, torch.Tensor) else None
 
 
+def _argument(node: fx.Node, name: str, places: dict[str, int], default: Any) -> Any:
+    given = node.args[places[op_name(node)] :]
+    return given[0] if given else node.kwargs.get(name, default)
+
+
 def _hides_attention(node: fx.Node) -> bool:
-    if node.target is F.multi_head_attention_forward:
-        given = node.args[_NEED_WEIGHTS:]
-        return not (given[0] if given else node.kwargs.get("need_weights", True))
-    return node.op == "call_function" and op_name(node) in _FAST_PATHS
+    if op_name(node) in _NEED_WEIGHTS:
+        return not _argument(node, "need_weights", _NEED_WEIGHTS, True)
+    return op_name(node) == "_transformer_encoder_layer_fwd"
 
 
-def _kept_whole(function: Any, reason: str) -> Any:
+def _has_dropout_on_npu(node: fx.Node) -> bool:
+    """The vendor's attention hands its seed to its gradient as an integer, which tracing would fix at 0."""
+    has_dropout = op_name(node) in _DROPOUT and _argument(node, "dropout_p", _DROPOUT, 0) != 0
+    return has_dropout and node.all_input_nodes[0].meta["example_value"].device.type == "npu"
+
+
+def _kept_whole(function: Any, reason: str, is_untraceable: bool) -> Any:
     def attention(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     attention.pto_refusal = reason  # type: ignore[attr-defined]
-    return torch.compiler.allow_in_graph(attention)
+    return (torch.compiler.disable if is_untraceable else torch.compiler.allow_in_graph)(attention)
 
 
 # Questions about the ATen graph that a tagged graph was traced to.

@@ -199,6 +199,13 @@ def test_a_refused_sdpa_stays_sdpa(failing_kernels, monkeypatch, fails, hidden):
     assert ops == eager_ops != set()
 
 
+def test_attention_that_returns_its_weights_is_not_taken_for_a_refusal():
+    layer = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    weights = layer.in_proj_weight, layer.in_proj_bias, layer.out_proj.weight, layer.out_proj.bias
+    run = check(lambda x: torch._native_multi_head_attention(x, x, x, 8, 2, *weights), lambda: qkv()[0][:1])
+    assert not run.left("attention", "softmax")
+
+
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
 @pytest.mark.parametrize("target", ["cpu", "sim"])
 def test_inductors_modes_are_harmless_off_the_device(monkeypatch, mode, target):

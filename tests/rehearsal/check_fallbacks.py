@@ -104,6 +104,23 @@ def test_only_the_attention_that_does_not_fit_is_left():
     assert any("attention" in kernel.name for kernel in report.kernels)
 
 
+@pytest.mark.parametrize("width", [16, 1040])  # refused by the vendor's compiler, and by us
+@pytest.mark.filterwarnings("ignore:pypto_pro failed")
+def test_the_vendors_attention_with_dropout_keeps_its_seed(width):
+    def function(q):
+        return F.scaled_dot_product_attention(q, q, q, dropout_p=0.3).sin()
+
+    machine.refuses = lambda name: name.startswith("attention")
+    compiled = torch.compile(function, backend="pto", fullgraph=True)
+    q, results = randn(1, 2, 20, width, requires_grad=True), []
+    for each in compiled, function, compiled:
+        torch.manual_seed(0)
+        with pto_inductor.explain() as report:
+            results.append(with_gradients(each, q))
+    assert_close(*results[1:])
+    assert next(each.source for each in report.fallbacks if each.op == "aten.sin").startswith(__file__)
+
+
 def test_unfused_dropout_uses_one_mask_in_both_passes():
     machine.refuses = lambda name: True
     x = randn(4, 9, requires_grad=True)
