@@ -42,7 +42,7 @@ def test_a_wide_loss_trains_in_chunks(monkeypatch, target, dtype):
     def loss(x, w, bias, labels):
         return F.cross_entropy(F.linear(x, w, bias), labels)
 
-    run = check(loss, make_inputs, grad=True, kernels=True, target=target)
+    run = check(loss, make_inputs, grad=True, target=target)
     assert "chunk_of_weights_kernel" in kernel_names(run) and not run.left("mm", "softmax", "chained")
     assert all(
         each.numel() != 33 * 45 for launch in run.arguments for each in launch if torch.is_tensor(each)
@@ -56,8 +56,8 @@ def test_chunks_of_weights_vary_along_an_axis_that_only_the_value_has():
 
     compiled = torch.compile(chain, backend="pto", dynamic=True, options={"strict": True, "target": "sim"})
     with pto_inductor.explain() as report:
-        for width in (24, 520):
-            inputs = torch.randn(1, 33, 16), torch.randn(1, 65, 16), torch.randn(3, 65, width)
+        for width in (256, 520):  # in one bucket, so the chain is still fused when it has grown too wide
+            inputs = torch.randn(1, 33, 16), torch.randn(1, 1030, 16), torch.randn(3, 1030, width)
             torch.testing.assert_close(compiled(*inputs), chain(*inputs), atol=1e-3, rtol=1e-4)
     assert "chunk_of_weights_kernel" in [kernel.name for kernel in report.kernels]
 
@@ -88,7 +88,7 @@ def _with_both(q, k, v, keep):
 @pytest.mark.parametrize("target", ["sim", "cpu"])
 @pytest.mark.parametrize("function", [_with_sdpa, _with_lowest, _with_both])
 def test_a_mask_tensor_is_searched_for_its_live_keys(function, target):
-    run = check(function, _padded, kernels=True, target=target)
+    run = check(function, _padded, target=target)
     assert "find_key_ranges_kernel" in kernel_names(run)
 
 

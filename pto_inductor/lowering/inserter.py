@@ -35,7 +35,12 @@ class Inserter:
 
     def size(self, node: fx.Node, dim: int) -> fx.Node | int:
         size = node.meta["val"].shape[dim]
-        return size if isinstance(size, int) else self(aten.sym_size.int, node, dim)
+        if isinstance(size, int):
+            return size
+        if node is self.anchor:  # it comes later, but its first operand has each of its sizes
+            node = node.all_input_nodes[0]
+            dim = [str(each) for each in node.meta["val"].shape].index(str(size))
+        return self(aten.sym_size.int, node, dim)
 
     def shape(self, node: fx.Node) -> list[fx.Node | int]:
         return [self.size(node, dim) for dim in range(node.meta["val"].dim())]

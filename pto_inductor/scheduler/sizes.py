@@ -69,6 +69,12 @@ def require_launchable(sizes: Sizes) -> None:
         raise Refusal(f"an axis has {LONGEST_AXIS} or more elements")
 
 
+def require_narrow_heads(form: Form, sizes: Sizes) -> None:
+    for axis in form.whole:
+        if sizes[axis] > WIDEST_HEAD:
+            raise Refusal(f"a head is {sizes[axis]} wide, and at most {WIDEST_HEAD} columns stay on chip")
+
+
 def bucket(form: Form, sizes: Sizes, static_length: bool) -> Sizes:
     """The sizes to plan for. That plan's kernel is right for every size in the bucket.
 
@@ -76,9 +82,7 @@ def bucket(form: Form, sizes: Sizes, static_length: bool) -> Sizes:
     """
     require_launchable(sizes)
     if form.stages.late:
-        for axis in form.whole:
-            if sizes[axis] > WIDEST_HEAD:
-                raise Refusal(f"a head is {sizes[axis]} wide, and at most {WIDEST_HEAD} columns stay on chip")
+        require_narrow_heads(form, sizes)
         is_decoding = sizes[form.held] <= FEW_ROWS and not sums_on_cube(form)
         lengths = {form.held: FEW_ROWS if is_decoding else _SEQUENCE, form.streamed: _SEQUENCE}
         lengths |= {axis: _round_up(sizes[axis], chip.FRACTAL_ROWS) for axis in form.inner}

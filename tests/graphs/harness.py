@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 from pto_inductor import report
 from pto_inductor.backend import compile_graph
 from pto_inductor.runtime import wrapper
-from tests.graphs.evaluator import evaluate
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float64: 1e-5}
 
@@ -45,13 +44,13 @@ class Run:
 
 
 @contextlib.contextmanager
-def recording(kernels=False):
-    """Records the launches of graphs compiled inside. Without `kernels`, the evaluator stands in."""
+def recording():
+    """Records the launches of graphs compiled inside."""
     launched, given = [], []
     build = wrapper.Launcher
 
     def recorded(form, *how):
-        kernel = build(form, *how) if kernels else lambda *args: evaluate(form, *args)
+        kernel = build(form, *how)
 
         def launch(*arguments):
             outputs = kernel(*arguments)
@@ -73,9 +72,7 @@ def compiled(function, target="sim", dynamic=None, fullgraph=False, **options):
     )
 
 
-def check(
-    function, make_inputs, *, grad=False, kernels=False, draws=1, precision=None, float64=True, **options
-):
+def check(function, make_inputs, *, grad=False, draws=1, precision=None, float64=True, **options):
     """Compares the compiled function with eager, gradients too if asked, and tells what it ran.
 
     `make_inputs` is called afresh for each run, since a function may write to its inputs. `precision` is the
@@ -87,7 +84,7 @@ def check(
     wide = _in_float64(function)
     exact = [_call(wide, make_inputs, seed, grad, widen=True, like=expected[seed]) for seed in seeds]
     exact = exact if float64 else expected
-    with recording(kernels) as run:
+    with recording() as run:
         actual = [_call(function, make_inputs, seed, grad, compile_with=options) for seed in seeds]
     actual, expected, exact = map(_side_by_side, (actual, expected, exact))
     assert len(actual) == len(expected)

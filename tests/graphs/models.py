@@ -75,11 +75,10 @@ class Wrapped(torch.nn.Module):
 
 
 def main(target, *kinds):
-    """Checks every attention and mode of each model, on "cpu", on "sim" or through the "evaluator"."""
-    options = {} if target == "evaluator" else {"kernels": True, "target": target}
+    """Checks every attention and mode of each model, on "cpu" or on "sim"."""
     for kind, attention, mode in itertools.product(kinds or CONFIGS, ("eager", "sdpa"), MODES):
         try:
-            run = check_model(kind, attention, mode, **options)
+            run = check_model(kind, attention, mode, target=target)
             verdict = f"{len(run.forms)} launches; left in ATen: {sorted(run.left(*MUST_FUSE))}"
         except Exception as error:
             verdict = f"{type(error).__name__}: {str(error)[:300]}"

@@ -1,6 +1,6 @@
-"""Draws small programs of matmuls, pointwise ops, reductions and views, on awkward sizes and strides.
+"""Draws small programs of matmuls, reductions, views, integers, steps and hooks, on awkward layouts.
 
-For a long run: `python -m tests.graphs.random_graphs FIRST_SEED COUNT [evaluator | cpu | sim]`.
+For a long run: `python -m tests.graphs.random_graphs FIRST_SEED COUNT [sim] [cpu]`.
 """
 
 import random
@@ -46,6 +46,37 @@ ALONG_A_DIMENSION = (
     "{0} - {0}.mean({1}, True)",
     "{0}.cumsum({1})",
 )
+# These give eager's very bits, so a step may follow them.
+EXACT = (
+    "{0} * 0.37",
+    "{0} / 7",
+    "{0} * 5 + 0.3",
+    "({0} * 3).abs() - 1",
+    "{0} * {0} - {0}",
+    "{0}.half().to({0}.dtype) * 9",
+    "({0} - {0}.bfloat16().to({0}.dtype)) * 300",
+)
+STEPS = ("{0}.floor()", "{0}.ceil()", "{0}.round()", "{0}.trunc()", "{0}.sign()", "({0} > 0.5)", "({0} == 0)")
+INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
+ON_INTEGERS = (
+    "{0} + {1}",
+    "{0} - {1} * 3",
+    "{0} * {1}",
+    "{0} // 7",
+    "{0} // 8",
+    "{0} % 5",
+    "torch.div({0}, 3, rounding_mode='trunc')",
+    "{0} & {1}",
+    "{0} ^ ({1} >> 2)",
+    "~{0} << 3",
+    "-{0}.abs()",
+    "torch.maximum({0}, {1})",
+    "torch.where({0} < {1}, {0}, 11)",
+    "{0} * ({1} > 100)",
+)
+HOOKS = ("gradient * 0.5", "gradient.clamp(-0.5, 0.5)", "gradient + 1", "-gradient")
+# A pinned option has even small kernels built on cpu.
+TARGETS = {"sim": {"target": "sim"}, "cpu": {"target": "cpu", "preload": 1}}
 
 
 class Program:
@@ -58,20 +89,14 @@ class Program:
         self.dynamic = self.random.random() < 0.1
         self.inputs, self.lines, self.values = {}, [], {"torch": torch, "F": F}
         self.results = [self._input(self._sizes(self.random.randint(2, 4)))]
-        steps = [
-            self._unary,
-            self._binary,
-            self._reduction,
-            self._view,
-            self._matmul,
-            self._attention,
-            self._mask,
-        ]
-        for step in self.random.choices(steps, (4, 4, 3, 5, 3, 1, 1), k=self.random.randint(2, 9)):
+        self.also_returned = []
+        weights = {self._unary: 4, self._binary: 4, self._reduction: 3, self._view: 5, self._matmul: 3}
+        weights |= {self._attention: 1.5, self._mask: 1, self._step: 1.5, self._integers: 2, self._cast: 1}
+        for step in self.random.choices(list(weights), weights.values(), k=self.random.randint(2, 9)):
             recent = self.results[-1] if self.random.random() < 0.8 else self.random.choice(self.results)
             self._add(step(recent, list(self.values[recent].shape)))
         returned = {self.results[-1], *self.random.sample(self.results[1:], self.random.randint(0, 1))}
-        body = [*self.lines, f"return {', '.join(sorted(returned))}"]
+        body = [*self.lines, f"return {', '.join([*sorted(returned), *self.also_returned])}"]
         self.source = f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {line}\n" for line in body)
 
     def check(self, **options):
@@ -83,37 +108,92 @@ class Program:
     def _make_inputs(self):
         return [self._tensor(*layout) for layout in self.inputs.values()]
 
-    def _tensor(self, shape, order, step, start):
+    def _numbers(self, shape, dtype):
+        if dtype.is_floating_point:
+            return torch.randn(shape).to(dtype)
+        return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype)
+
+    def _tensor(self, shape, dtype, order, step, start):
         stored = [shape[dim] for dim in order]
         if not stored:
-            return torch.randn(()).to(self.dtype)
-        padded = torch.randn(*stored[:-1], stored[-1] * step + start).to(self.dtype)
+            return self._numbers((), dtype)
+        padded = self._numbers((*stored[:-1], stored[-1] * step + start), dtype)
         return padded[..., start::step].permute(*(order.index(dim) for dim in range(len(shape))))
 
     def _sizes(self, count):
         return [self.random.choice(SIZES[:5] if count - dim > 2 else SIZES) for dim in range(count)]
 
-    def _input(self, shape):
+    def _input(self, shape, dtype=None):
         name, order = f"x{len(self.inputs)}", list(range(len(shape)))
         if self.random.random() < 0.3:
             self.random.shuffle(order)
-        self.inputs[name] = (shape, order, *self.random.choice([(1, 0)] * 5 + [(1, 3), (2, 1)]))
+        spacing = self.random.choice([(1, 0)] * 5 + [(1, 3), (2, 1)])
+        self.inputs[name] = (shape, dtype or self.dtype, order, *spacing)
         self.values[name] = self._tensor(*self.inputs[name])
         return name
 
-    def _add(self, expression):
+    def _let(self, expression):
         name = f"t{len(self.lines)}"
         self.values[name] = eval(expression, self.values)
         self.lines.append(f"{name} = {expression}")
-        self.results.append(name)
+        return name
+
+    def _add(self, expression):
+        self.results.append(self._maybe_hooked(self._let(expression), 0.1))
+
+    def _maybe_hooked(self, name, chance):
+        if self.grad and self.random.random() < chance:
+            # A copy: eager sees a view and its base as two tensors to hook, but `contiguous()` as one.
+            name = self._let(f"{name} * 1")
+            self.lines.append(f"{name}.register_hook(lambda gradient: {self.random.choice(HOOKS)})")
+        return name
+
+    def _broadcast_input(self, shape, dtype=None):
+        kept = shape[self.random.randint(0, len(shape)) :] if self.random.random() < 0.5 else shape
+        return self._input([size if self.random.random() < 0.8 else 1 for size in kept], dtype)
 
     def _broadcasting(self, shape):
         """An earlier result of this shape, or a new input that broadcasts to it."""
         alike = [name for name in self.results if list(self.values[name].shape) == shape]
         if alike and self.random.random() < 0.4:
             return self.random.choice(alike)
-        kept = shape[self.random.randint(0, len(shape)) :] if self.random.random() < 0.5 else shape
-        return self._input([size if self.random.random() < 0.8 else 1 for size in kept])
+        return self._broadcast_input(shape)
+
+    def _exact(self, shape):
+        name = self._broadcast_input(shape)
+        for formula in self.random.choices(EXACT, k=self.random.randint(1, 2)):
+            name = self._let(formula.format(name))
+        return name
+
+    def _step(self, x, shape):
+        step = self._let(self.random.choice(STEPS).format(self._exact(shape)))
+        self.also_returned += [step] * (self.random.random() < 0.3)
+        return self.random.choice(["{0} + {1}", "{0} * {1}", "torch.where({1} != 0, {0}, 0.5)"]).format(
+            x, step
+        )
+
+    def _integers(self, x, shape):
+        """Of any width and over their whole range, so that they wrap."""
+
+        def dtype():
+            return getattr(torch, self.random.choice(INTEGERS))
+
+        if self.random.random() < 0.3:
+            whole = self._let(f"({self._exact(shape)} * 9).clamp(0, 127).to({dtype()})")
+        else:
+            whole = self._broadcast_input(shape, dtype())
+        for formula in self.random.choices(ON_INTEGERS, k=self.random.randint(1, 3)):
+            whole = self._let(formula.format(whole, self._broadcast_input(shape, dtype())))
+            if self.random.random() < 0.3:
+                whole = self._let(f"{whole}.to({dtype()})")
+        self.also_returned += [whole] * (self.random.random() < 0.5)
+        return self.random.choice(["{0} + ({1} % 9).to({0}.dtype) / 4", "{0} * ({1} > 5)"]).format(x, whole)
+
+    def _cast(self, x, shape):
+        """Through a wider type, or a narrower one where that cannot round a last digit another way."""
+        if self.random.random() < 0.5:
+            return f"({self.random.choice(UNARY).format(f'{x}.float()')}).to({x}.dtype)"
+        return f"{x} + {self._exact(shape)}.{self.random.choice(['half', 'bfloat16'])}().to({x}.dtype)"
 
     def _unary(self, x, shape):
         return self.random.choice(UNARY).format(x)
@@ -179,7 +259,11 @@ class Program:
                 f"F.scaled_dot_product_attention({x}, {key}, {value}, is_causal={self.random.random() < 0.5})"
             )
         scores = self.random.choice(UNARY).format(f"({x} @ {key}.mT * 0.25)")
-        return f"({scores} + {self._broadcasting([*shape[:-1], keys])}).softmax(-1) @ {value}"
+        scores = self._maybe_hooked(self._let(f"{scores} + {self._broadcasting([*shape[:-1], keys])}"), 0.2)
+        if self.random.random() < 0.6:
+            return f"{self._maybe_hooked(self._let(f'{scores}.softmax(-1)'), 0.3)} @ {value}"
+        weights = self._maybe_hooked(self._let(f"({scores} - {scores}.amax(-1, True)).exp()"), 0.3)
+        return f"({weights} @ {value}) / {weights}.sum(-1, True)"
 
     def _mask(self, x, shape):
         if len(shape) < 2:
@@ -190,37 +274,30 @@ class Program:
         )
 
 
-def main(first, count, target="evaluator"):
-    # A pinned option has even small kernels built on cpu.
-    options = (
-        {}
-        if target == "evaluator"
-        else {"kernels": True, "target": target, "preload": 1 if target == "cpu" else None}
-    )
-    failures = 0
-    for seed in range(int(first), int(first) + int(count)):
-        program = Program(seed)
+def _passes(program, target):
+    try:
         try:
-            try:
-                program.check(**options)
-            except Inaccurate as error:
-                # Where terms cancel, both results are rounding noise, and eager's can be tiny by chance.
-                program.check(draws=DRAWS, **options)
-                print(f"seed {seed}: {error}, but within the bound over {DRAWS} draws", flush=True)
-        except Exception as error:
-            failures += 1
-            print(
-                f"seed {seed}, {program.dtype}, grad={program.grad}, dynamic={program.dynamic}",
-                program.inputs,
-            )
-            print(
-                program.source,
-                *traceback.format_exception(getattr(error, "inner_exception", error))[-2:],
-                flush=True,
-            )
-        done = seed + 1 - int(first)
+            run = program.check(**TARGETS[target])
+        except Inaccurate as error:
+            # Where terms cancel, both results are rounding noise, and eager's can be tiny by chance.
+            run = program.check(draws=DRAWS, **TARGETS[target])
+            print(f"seed {program.seed} on {target}: {error}, but within the bound over {DRAWS} draws")
+    except Exception as error:
+        print(
+            f"seed {program.seed} on {target}, grad={program.grad}, dynamic={program.dynamic}", program.inputs
+        )
+        print(program.source, *traceback.format_exception(getattr(error, "inner_exception", error))[-2:])
+        return False, 0
+    return True, len(run.forms)
+
+
+def main(first, count, *targets):
+    failures = launches = 0
+    for done, seed in enumerate(range(int(first), int(first) + int(count)), 1):
+        passed, launched = zip(*(_passes(Program(seed), each) for each in targets or TARGETS), strict=True)
+        failures, launches = failures + (not all(passed)), launches + sum(launched)
         if done % 25 == 0 or done == int(count):
-            print(f"{failures} of {done} graphs failed", flush=True)
+            print(f"{failures} of {done} graphs failed, in {launches} launches", flush=True)
     return failures
 
 

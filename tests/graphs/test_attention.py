@@ -197,7 +197,7 @@ def with_extras(**options):
 @pytest.mark.parametrize("function", [two_terms, three_scaled_terms, sink, leading_columns])
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_extra_terms_and_columns_store_no_scores(function, dtype, dynamic):
-    run = check(function, with_extras(dtype=dtype), dynamic=dynamic, kernels=not dynamic)
+    run = check(function, with_extras(dtype=dtype), dynamic=dynamic)
     assert chains(run) == 1 and not run.left("mm", "softmax")
     assert all(
         each.shape[-2:] != (S, T) for launch in run.arguments for each in launch if torch.is_tensor(each)

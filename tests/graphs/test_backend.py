@@ -18,7 +18,7 @@ import pto_inductor
 from pto_inductor import backend, machine
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import OptionError, Options
-from pto_inductor.runtime import wrapper
+from pto_inductor.runtime import graphs, wrapper
 from pto_inductor.tuning import search
 from tests.graphs.harness import check, compiled, recording
 
@@ -74,7 +74,7 @@ def test_strict_and_pinned_options_let_errors_through(failing_kernels, error, st
 
 
 def test_a_failure_while_grouping_leaves_the_graph_to_aten(monkeypatch):
-    monkeypatch.setattr(backend, "group", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(graphs, "group", lambda *args, **kwargs: 1 / 0)
     inputs = qkv()
     with recording() as run, pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         torch.testing.assert_close(compiled(attend, strict=False)(*inputs), attend(*inputs))
@@ -126,7 +126,7 @@ def test_meta_tensors_train_through_the_kernels_of_real_ones():
     names = []
     for device in ("cpu", "meta"):
         inputs = qkv(device=device, requires_grad=True)
-        with recording(kernels=True) as run:
+        with recording() as run:
             torch.autograd.grad(compiled(loss)(*inputs), inputs)
         names.append(run.names)
     assert names[0] == names[1] and "attention_gradient" in names[1]
@@ -191,7 +191,7 @@ def test_a_refused_sdpa_stays_sdpa(failing_kernels, monkeypatch, fails, hidden):
 
     failing_kernels(Refusal("the head is too wide"))
     if fails == "while grouping":
-        monkeypatch.setattr(backend, "group", lambda *args, **kwargs: 1 / 0)
+        monkeypatch.setattr(graphs, "group", lambda *args, **kwargs: 1 / 0)
     inputs, ours = qkv(requires_grad=True), compiled(function, strict=False)
     sdpa_ops(ours, *inputs)  # the profiler would show tracing too
     (actual, ops), (expected, eager_ops) = sdpa_ops(ours, *inputs), sdpa_ops(function, *inputs)

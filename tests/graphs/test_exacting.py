@@ -20,7 +20,7 @@ def test_case(name, way):
         with recording(), pytest.raises(RuntimeError, match="negative integer powers"):
             compiled(case.fn, **WAYS[way])(*case.make_inputs())
         return
-    run = check(case.fn, case.make_inputs, grad=case.grad, kernels=True, float64=case.float64, **WAYS[way])
+    run = check(case.fn, case.make_inputs, grad=case.grad, float64=case.float64, **WAYS[way])
     assert run.report.kernels or way == "cpu" or name in LEFT_TO_ATEN
 
 
@@ -28,7 +28,7 @@ def test_case(name, way):
 def test_sdpas_gradients_have_eagers_strides(way):
     attend = CASES["strides_of_sdpa_gradients"].fn
     inputs = [each.requires_grad_() for each in CASES["strides_of_sdpa_gradients"].make_inputs()]
-    with recording(kernels=True):
+    with recording():
         ours, eager = (
             torch.autograd.grad(f(*inputs).sum(), inputs) for f in (compiled(attend, **WAYS[way]), attend)
         )
@@ -38,5 +38,5 @@ def test_sdpas_gradients_have_eagers_strides(way):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("run", stateful.CHECKS)
 def test_over_several_calls(run, way):
-    with recording(kernels=True):
+    with recording():
         run(lambda function: compiled(function, **WAYS[way]))

@@ -22,13 +22,8 @@ from tests.graphs.models import MUST_FUSE, Wrapped, batch, check_model, tiny_mod
 )
 def test_a_model_matches_eager_and_leaves_only_plain_matmuls(kind, attention, mode):
     run = check_model(kind, attention, mode)
-    assert not run.left(*MUST_FUSE)
-    assert all("nothing to fuse" in each.reason for each in run.report.fallbacks if each.op == "aten.mm")
-
-
-def test_a_model_runs_through_kernels_on_sim():
-    run = check(Wrapped(tiny_model("llama")), lambda: batch("llama"), kernels=True)
     assert not run.left(*MUST_FUSE) and run.report.matmul_share > 0.5
+    assert all("nothing to fuse" in each.reason for each in run.report.fallbacks if each.op == "aten.mm")
 
 
 def test_a_model_trains_with_dropout_as_in_eager():

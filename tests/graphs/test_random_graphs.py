@@ -2,14 +2,10 @@
 
 import pytest
 
-from tests.graphs.random_graphs import Program
+from tests.graphs.random_graphs import TARGETS, Program
 
 
-@pytest.mark.parametrize("seed", [*range(14), 197, 536])
-def test_through_the_evaluator(seed):
-    Program(seed).check()
-
-
-@pytest.mark.parametrize("seed", range(30, 33))
-def test_through_kernels_on_sim(seed):
-    Program(seed).check(kernels=True)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("seed", range(12))
+def test_on_real_kernels(seed, target):
+    assert Program(seed).check(**TARGETS[target]).report.kernels

@@ -14,10 +14,10 @@ NEED_NOT_FUSE = {"softmax_over_another_axis", "empty_batch"}
 def test_case(name, target):
     case = CASES[name]
     if case.raises:
-        with recording(kernels=True), pytest.raises(RuntimeError, match="same dtype"), torch.no_grad():
+        with recording(), pytest.raises(RuntimeError, match="same dtype"), torch.no_grad():
             compiled(case.fn, target)(*case.make_inputs())
         return
-    run = check(case.fn, case.make_inputs, grad=case.grad, kernels=True, target=target)
+    run = check(case.fn, case.make_inputs, grad=case.grad, target=target)
     if name not in NEED_NOT_FUSE:
         assert run.report.kernels and not run.left("softmax", "attention")
         assert run.report.matmul_share == 1 or name == "probabilities_are_also_returned"

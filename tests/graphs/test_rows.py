@@ -255,7 +255,6 @@ def test_a_bare_matmul_in_a_kernel(monkeypatch, target):
     run = check(
         lambda a, b: (a.mT @ b).mT.contiguous(),
         tensors((2, 35, 19), (2, 35, 21)),
-        kernels=True,
         target=target,
     )
     assert bool(run.left("mm")) == (target == "sim") and len(run.report.kernels) == (target == "cpu")
@@ -278,9 +277,7 @@ def test_a_costly_condition_that_two_sweeps_need(target):
         y = torch.where(chosen, x, 2.0)
         return torch.where(chosen, y - y.mean(-1, True), -1.0)
 
-    run = check(
-        centred, lambda: [torch.randn(5, 7), torch.randn(7, 7)], kernels=True, target=target, preload=1
-    )
+    run = check(centred, lambda: [torch.randn(5, 7), torch.randn(7, 7)], target=target, preload=1)
     assert len(run.report.kernels) == 1
 
 

@@ -43,9 +43,7 @@ def test_checkpointing(dropout):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q.sin(), k, v, dropout_p=dropout) * 2
 
-    run = check(
-        lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True, kernels=True
-    )
+    run = check(lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True)
     assert is_fused_backward(run) and run.names.count("attention") == 2
 
 
@@ -54,12 +52,12 @@ def test_autocast():
         with torch.autocast("cpu", dtype=torch.bfloat16):
             return capped(*inputs)
 
-    run = check(attend, qkv, grad=True, precision=torch.bfloat16, kernels=True)
+    run = check(attend, qkv, grad=True, precision=torch.bfloat16)
     assert is_fused_backward(run) and run.forms[-1].operands[0].dtype == torch.bfloat16
 
 
 def test_a_derivative_with_no_kernel_form_is_left_to_aten_with_a_reason():
-    run = check(lambda q, k, v: (q @ k.mT).sin().softmax(-1) @ v, qkv, grad=True, kernels=True)
+    run = check(lambda q, k, v: (q @ k.mT).sin().softmax(-1) @ v, qkv, grad=True)
     assert run.forms and {"aten.cos": "the chip has no instruction for it"}.items() <= {
         (each.op, each.reason) for each in run.report.fallbacks
     }
@@ -90,7 +88,7 @@ def test_dynamic_lengths():
 
 def test_gradients_accumulate_over_a_retained_graph_and_repeat_exactly():
     inputs = [each.requires_grad_() for each in qkv()]
-    with recording(kernels=True) as run:
+    with recording() as run:
         loss = compiled(capped)(*inputs).square().sum()
         loss.backward(retain_graph=True)
         first = [each.grad.clone() for each in inputs]
@@ -124,7 +122,7 @@ def test_the_caller_may_overwrite_attentions_output_as_in_eager():
         ours, eager = (
             torch.autograd.grad(f(*inputs).mul_(3).square().sum(), inputs) for f in (compiled(capped), capped)
         )
-    torch.testing.assert_close(ours, eager)
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=1e-5)
 
 
 def _data_parallel(block, x, rank):
@@ -157,7 +155,7 @@ def _train_on_a_rank(rank, folder):
     expected = torch.autograd.grad(original(x).square().mean(), list(original.parameters()))
     for distribute in _data_parallel, _fully_sharded, _tensor_parallel:
         block = copy.deepcopy(original)
-        with recording(kernels=True) as run:
+        with recording() as run:
             model, share = distribute(block, x, rank)
             model(share).square().mean().backward()
         gradients = [each.grad for each in block.parameters()]

@@ -18,7 +18,7 @@ def inputs_of(function):
 @pytest.mark.parametrize("target", ["sim", "cpu"])
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_gradients_match_eager_with_no_attention_op_left_in_aten(function, target):
-    run = check(function, lambda: inputs_of(function), grad=True, kernels=True, target=target)
+    run = check(function, lambda: inputs_of(function), grad=True, target=target)
     assert {"attention_kernel", "attention_gradient_kernel"} <= {each.name for each in run.report.kernels}
 
     torch.compiler.reset()

@@ -11,7 +11,7 @@ from pto_inductor.scheduler.bounds import live_range
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, Form
 from pto_inductor.scheduler.form.carry import LOWEST
 from pto_inductor.scheduler.symbols import evaluate
-from tests.graphs.evaluator import Values
+from tests.scheduler.evaluator import Values
 from tests.templates.samples import COLUMNS, ROWS, matmul, operand, output
 
 LENGTH = 24

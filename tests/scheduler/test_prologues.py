@@ -15,26 +15,26 @@ def inputs(rows=70, columns=96):
 
 
 def test_a_norm_joins_the_matmul_that_it_feeds():
-    assert len(check(norm_into_gelu, inputs, kernels=True).report.kernels) == 1
+    assert len(check(norm_into_gelu, inputs).report.kernels) == 1
 
 
 def test_a_cast_joins_the_matmul_that_it_feeds():
     def function(x, gain, w):
         return F.relu((x * gain).bfloat16() @ w.bfloat16())
 
-    assert sum(bool(form.stages.prologue) for form in check(function, inputs, kernels=True).forms) == 1
+    assert sum(bool(form.stages.prologue) for form in check(function, inputs).forms) == 1
 
 
 def test_both_halves_keep_values_of_their_own_width():
     def function(x, w):
         return (x.softmax(-1) @ w).softmax(-1)
 
-    run = check(function, lambda: (torch.randn(64, 64).half(), torch.randn(64, 256).half()), kernels=True)
+    run = check(function, lambda: (torch.randn(64, 64).half(), torch.randn(64, 256).half()))
     assert [bool(form.stages.prologue) for form in run.forms] == [True]
 
 
 def test_on_the_cpu_too():
-    run = check(norm_into_gelu, lambda: inputs(8192, 128), kernels=True, target="cpu", tile={"m": 128})
+    run = check(norm_into_gelu, lambda: inputs(8192, 128), target="cpu", tile={"m": 128})
     assert [bool(form.stages.prologue) for form in run.forms] == [True]
 
 
@@ -57,5 +57,5 @@ def test_a_joined_kernel_falls_back_to_both_halves(monkeypatch):
         raise Refusal("refused")
 
     monkeypatch.setattr("pto_inductor.runtime.launcher.outline_for", refuse)
-    run = check(norm_into_gelu, inputs, kernels=True)
+    run = check(norm_into_gelu, inputs)
     assert [each.reason for each in run.report.fallbacks] == ["refused"]

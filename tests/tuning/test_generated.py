@@ -1,4 +1,5 @@
 import ast
+import dataclasses
 import json
 import re
 
@@ -8,8 +9,9 @@ import torch
 import pto_inductor
 from pto_inductor import cache, templates
 from pto_inductor.options import Options
+from pto_inductor.runtime import autotune
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.tuning import generated, search
+from pto_inductor.tuning import search
 from tests.templates import samples
 
 PINNED = {
@@ -58,23 +60,21 @@ def test_on_sim_the_winner_beats_the_default_is_pasteable_and_is_remembered(capf
 
     (record,) = (cache.root() / cache.RECORDS).iterdir()
     assert json.loads(record.read_text())["config"] == pasted
-    monkeypatch.setattr(generated, "search", None)
+    monkeypatch.setattr(autotune, "search", None)
     assert run(sample, **pinned, autotune=True).source == tuned.source
 
 
 def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(capfd, monkeypatch):
     render, rendered = templates.render, []
 
-    def sabotaged(plan):
-        rendered.append(plan)
-        return (
-            render(plan)
-            if plan.config == rendered[0].config
-            else render(plan).replace("vf.adds(", "vf.muls(")
-        )
+    def sabotaged(program, origins):
+        rendered.append(program.main.config)
+        module = render(program, origins)
+        wrong = dataclasses.replace(module, source=module.source.replace("vf.adds(", "vf.muls("))
+        return module if rendered[-1] == rendered[0] else wrong
 
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
-    monkeypatch.setattr(generated, "all_plans", lambda *args, every=generated.all_plans: every(*args)[:2])
+    monkeypatch.setattr(autotune, "all_plans", lambda *args, every=autotune.all_plans: every(*args)[:2])
     options = Options.parse(None, {**PINNED, "target": "cpu", "autotune": True})
     kernel = Launcher(samples.linear_gelu(1, 1, torch.float32).form, options, static_length=False)
     for rows in (2000, 7):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pto_inductor.lowering.expr import Expr, cast, postorder, reduce, substitute, uncast, where
+from pto_inductor.lowering.expr import Expr, cast, find, postorder, reduce, substitute, uncast, where
 from pto_inductor.lowering.formulas import absolute, eq, exp, lt, maximum
 from pto_inductor.scheduler.form import Axis, Dims, Form, axes_of, computed_factor, reductions_of, with_factor
 
@@ -135,6 +135,19 @@ def softmax_weight(term: Expr, axis: Axis) -> Expr | None:
             if shift is reduce("max", scores, axis) and is_multiple(term, node):
                 return node
     return None
+
+
+def has_softmax(form: Form) -> bool:
+    return any(softmax_weight(each.args[0], form.streamed) for each in find(form.values, "sum"))
+
+
+def softmax_scores(form: Form) -> Expr | None:
+    """The scores, if every sum over the streamed axis is weighted by their softmax."""
+    peak, *sums = reductions_of(form.values, form.streamed)
+    terms = (uncast(computed_factor(node)) if node.op == "contract" else node.args[0] for node in sums)
+    weights = [softmax_weight(term, form.streamed) for term in terms]
+    is_softmax = peak.op == "max" and all(each and each.args[0].args[1] is peak for each in weights)
+    return peak.args[0] if is_softmax else None
 
 
 def is_multiple(node: Expr, factor: Expr) -> bool:

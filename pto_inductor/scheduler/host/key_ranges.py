@@ -13,11 +13,11 @@ from collections.abc import Sequence
 
 import torch
 
-from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, uncast, where
+from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, where
 from pto_inductor.lowering.formulas import eq, le
 from pto_inductor.scheduler.bounds import dead_where
-from pto_inductor.scheduler.form import Form, Operand, Output, Span, computed_factor, loads, reductions_of
-from pto_inductor.scheduler.form.carry import softmax_weight
+from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads
+from pto_inductor.scheduler.form.carry import softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import measured, with_results
 from pto_inductor.scheduler.plan import Plan
@@ -31,7 +31,7 @@ _ENDS = ("first_keys", "end_keys")
 
 def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], static: bool) -> Expr | None:
     """The condition to search for, or None if no tensor is worth searching."""
-    scores = _softmax_scores(form)
+    scores = softmax_scores(form) if form.stages.late else None
     # A dynamic length always searches, so that short and long inputs share their kernels.
     if scores is None or sizes[form.held] <= FEW_ROWS or (static and sizes[form.streamed] < _FEWEST_KEYS):
         return None
@@ -52,17 +52,6 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
         if shared and any(form.streamed in mask.dims for mask in masks):
             return condition
     return None
-
-
-def _softmax_scores(form: Form) -> Expr | None:
-    """The scores, if every sum over the streamed axis is weighted by their softmax."""
-    if not form.stages.late:
-        return None
-    peak, *sums = reductions_of(form.values, form.streamed)
-    terms = (uncast(computed_factor(node)) if node.op == "contract" else node.args[0] for node in sums)
-    weights = [softmax_weight(term, form.streamed) for term in terms]
-    is_softmax = peak.op == "max" and all(each and each.args[0].args[1] is peak for each in weights)
-    return peak.args[0] if is_softmax else None
 
 
 def _bias(form: Form, scores: Expr) -> Expr | None:

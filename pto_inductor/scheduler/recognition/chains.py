@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
 
 from pto_inductor.lowering import Refusal
@@ -22,7 +23,7 @@ from pto_inductor.lowering.values import (
     is_view,
 )
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
-from pto_inductor.scheduler.form.carry import carried
+from pto_inductor.scheduler.form.carry import carried, has_softmax
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.recognition.binding import (
     Along,
@@ -78,7 +79,7 @@ def fuse_chain(
         if reduces and not region.ordered(Reduce):
             raise Refusal("its factor holds no reduction")
         fusion = with_splits(region, lambda reader: _build(reader, product, side, flow.graph))
-        if not reduces and not recomputes:
+        if not recomputes:
             costs.require_worthwhile_chain(fusion)
         return fusion
 
@@ -233,10 +234,10 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
         _require_only_rows(formulas[each], scores, late, width, each)
         name, second = ("out", wide) if is_wide(each) else ("statistic", None)
         binder.output(name, formulas[each], stores[each], rows, second)
-    form = in_one_pass(binder.form("attention" if region.ordered(Reduce) else "chained_matmul"))
+    form = in_one_pass(binder.form("chained_matmul"))
     if carried(form).passes > 1:
         raise Refusal("its factor needs a pass of its own over the rows")
-    return binder.fusion(form)
+    return binder.fusion(dataclasses.replace(form, name="attention") if has_softmax(form) else form)
 
 
 def _contractions(reader: Reader, product: Matmul, values: list[Expr]) -> tuple[Expr, Expr]:

@@ -16,9 +16,10 @@ from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Matmul, Pick, Pointwise, Reduce, Value, is_copy
 from pto_inductor.machine import Library, Machine
+from pto_inductor.scheduler.form.carry import has_softmax
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.region import Cut, Region
-from pto_inductor.scheduler.sizes import Sizes, measure
+from pto_inductor.scheduler.sizes import Sizes, measure, require_narrow_heads
 
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
 FEW_ROWS = 16  # with fewer, packing the weights takes longer than multiplying by them
@@ -60,7 +61,9 @@ class Costs:
         """Two matmuls share a kernel if the tiles of both fit the chip, and what lies between is large."""
         form, sizes = fusion.form, self.sizes(fusion)
         widest = max(sizes[axis] for axis in form.inner)
-        if widest > NARROW_CHAIN and (widest > WIDEST_CHAIN or sizes[form.streamed] < 4 * widest):
+        if has_softmax(form):
+            require_narrow_heads(form, sizes)  # a softmax's passes over stored scores always cost more
+        elif widest > NARROW_CHAIN and (widest > WIDEST_CHAIN or sizes[form.streamed] < 4 * widest):
             raise Refusal("storing its factor costs less than a kernel for both matmuls would lose")
 
     def require_gain(self, fusion: Fusion, region: Region) -> None:

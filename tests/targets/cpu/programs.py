@@ -291,7 +291,7 @@ def check_matmul(kernel, dtype):
 def check_tails_and_strides():
     check_matmul(load(matmul_source(F16)), F16)
     source = running.source_for(
-        samples.masked_attention(70, 90, F32), for_chip=False, tile={"m": 128, "n": 64}
+        samples.masked_attention(70, 90, F32), machine=running.CPU, tile={"m": 128, "n": 64}
     )
     for lengths in ((1, 1), (131, 90)):
         running.check(running.launchers(source)[1], samples.masked_attention(*lengths, F32))
@@ -300,6 +300,6 @@ def check_tails_and_strides():
 def check_bf16_products():
     check_matmul(load(matmul_source(BF16)), BF16)
     for make in (samples.attention, samples.attention_gradient):
-        launch = running.launchers(running.source_for(make(70, 91, BF16), for_chip=False))[1]
+        launch = running.launchers(running.source_for(make(70, 91, BF16), machine=running.CPU))[1]
         for lengths in ((1, 1), (131, 91)):
             running.check(launch, make(*lengths, BF16))

@@ -1,11 +1,10 @@
-"""What a form means, in plain torch. It tests recognition without building kernels."""
+"""What the expressions of a form mean, in plain torch."""
 
 import operator
 
 import torch
 
 from pto_inductor.lowering.expr import postorder
-from pto_inductor.scheduler.form.verify import verify_form
 
 _SPELLED_OTHERWISE = {
     "and": operator.and_,
@@ -16,14 +15,6 @@ _SPELLED_OTHERWISE = {
     "shift_right": operator.rshift,
     "div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
 }
-
-
-def evaluate(form, *arguments):
-    """A form's outputs. Arguments that break the form's promises fail an assertion."""
-    verify_form(form)
-    values = Values(form, *arguments)
-    with torch._C._DisableAutocast():
-        return tuple(values.stored(output) for output in form.outputs)
 
 
 class Values:
@@ -83,12 +74,3 @@ class Values:
                 left, right = (self._along(each.float(), node.detail.axis) for each in operands)
                 return torch.einsum(left, dims, right, dims, dims[:dim] + dims[dim + 1 :]).unsqueeze(dim)
         return (_SPELLED_OTHERWISE.get(node.op) or getattr(torch, node.op))(*operands)
-
-    def stored(self, output):
-        value = self(output.value)
-        shape = [self.lengths[axis] if axis else 1 for axis in output.dims]
-        nesting = output.nesting or range(len(shape))
-        result = torch.empty_permuted(shape, list(nesting), dtype=output.dtype, device=self.device)
-        dims = [self.axes.index(axis) if axis else None for axis in output.dims]
-        steps = [0 if dim is None or value.shape[dim] == 1 else value.stride(dim) for dim in dims]
-        return result.copy_(value.as_strided(shape, steps))
