@@ -42,6 +42,8 @@ for _op in (
     aten.softmax.int,
     aten.layer_norm.default,
     aten.contiguous.default,
+    aten.isfinite.default,
+    aten.isclose.default,
 ):
     DECOMPOSITIONS[_op] = _op.decompose
 

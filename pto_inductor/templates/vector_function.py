@@ -224,20 +224,25 @@ class _Writer:
     def convert(self, node: Expr, value: str, level: Level) -> str:
         dtype = of_type(node.dtype)
         if node.op in ROUND_MODES:
-            return self.emit(
-                level,
-                node.op,
-                "truncate",
-                value,
-                level.mask,
-                round_mode=f"pl.VFRoundMode.{ROUND_MODES[node.op]}",
-            )
+            return self.whole_number(node.op, value, level)
         if node.op == "bit_cast":
             return self.emit(level, "bits", "bit_cast", value, dtype=dtype)
         if node.op == "round_to":
             value = self.emit(level, "rounded", "astype", value, level.mask, dtype=of_type(node.detail))
         mode = "pl.VFRoundMode.CAST_TRUNC" if node.dtype == torch.int32 else None
         return self.emit(level, "cast", "astype", value, level.mask, dtype=dtype, round_mode=mode)
+
+    def whole_number(self, op: str, value: str, level: Level) -> str:
+        """By way of an integer, since the revisions disagree on `vf.truncate`. A zero keeps its sign."""
+        mask, mode = level.mask, f"pl.VFRoundMode.{ROUND_MODES[op]}"
+        integer = self.emit(level, "integer", "astype", value, mask, dtype="pl.DT_INT32", round_mode=mode)
+        whole = self.emit(level, "whole", "astype", integer, mask, dtype=FP32)
+        is_zero = self.emit(level, "is_zero", "eq", whole, "0.0", mask)
+        zero = self.emit(level, "zero", "muls", value, "0.0", mask)
+        whole = self.emit(level, "whole", "select", zero, whole, is_zero)
+        size = self.emit(level, "abs", "abs", value, mask)
+        has_fraction = self.emit(level, "has_fraction", "lt", size, repr(2.0**23), mask)
+        return self.emit(level, op, "select", whole, value, has_fraction)
 
     def position(self, varies: Varies, level: Level) -> str:
         start, dtype = self.frame.side(varies).valid.start, of_type(torch.int32)

@@ -47,6 +47,24 @@ def test_checkpointing(dropout):
     assert is_fused_backward(run) and run.names.count("attention") == 2
 
 
+def test_sdpa_is_one_kernel_in_each_pass():
+    run = check(
+        lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=True).tanh(), qkv, grad=True
+    )
+    assert run.names[0] == "attention" and is_fused_backward(run)
+
+
+def test_logits_and_shifted_labels_are_both_saved():
+    def loss(x, w, labels):
+        logits = x @ w
+        return logits, F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].contiguous().flatten())
+
+    run = check(
+        loss, lambda: (torch.randn(2, 9, 8), torch.randn(8, 20), torch.randint(20, (2, 10))), grad=True
+    )
+    assert not run.left("softmax", "nll")
+
+
 def test_autocast():
     def attend(*inputs):
         with torch.autocast("cpu", dtype=torch.bfloat16):

@@ -195,8 +195,9 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
     others = [loop for loop in reader.loops if loop not in keys]
     stores = {}
     for each in region.outputs:
-        elements = stored_at(reader, each, [*others, *width]) or stored_at(reader, each, others)
-        if elements is None or each.dtype not in KERNEL_FLOATS:
+        whole = stored_at(reader, each, [*others, *width]) if each.dtype in KERNEL_FLOATS else None
+        elements = whole or stored_at(reader, each, others)
+        if elements is None:
             raise Cut(each, "it is also needed outside the attention")
         stores[each] = elements
     values = reader.relaxed(stores)

@@ -9,6 +9,7 @@ from pto_inductor.scheduler.form.carry import softmax_weight
 from pto_inductor.scheduler.recognition.region import CASTS, Region
 
 _TOO_PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "pow", "where", "addmm", "baddbmm"})
+_CONSTANTS = ("scalar_tensor", "full", "zeros", "ones")
 
 
 def name_of(region: Region, values: list[Expr]) -> str:
@@ -16,7 +17,9 @@ def name_of(region: Region, values: list[Expr]) -> str:
         each for each in region.ordered(Value) if isinstance(each, Pointwise | Reduce) and not is_copy(each)
     ]
     floats = [each for each in computed if each.dtype.is_floating_point] or computed
-    ops = [op for op in dict.fromkeys(op_name(each.origin) for each in floats) if op not in CASTS]
+    ops = [
+        op for op in dict.fromkeys(op_name(each.origin) for each in floats) if op not in CASTS + _CONSTANTS
+    ]
     telling = [op for op in ops if op not in _TOO_PLAIN] or ops
     words = ["bias" if op.endswith("mm") else op.strip("_").removeprefix("native_") for op in telling[-2:]]
     pattern = _pattern(region, values, ops)

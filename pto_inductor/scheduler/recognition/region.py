@@ -13,7 +13,7 @@ from torch import fx
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import postorder
 from pto_inductor.lowering.nodes import is_alias, op_name
-from pto_inductor.lowering.values import Matmul, Opaque, Pointwise, Value, is_copy, is_rounding
+from pto_inductor.lowering.values import Matmul, Opaque, Pick, Pointwise, Value, is_copy, is_rounding
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.precision import split_scale
 
@@ -79,6 +79,7 @@ class _Growth:
         self.factors: dict[Value, Matmul] = {}  # on the way into a matmul, which takes only what is loaded
         self.precise: set[Value] = set()  # on the way to a result that is wider than 16 bits
         self.inputs: set[Value] = set()
+        self.labels: set[Value] = set()  # their range is checked before the launch, so they must be stored
         self.ops = 0
 
     def run(self) -> Region:
@@ -104,6 +105,8 @@ class _Growth:
         if value in self.region.roots:
             return Role.STORED
         if isinstance(value, Opaque) or value.origin in self.cuts or self.flow.needs_eagers_bits(value):
+            return Role.LOADED
+        if value in self.labels:
             return Role.LOADED
         if self.flow.base[value] is not value:
             if size >= MAX_VALUES and value.node:
@@ -157,6 +160,8 @@ class _Growth:
             self.ops += sum(bool(node.args) and node.op != "cast" for node in postorder([value.formula]))
 
     def follow(self, value: Value, source: Value) -> None:
+        if isinstance(value, Pick) and source is value.sources[1]:
+            self.labels.add(self.flow.base[source])
         is_computed_factor = source in self.policy.computed_factors
         if isinstance(value, Matmul):
             if not is_computed_factor:

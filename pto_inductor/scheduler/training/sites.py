@@ -99,7 +99,8 @@ class Joint:
             is_free = (
                 is_alias(node) or (is_copy(value) and not is_rounding(value)) or self.flow.is_generated(value)
             )
-            if is_free or self.is_scores(node, scores):
+            is_flag = value.dtype == torch.bool and scores in self.flow.matmuls[value]
+            if is_free or is_flag or self.is_scores(node, scores):
                 found.add(node)
                 waiting += node.all_input_nodes
         return found
