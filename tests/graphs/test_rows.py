@@ -70,6 +70,18 @@ def test_it_is_one_kernel(name):
     assert len(run.forms) == 1 and not run.unfused
 
 
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_matmul_and_the_sum_of_its_rows_are_one_kernel(dtype, target):
+    def gradients(upstream, w, saved):
+        gradient = upstream @ w * (saved > 0)
+        return gradient, gradient.sum(0)
+
+    run = check(gradients, tensors((300, 40), (40, 150), (300, 150), dtype=dtype), target=target, preload=1)
+    assert len(run.forms) == 1 and not run.unfused
+    assert run.forms[0].outputs[1].dense == ROW  # it is stored as eager lays it out, with no copy
+
+
 def test_a_norm_before_a_rotary_embedding_stays_with_its_matmul():
     def heads(x, w, cos, sin):
         return rotary(F.rms_norm(F.linear(x, w).unflatten(-1, (2, K)), (K,)), cos, sin)

@@ -55,7 +55,12 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
 
     for (value, elements), formula in zip(stores.items(), values, strict=True):
         per_row = bool(column_loops) and not varies(elements.index, column_loops)
-        result = binder.output("out", formula, elements, rows, None if per_row else columns)
+        # A matmul's result that is summed over its rows is stored the other way round: it runs along `rows`.
+        is_turned = not per_row and stride(elements.index, row_loops) == 1 != stride(
+            elements.index, column_loops
+        )
+        first, second = (columns, rows) if is_turned else (rows, None if per_row else columns)
+        result = binder.output("out", formula, elements, first, second)
         if result.scatter and value is not root and not per_row:
             raise Cut(value, "it is laid out unlike the kernel's other outputs")
     return binder.fusion(binder.form(name_of(region, values)))
