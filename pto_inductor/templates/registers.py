@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -47,13 +47,15 @@ class Level:
 
 
 class Registers:
-    def __init__(self, frame: Frame, is_one_chunk: bool) -> None:
-        self.frame, self.is_one_chunk = frame, is_one_chunk
+    def __init__(self, frame: Frame, is_one_chunk: bool, taken: Collection[str]) -> None:
+        """`taken` are the names of tiles."""
+        self.frame, self.is_one_chunk, self._taken = frame, is_one_chunk, taken
         self._counts: Counter[str] = Counter()
 
     def name(self, stem: str) -> str:
         self._counts[stem] += 1
-        return f"{stem}_{self._counts[stem] - 1}"
+        name = f"{stem}_{self._counts[stem] - 1}"
+        return self.name(stem) if name in self._taken else name
 
     def emit(self, level: Level, stem: str, op: str, *args: Expression, **keywords: Expression | None) -> str:
         name = self.name(stem)

@@ -54,7 +54,7 @@ class _Writer:
         self.routine, self.frame, self.plan, self.scalars = routine, routine.frame, scope.plan, scope.scalars
         self.varies = variation(routine.stores.values())
         self.is_one_chunk = self.plan.value(self.frame.lanes.span) <= LANES
-        self.registers = Registers(self.frame, self.is_one_chunk)
+        self.registers = Registers(self.frame, self.is_one_chunk, scope.design.buffers)
         self.emit = self.registers.emit
         self.saved: dict[Expr, Tile] = {}  # kept values that an earlier sweep has stored
         self.function, self.outer = Level(Code()), Level(Code())

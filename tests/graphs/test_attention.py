@@ -137,7 +137,18 @@ def test_a_spelling_becomes_one_attention_kernel(name):
     assert not run.left("mm", "softmax", "attention", "repeat")
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_wholly_masked_row_spreads_no_nan_to_the_gradients_of_the_others():
+    """This is a stated exception: in eager, that row's weights are NaN for every key."""
+    (by_hand, make_inputs), (safe, _) = SPELLINGS["rows of -inf"], SPELLINGS["rows of -inf in sdpa"]
+    q, k, v = (each.requires_grad_() for each in make_inputs())
+    with recording() as run:
+        results = compiled(by_hand)(q * D**-0.5, k, v), safe(q, k, v)
+        ours, expected = (torch.autograd.grad(each[..., 3:, :].square().sum(), (k, v)) for each in results)
+    torch.testing.assert_close(ours, expected)
+    assert run.count("attention_gradient") == 1
+
+
+@pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "rows of -inf"])
 def test_a_spelling_trains_through_one_gradient_kernel(name):
     run = check(*SPELLINGS[name], grad=True)
     assert chains(run) == run.count("attention_gradient") == 1

@@ -254,7 +254,7 @@ def test_on_the_cpu_a_large_matmul_goes_where_it_is_faster(
     monkeypatch, name, features, dtype, activation, kernels
 ):
     on_processor(monkeypatch, name, *features)
-    x, w = (torch.empty(512, 512, dtype=dtype, device="meta") for _ in range(2))
+    x, w = (torch.ones(512, 512, dtype=dtype) for _ in range(2))
     with recording() as run:
         compiled(lambda x, w: activation(x @ w), target="cpu")(x, w)
     assert len(run.forms) == kernels and bool(run.left("mm")) == (not kernels)

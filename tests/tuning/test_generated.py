@@ -2,15 +2,19 @@ import ast
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import pto_inductor
 from pto_inductor import cache, templates
+from pto_inductor.cli import main
 from pto_inductor.options import Options
 from pto_inductor.runtime import autotune
 from pto_inductor.runtime.launcher import Launcher
+from pto_inductor.scheduler.sizes import measure
+from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import search
 from tests.templates import samples
 
@@ -26,7 +30,7 @@ PINNED = {
 
 @pytest.fixture(autouse=True)
 def _no_records(monkeypatch, tmp_path):
-    monkeypatch.setattr(cache, "RECORDS", f"records-{tmp_path.name}")
+    monkeypatch.setattr(cache, "RECORDS", str(tmp_path / "records"))  # the built libraries stay shared
 
 
 def run(sample, static_length=True, **options):
@@ -93,3 +97,27 @@ def test_ctrl_c_keeps_the_best_so_far_and_saves_no_record(capfd, monkeypatch):
     run(samples.linear_gelu(40, 90, torch.float32), **PINNED, target="sim", autotune=True)
     assert "Stopped tuning" in capfd.readouterr().err
     assert not (cache.root() / cache.RECORDS).exists()
+
+
+def test_the_key_of_a_record_is_pinned():
+    """Users' records are filed under it. It may change only with a new format, and a migration."""
+    sample = samples.causal_attention(40, 200, torch.bfloat16)
+    sizes = measure(sample.form, [arg.shape for arg in sample.args])
+    key = autotune.record_key(sample.form, sizes, sizes, Options(), Settings("sim"))
+    assert (key.digest, key.bucket) == ("bf6d682c281e527a7abb86ef", "batch<=2 axes<=64x256x32x64")
+    renamed = dataclasses.replace(sample.form, outputs=(dataclasses.replace(*sample.form.outputs, name="y"),))
+    assert autotune.record_key(renamed, sizes, sizes, Options(), Settings("sim")) == key
+
+
+def test_a_record_of_the_first_release_says_that_it_cannot_serve(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "RECORDS", "records")
+    monkeypatch.setenv("PTO_CACHE_DIR", str(tmp_path))
+    assert main(["cache", "import", str(Path(__file__).parent / "record_format_1.json")]) == 0
+    with pytest.warns(UserWarning, match="made by pto_inductor 0.1, and cannot be matched"):
+        run(
+            samples.linear_gelu(40, 90, torch.float32),
+            **{**PINNED, "tile": dict.fromkeys("mnk", 64)},
+            target="sim",
+            autotune=True,
+        )
+    assert main(["cache", "list"]) == 0 and "pass it as `options=`" in capsys.readouterr().out

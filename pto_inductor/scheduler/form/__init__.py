@@ -170,10 +170,12 @@ class Form:
 
     @functools.cached_property
     def whole(self) -> tuple[Axis, ...]:
-        """The inner axes that a computed value runs along. All of such an axis stays on chip."""
+        """The inner axes that stay on chip: a computed value runs along them, or no tile cuts them."""
         axes = axes_of(self.values)
         computed = (*self.stages.prologue, *self.stages.late)
-        return tuple(axis for axis in self.inner if any(axis in axes[each] for each in computed))
+        return tuple(
+            axis for axis in self.inner if not axis.tile or any(axis in axes[each] for each in computed)
+        )
 
     @functools.cached_property
     def reduced(self) -> frozenset[Axis]:

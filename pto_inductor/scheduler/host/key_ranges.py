@@ -17,7 +17,7 @@ from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, whe
 from pto_inductor.lowering.formulas import eq, le
 from pto_inductor.scheduler.bounds import dead_where
 from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads
-from pto_inductor.scheduler.form.carry import softmax_scores
+from pto_inductor.scheduler.form.carry import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import measured, with_results
 from pto_inductor.scheduler.plan import Plan
@@ -31,7 +31,7 @@ _ENDS = ("first_keys", "end_keys")
 
 def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], static: bool) -> Expr | None:
     """The condition to search for, or None if no tensor is worth searching."""
-    scores = softmax_scores(form) if form.stages.late else None
+    scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
     # A dynamic length always searches, so that short and long inputs share their kernels.
     if scores is None or sizes[form.held] <= FEW_ROWS or (static and sizes[form.streamed] < _FEWEST_KEYS):
         return None
