@@ -22,6 +22,7 @@ from pto_inductor.runtime.attention_calls import AttentionCalls, Refused, calls_
 from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.graphs import CompiledGraph
 from pto_inductor.runtime.machines import machine_for, target_of
+from pto_inductor.runtime.reporting import run_whole
 from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
 from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
@@ -113,7 +114,7 @@ class Compiler:
         except Exception as error:
             kernels, reason = set(), self.failures.excuse(error, "This graph runs in ATen instead.")
             module.recompile()
-            run = _boxed(_reported(module, "a whole graph", reason))
+            run = _boxed(lambda *inputs: run_whole(module, reason, self.options, inputs))
         fused = {call for kernel in kernels for call in calls_fused_by(kernel.nodes)}
         if unfused := calls_among(module.graph.nodes) - fused:
             if not is_backward:

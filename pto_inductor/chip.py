@@ -170,6 +170,16 @@ class Chip:
     blocks: int  # one cube core and two vector cores each
     memory_bytes_per_us: float
 
+    @property
+    def streamed_bytes_per_us(self) -> float:
+        """What the best published streams reach: 1.6 TB/s of the 950PR's 1.64 (`data_copy`)."""
+        return self.memory_bytes_per_us * 1.6 / 1.64
+
+    @property
+    def launch_us(self) -> float:
+        """Of an empty kernel on every block."""
+        return (FITTED.launch_cycles + FITTED.dispatch_cycles * (self.blocks - 1)) / CLOCK_MHZ
+
 
 DEFAULT_CHIP = "950PR_958x"
 CHIPS = {

@@ -145,6 +145,11 @@ def dual_level() -> int:
     return getattr(torch.autograd.forward_ad, "_current_level", 0)
 
 
+def schema_of(op: Any) -> Any:
+    """None for anything but one overload of an op."""
+    return getattr(op, "_schema", None) if isinstance(op, _find("OpOverload")) else None
+
+
 def quickest_call(op: Any) -> Any:
     """What calls an op with the least Python in between."""
     return getattr(op, "_op", op) if isinstance(op, _find("OpOverload")) else op

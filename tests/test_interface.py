@@ -59,17 +59,28 @@ def test_the_report():
     def public(instance):
         return {name for name in dir(instance) if not name.startswith("_")}
 
-    assert public(report.Report()) == {"kernels", "fallbacks", "matmul_share", "save_trace", "save_plot"}
+    assert public(report.Report()) == {
+        "kernels",
+        "fallbacks",
+        "matmul_share",
+        "modelled_us",
+        "floor_us",
+        "save_sources",
+        "save_trace",
+        "save_plot",
+    }
     assert public(report.KernelRecord("", "", {})) == {
         "name",
         "source",
         "config",
         "launches",
         "modelled_us",
+        "floor_us",
+        "origin",
         "buffer_map",
         "profile",
     }
-    assert public(report.Fallback("", "")) == {"op", "reason", "source"}
+    assert public(report.Fallback("", "")) == {"op", "reason", "source", "estimated_us"}
 
 
 @pytest.mark.parametrize(

@@ -5,29 +5,16 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
 
-from pto_inductor.lowering.sizes import Size, product
 from pto_inductor.torch_private import OpOverload, is_zero_tensor
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNROUNDED = "pto_unrounded"  # tags a copy of attention's output that needs only 16-bit factors' precision
 ATTENTION_CALL = "pto_attention"  # in `meta["custom"]`: tags the ops that a call of SDPA was written out as
-_LEFT_FACTOR = {
-    "mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "_int_mm": 0,
-    "_scaled_mm": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "addmv": 1,
-}
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
@@ -82,15 +69,14 @@ def source_line(node: fx.Node) -> str | None:
     return ":".join(frames[-1]) if frames else None
 
 
+def module_name(node: fx.Node) -> str | None:
+    """The class of the innermost module outside torch that a node ran in, or that its forward op did."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    kinds = [kind for _, kind in stack.values() if isinstance(kind, type)]
+    own = [kind for kind in kinds if not kind.__module__.startswith("torch.")] or kinds
+    return own[-1].__name__ if own else None
+
+
 def display_name(node: fx.Node) -> str:
     """An op as the report names it, such as `aten.addmm`."""
     return str(node.target.overloadpacket) if isinstance(node.target, OpOverload) else op_name(node)
-
-
-def matmul_flops(node: fx.Node, size: Callable[[Any], Size]) -> Size:
-    """The work of a matmul, and 0 for any other node. `size` converts traced sizes."""
-    left = _LEFT_FACTOR.get(op_name(node))
-    if left is None:
-        return 0
-    depth = node.args[left].meta["val"].shape[-1]  # type: ignore[union-attr]
-    return 2 * product(map(size, (*node.meta["val"].shape, depth)))

@@ -13,7 +13,9 @@ from typing import Any
 import sympy
 import torch
 
+from pto_inductor.report import is_recording
 from pto_inductor.runtime.loader import Loaded
+from pto_inductor.runtime.reporting import record_copy
 from pto_inductor.scheduler import host
 from pto_inductor.scheduler.host_helpers import stride_of
 from pto_inductor.scheduler.symbols import evaluate
@@ -125,11 +127,18 @@ class _FirstRun:
 
     def fill(self, step: host.Zero | host.Copy) -> None:
         target = self.places[step.target]
-        if isinstance(step, host.Zero):
-            self.do(lambda tensors: tensors[target].zero_())
-        else:
-            source = self.places[step.source]
-            self.do(lambda tensors: tensors[target].copy_(tensors[source]))
+        source = self.places[step.source] if isinstance(step, host.Copy) else None
+
+        def run(tensors: Tensors) -> None:
+            given = None if source is None else tensors[source]
+            if given is None:
+                tensors[target].zero_()
+            else:
+                tensors[target].copy_(given)
+            if is_recording():
+                record_copy(tensors[target], given, "it is a step between the kernels of a fused group")
+
+        self.do(run)
 
     def launch(self, step: host.Launch) -> None:
         written, blocks = self.loaded.kernels[step], self.value(step.blocks)

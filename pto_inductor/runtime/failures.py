@@ -14,6 +14,7 @@ from pto_inductor.lowering.nodes import source_line
 from pto_inductor.options import OptionError
 from pto_inductor.report import is_recording, record_fallback
 from pto_inductor.runtime.attention_calls import Refused, calls_fused_by
+from pto_inductor.runtime.reporting import ReportedGraph
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.targets.npu import VendorFailure
 
@@ -53,7 +54,7 @@ class Unfused:
             dict.fromkeys(n for node in fusion.nodes for n in node.all_input_nodes if n not in inside)
         )
 
-    def __call__(self, error: Exception, flops: int, *inputs: Any) -> tuple[Tensor, ...]:
+    def __call__(self, error: Exception, *inputs: Any) -> tuple[Tensor, ...]:
         is_refusal, name = isinstance(error, Refusal), self._fusion.form.name
         reason = (
             str(error)
@@ -66,9 +67,8 @@ class Unfused:
                 raise refusal
             refusal.apply()  # from the next call on
         if is_recording():
-            record_fallback(
-                self._fusion.form.name, reason, source_line(self._fusion.results[0].value.origin), flops
-            )
+            fallback = record_fallback(name, reason, source_line(self._fusion.results[0].value.origin))
+            return ReportedGraph(self._subgraph, fallback).run(*inputs)
         return self._subgraph.forward(*inputs)
 
     @functools.cached_property

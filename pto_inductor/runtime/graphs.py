@@ -13,8 +13,9 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import is_in_memory
 from pto_inductor.machine import Machine
 from pto_inductor.options import Options
-from pto_inductor.report import is_recording, record_fallback
+from pto_inductor.report import is_recording
 from pto_inductor.runtime.failures import Failures
+from pto_inductor.runtime.reporting import run_whole
 from pto_inductor.runtime.wrapper import find_symbols, write_wrapper
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.joining import join_prologues
@@ -43,7 +44,8 @@ class CompiledGraph:
         # Dynamo guards on the kinds of tensor that a forward graph takes, but not on their tangents.
         if (self._is_backward or dual_level() >= 0) and not all(map(_is_plain, inputs)):
             if is_recording():
-                record_fallback("a whole graph", "the memory of one of its inputs is not its value")
+                reason = "the memory of one of its inputs is not its value"
+                return run_whole(self._graph.module, reason, self._options, inputs)
             self._graph.module.recompile()
             return self._graph.module(*inputs)
         if not self._sizes:

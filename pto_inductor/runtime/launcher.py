@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from pto_inductor import report
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import Options
 from pto_inductor.runtime.executor import Executor
@@ -18,7 +17,7 @@ from pto_inductor.runtime.machines import budget_for, machine_for, settings_for
 from pto_inductor.scheduler.form import Form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.schedule import Outline, outline_for, schedule
-from pto_inductor.scheduler.sizes import are_large, flops, measure
+from pto_inductor.scheduler.sizes import are_large, measure
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
 
@@ -35,7 +34,7 @@ class Launcher:
         self.form, self.options, self.static_length, self.origins = form, options, static_length, origins
         self._tensors = len(form.operands)
         self._takes_integers = any(scalar.dtype == torch.int64 for scalar in form.scalars)
-        self._prepared: dict[Any, tuple[Executor, int]] = {}
+        self._prepared: dict[Any, Executor] = {}
         self._tuned: dict[tuple[Outline, Settings], Plan] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -52,15 +51,13 @@ class Launcher:
                 prepared = self._prepared[key] = self._prepare(
                     ambient, cores if device.type == "npu" else None, args
                 )
-            results = prepared[0](*args)
+            results = prepared(*args)
         except CompilerMissing as error:
             _warn_once(str(error))
             raise Refusal(str(error)) from None
-        if report.is_recording():
-            report.record_fused_flops(prepared[1])
         return results
 
-    def _prepare(self, ambient: Settings, budget: int | None, args: Sequence[Any]) -> tuple[Executor, int]:
+    def _prepare(self, ambient: Settings, budget: int | None, args: Sequence[Any]) -> Executor:
         tensors, scalars = args[: self._tensors], args[self._tensors :]
         settings = settings_for(self.options, ambient, tensors[0].device)
         # The plan and its source are for the whole chip. A stream's budget only changes the blocks.
@@ -77,7 +74,7 @@ class Launcher:
                 outline, named, self.options, settings, machine, cores, args
             )
         program = schedule(outline, self.options, machine, self._tuned.get((outline, settings)))
-        return Executor(load(program, settings, self.origins), cores), flops(self.form, sizes)
+        return Executor(load(program, settings, self.origins), cores)
 
 
 @functools.cache

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.nodes import display_name, source_line
-from pto_inductor.report import record_fallback
-from pto_inductor.runtime.attention_calls import why_whole
 
 Sizes = Sequence[int]
 
@@ -49,8 +46,3 @@ def require_labels(labels: Tensor, classes: int, ignored: int | None) -> None:
     lowest, highest = counted.aminmax()
     if lowest.item() < 0 or highest.item() >= classes:
         raise Refusal("a label is out of range")
-
-
-def report_unfused(reasons: Mapping[fx.Node, str], flops: Sizes) -> None:
-    for (node, reason), work in zip(reasons.items(), flops, strict=True):
-        record_fallback(display_name(node), why_whole(node) or reason, source_line(node), work)

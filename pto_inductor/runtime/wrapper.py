@@ -27,14 +27,13 @@ from pto_inductor.lowering.nodes import (
     has_effect,
     is_alias,
     is_size_query,
-    matmul_flops,
     op_name,
     source_line,
 )
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Opaque, Value
 from pto_inductor.options import Options
-from pto_inductor.runtime import support
+from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.scheduler.form import Form
@@ -52,7 +51,17 @@ def write_wrapper(
     writer = _Writer(grouping, options, failures, is_backward)
     source = writer.write()
     log.debug("The compiled graph:\n%s", source)
-    exec(compile(source, "<pto_inductor graph>", "exec"), writer.namespace)
+    code = compile(source, "<pto_inductor graph>", "exec")
+    # While a report is open, the same code runs with stand-ins that record each step.
+    recording: dict[str, Any] = writer.namespace | writer.stand_ins | {"is_recording": lambda: False}
+    exec(code, recording)
+
+    def run_recorded(inputs: list[Any]) -> Any:
+        reporting.record_target(options, inputs)
+        return recording["run"](inputs)
+
+    writer.namespace["run_recorded"] = run_recorded
+    exec(code, writer.namespace)
     return writer.namespace["run"]
 
 
@@ -88,7 +97,8 @@ class _Writer:
         self.failures = failures
         self.can_restart = not is_backward  # until something is written that must not run twice
         examples = (node.meta.get("val") for node in self.graph.position)
-        on_npu = any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in examples)
+        devices = {each.device.type for each in examples if isinstance(each, torch.Tensor)}
+        on_npu, self.has_device = "npu" in devices, bool(devices - {"cpu"})
         self.namespace: dict[str, Any] = {
             "math": math,
             "torch": torch,
@@ -97,12 +107,13 @@ class _Writer:
             "is_recording": report.is_recording,
             "support": support,
         }
-        self.statements: list[str] = []
+        self.stand_ins: dict[str, Any] = {}
+        self.statements = ["if is_recording(): return run_recorded(inputs)"]
         self.variables: dict[fx.Node | Argument, str] = {}
         self.temporaries: set[str] = set()
         self.begun: set[fx.Node | Fusion] = set()
         self.checked: set[fx.Node] = set()  # the tensors that are known to have the traced strides
-        self.launchers: dict[tuple[Form, bool], str] = {}
+        self.launchers: dict[tuple[Form, bool], Launcher] = {}
         self.origins: dict[tuple[Form, bool], dict[str, None]] = {}  # the user's lines that each computes
         for fusion in dict.fromkeys(grouping.kernels.values()):
             lines = (source_line(node) for node in fusion.nodes if not is_alias(node))
@@ -116,7 +127,6 @@ class _Writer:
         nodes = list(self.graph.position)
         inputs = [self._name(node) for node in nodes if node.op == "placeholder"]
         self.statements.append(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
-        self._report_unfused()
         kernels: dict[int, list[Fusion]] = {}
         for kernel in dict.fromkeys(self.grouping.kernels.values()):
             kernels.setdefault(kernel_position(kernel, self.graph), []).append(kernel)
@@ -149,10 +159,15 @@ class _Writer:
     def _sizes(self, sizes: Iterable[Size]) -> str:
         return _tuple(map(self._size, sizes))
 
-    def _constant(self, constant: Any, label: str = "constant") -> str:
+    def _constant(self, constant: Any, label: str = "constant", stand_in: Any = None) -> str:
         name = f"{label}_{len(self.namespace)}"
         self.namespace[name] = constant
+        if stand_in:
+            self.stand_ins[name] = stand_in
         return name
+
+    def _copier(self, function: Callable[..., Any], reason: str, node: fx.Node | None) -> str:
+        return self._constant(function, function.__name__, reporting.reported_copy(function, reason, node))
 
     def _literal(self, argument: Any, refer: Callable[[fx.Node], str]) -> str:
         if isinstance(argument, fx.Node):
@@ -208,9 +223,10 @@ class _Writer:
         if node.kwargs:
             arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
         function = quickest_call(node.target)
-        self.statements.append(
-            f"{self._name(node)} = {self._constant(function, _label(node))}({', '.join(arguments)})"
-        )
+        reason = None if is_alias(node) else self.grouping.unfused.get(node)
+        stand_in = reporting.reported_op(node, function, reason, self.has_device)
+        callee = self._constant(function, _label(node), stand_in)
+        self.statements.append(f"{self._name(node)} = {callee}({', '.join(arguments)})")
         return self.variables[node]
 
     def _begin(self, step: fx.Node | Fusion) -> None:
@@ -233,8 +249,9 @@ class _Writer:
         if node not in self.checked and base.shape:
             # A window trusts the traced strides, which an op's real result is not bound to have.
             strides = self._sizes(base.strides)
+            restrided = self._copier(support.restrided, "a tensor has other strides than were traced", node)
             self.statements.append(
-                f"if {name}.stride() != {strides}: {name} = support.restrided({name}, {strides})"
+                f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {strides})"
             )
             self.checked.add(node)
         if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
@@ -261,29 +278,16 @@ class _Writer:
         self.statements.append(f"{variable} = {view}")
         return variable
 
-    def _report_unfused(self) -> None:
-        reasons = {
-            node: why for node, why in reversed(self.grouping.unfused.items()) if why and not is_alias(node)
-        }
-        if reasons:
-            flops = self._sizes(self._flops([node]) for node in reasons)
-            self.statements.append(
-                f"if is_recording(): support.report_unfused({self._constant(reasons)}, {flops})"
-            )
-
-    def _flops(self, nodes: Iterable[fx.Node]) -> Size:
-        flops = sum(matmul_flops(node, self.graph.size) for node in nodes)
-        known = (self.symbols.get(each) for each in getattr(flops, "free_symbols", ()))
-        return flops if all(origin and origin.node.op == "placeholder" for origin in known) else 0
-
     # Kernels.
 
-    def _argument(self, argument: Argument) -> str:
+    def _argument(self, argument: Argument, kernel: Fusion) -> str:
         if argument.packed_shape is None:
             return self._window(argument.window)
         if argument not in self.variables:
             window, shape = self._window(argument.window), self._sizes(argument.packed_shape)
-            packed = f"support.packed({window}, {self._constant(argument.dtype)}, {shape})"
+            reason = "a kernel cannot read this operand in its own layout or type"
+            copier = self._copier(support.packed, reason, kernel.results[0].value.origin)
+            packed = f"{copier}({window}, {self._constant(argument.dtype)}, {shape})"
             self.statements.append(f"{self._name(argument)} = {packed}")
         return self.variables[argument]
 
@@ -297,7 +301,9 @@ class _Writer:
         layout = self._layout(result.value)
         if result.scatter is None:
             return f"{name} = window({name}, {layout}, 0)"
-        return f"{name} = support.scattered({name}, {layout}, {self._layout(result.scatter)})"
+        reason = "a kernel cannot write this result in eager's layout"
+        scattered = self._copier(support.scattered, reason, result.value.origin)
+        return f"{name} = {scattered}({name}, {layout}, {self._layout(result.scatter)})"
 
     def _launch(self, kernel: Fusion) -> None:
         results = [each.value.node for each in kernel.results if each.value.node]
@@ -306,18 +312,20 @@ class _Writer:
         self._begin(kernel)
         key = _shared_by(kernel)
         if key not in self.launchers:
-            launcher = Launcher(kernel.form, self.options, key[1], tuple(self.origins[key]))
-            self.launchers[key] = self._constant(launcher, f"launch_{kernel.form.name}")
-        arguments = [*map(self._argument, kernel.arguments), *map(self._scalar, kernel.scalars)]
+            self.launchers[key] = Launcher(kernel.form, self.options, key[1], tuple(self.origins[key]))
+        stand_in = reporting.reported_launcher(kernel, self.launchers[key])
+        launcher = self._constant(self.launchers[key], f"launch_{kernel.form.name}", stand_in)
+        arguments = [self._argument(each, kernel) for each in kernel.arguments]
+        arguments += map(self._scalar, kernel.scalars)
         checks = [
             f"support.require_labels({self._refer(each.node)}, {self._size(each.classes)}, {each.ignored})"
             for each in kernel.labels
         ]
         unfused = Unfused(kernel, self.graph.module, self.failures, self.can_restart)
-        originals = [self._size(self._flops(kernel.nodes)), *map(self._refer, unfused.inputs)]
+        originals = list(map(self._refer, unfused.inputs))
         names = [self._name(node) for node in results]
         self.checked.update(results)
-        launch = f"{_tuple(names)} = {self.launchers[key]}({', '.join(arguments)})"
+        launch = f"{_tuple(names)} = {launcher}({', '.join(arguments)})"
         body = [*checks, launch, *map(self._result, names, kernel.results)]
         self.statements.append(
             "try:\n"

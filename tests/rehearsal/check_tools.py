@@ -8,7 +8,7 @@ import torch
 import torch_npu
 
 import pto_inductor
-from pto_inductor import cache, cli, kernels, trial_run
+from pto_inductor import cache, chip, cli, kernels, trial_run
 from pto_inductor.targets import npu
 from pto_inductor.targets.settings import Settings, use
 from pto_inductor.tuning import search
@@ -89,3 +89,23 @@ def test_the_check_tells_right_from_wrong_from_unbuilt(monkeypatch, tmp_path, ca
     assert "refuses this" in unbuilt["error"] and "@pl.jit" in wrong["sources"][0]
     assert right["measured_us"] == pytest.approx(right["modelled_us"], rel=0.01)
     assert "1 of 3 passed" in capsys.readouterr().out
+
+
+def test_the_report_estimates_what_is_left_to_aten_and_models_no_kernel(tmp_path):
+    def function(x, w):
+        return torch.relu(x @ w).sort(-1).values
+
+    compiled = torch.compile(function, backend="pto", mode="reduce-overhead")
+    x, w = torch.randn(64, 32, device="npu"), torch.randn(32, 256, device="npu")
+    with torch.no_grad(), pto_inductor.explain() as report:
+        for _ in range(4):  # the later ones replay a capture
+            assert_close(compiled(x, w), function(x, w), 1e-4)
+    (kernel,), (sort,) = report.kernels, report.fallbacks
+    one_sort = (4 + 4 + 8) * 64 * 256 / 1.6e6 + chip.CHIPS[chip.DEFAULT_CHIP].launch_us
+    assert sort.estimated_us == pytest.approx(kernel.launches * one_sort) and kernel.launches >= 4
+    assert report.modelled_us is kernel.modelled_us is kernel.floor_us is None and "odelled" not in str(
+        report
+    )
+    assert kernel.origin == sort.source and kernel.origin.startswith(__file__)
+    report.save_sources(tmp_path)
+    assert (tmp_path / f"{kernel.name}.py").read_text() == kernel.source

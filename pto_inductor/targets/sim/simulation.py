@@ -19,6 +19,7 @@ from pto_inductor.ir.ops.enums import AtomicType, CrossCoreSyncMode
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.pipeline import expand_pipeline
 from pto_inductor.ir.types import Side, Space
+from pto_inductor.report.extents import Extent, extent_of
 from pto_inductor.targets.settings import Settings
 from pto_inductor.targets.sim.checker import Rivals, SharedChecks, rivals_in
 from pto_inductor.targets.sim.cores import CUBE, Core
@@ -52,12 +53,11 @@ class Simulation:
             arguments = bind({pointer.name: tensor for pointer, tensor in tensors.items()})
             scalar_reads = self._compute(blocks, arguments, scalars, settings)
         inputs = [
-            _tensor_identity(param, values[param])
-            if isinstance(param, Pointer)
-            else _scalar_input(param, values[param])
+            _place(values[param]) if isinstance(param, Pointer) else _scalar_input(param, values[param])
             for param in self.kernel.params
         ]
-        return Timing(self._model, blocks, CHIPS[settings.chip], inputs, scalar_reads)
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors.values() if tensor is not None)
+        return Timing(self._model, blocks, CHIPS[settings.chip], inputs, scalar_reads, shapes)
 
     def _compute(
         self, blocks: int, arguments: dict[str, Argument], scalars: dict[Var | Array, Any], settings: Settings
@@ -146,9 +146,9 @@ class Simulation:
         return uses
 
 
-def _tensor_identity(pointer: Pointer, tensor: Any) -> Any:
+def _place(tensor: Any) -> Extent | None:
     """Two parameters that are given one tensor share its lines in L2."""
-    return pointer.name if tensor is None or tensor.is_meta else tensor.data_ptr()
+    return None if tensor is None else extent_of(tensor)
 
 
 def _scalar_input(param: Var | Array, value: Any) -> Any:

@@ -17,10 +17,18 @@ from pto_inductor.chip import CLOCK_MHZ, FITTED, VECTOR_CORES_PER_BLOCK, Chip, F
 from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
+from pto_inductor.report.extents import Extent, merged
+from pto_inductor.report.roofline import Work
 from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.timing.memory import Survey, miss_shares
 from pto_inductor.targets.sim.timing.profile import Profile
-from pto_inductor.targets.sim.timing.program import DatalessCore, full_program, survey_program
+from pto_inductor.targets.sim.timing.program import (
+    DatalessCore,
+    MatmulTally,
+    full_program,
+    matmul_program,
+    survey_program,
+)
 from pto_inductor.targets.sim.timing.recorder import Recorder
 from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay, label
 from pto_inductor.targets.sim.translate import Program
@@ -57,6 +65,10 @@ class Model:
         return {side: survey_program(self.kernel, side) for side in self._sides}
 
     @cached_property
+    def matmuls(self) -> Program:
+        return matmul_program(self.kernel)
+
+    @cached_property
     def programs(self) -> dict[Side, Program]:
         return {side: full_program(self.kernel, side) for side in self._sides}
 
@@ -79,12 +91,40 @@ class Timing:
     model: Model
     blocks: int
     chip: Chip
-    arguments: Sequence[Any]  # a pointer's is anything that tells its tensor from the others
+    arguments: Sequence[Any]  # a pointer's is the extent of its tensor
     scalar_reads: Mapping[tuple[int, int], list[Any]]  # by block and core; missing ones read as 0
+    shapes: tuple[tuple[int, ...], ...]  # of its tensors
 
     @property
     def total_us(self) -> float:
         return self.timeline.cycles / CLOCK_MHZ
+
+    @cached_property
+    def reads(self) -> tuple[Extent, ...]:
+        return self._touched(loads=True)
+
+    @cached_property
+    def writes(self) -> tuple[Extent, ...]:
+        return self._touched(loads=False)
+
+    @cached_property
+    def work(self) -> Work:
+        """What the kernel itself says has to be done: every matmul that it runs, and each byte once."""
+        cycles = 0.0
+        for block in range(self.blocks) if CUBE in self.model.cores else ():
+            tally = MatmulTally(self._reads(block, CUBE))
+            cycles += self._execute({Side.CUBE: self.model.matmuls}, tally, block, CUBE).cycles
+        return Work(self.reads, self.writes, cube_cycles=cycles, shapes=self.shapes)
+
+    def _touched(self, loads: bool) -> tuple[Extent, ...]:
+        surveys = [survey for block in self._surveys for survey in block.values()]
+        regions = set().union(*(survey.loaded if loads else survey.stores for survey in surveys))
+        found = (
+            Extent(of.storage, of.start + start, of.start + start + (rows - 1) * pitch + run, rows * run)
+            for of, start, rows, run, pitch in regions
+            if rows > 0 and run > 0
+        )
+        return tuple(merged(found).values())
 
     @cached_property
     def busy_by_core(self) -> dict[tuple[int, Pipe], float]:
@@ -162,15 +202,19 @@ class Timing:
         )
 
     @cached_property
-    def _survey(self) -> tuple[list[int], list[int], list[dict[int, list[float]]]]:
-        """Each block's ops and bytes of global memory, and each wave's misses in L2."""
-        surveys = [
+    def _surveys(self) -> list[dict[int, Survey]]:
+        return [
             {
                 core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core)
                 for core in self.model.cores
             }
             for block in range(self.blocks)
         ]
+
+    @cached_property
+    def _survey(self) -> tuple[list[int], list[int], list[dict[int, list[float]]]]:
+        """Each block's ops and bytes of global memory, and each wave's misses in L2."""
+        surveys = self._surveys
         counts = [sum(survey.count for survey in block.values()) for block in surveys]
         sizes = [sum(survey.bytes for survey in block.values()) for block in surveys]
         waves = [surveys[first : first + self._together] for first in range(0, self.blocks, self._together)]

@@ -40,11 +40,14 @@ class Survey(DatalessCore):
         self.count = self.bytes = 0
         self.regions: list[Region] = []
         self.stored: set[Hashable] = set()
+        self.loaded: set[Any] = set()
+        self.stores: set[Any] = set()
 
     def copy(self, site: Site, mutexes: tuple[int, ...], region: Region) -> None:
         self.count += 1
         self.bytes += region[2] * region[3]
         self.regions.append(region)
+        (self.loaded if site.pipe is Pipe.MTE2 else self.stores).add(region)
         if site.pipe is not Pipe.MTE2:
             self.stored.add(region[0])
 

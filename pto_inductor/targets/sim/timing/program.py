@@ -59,6 +59,12 @@ class DatalessCore:
         return [self._tiles.setdefault(slot, Tile(slot)) for slot in slots]
 
 
+class MatmulTally(DatalessCore):
+    """The cycles that a cube core's matmuls take at its peak, with no rounding up to fractals."""
+
+    cycles = 0.0
+
+
 def _uses_unit_flag(op: Op) -> bool:
     phase = op.options.get("phase")
     return phase is not None and phase.name != "Unspecified"
@@ -133,6 +139,17 @@ class _TimingWriter(Writer):
         return f"p_{tensor.pointer.name}, {self._value(tensor.byte_offset)} + {start}, {rows}, {run}, {pitch}"
 
 
+class _MatmulWriter(_TimingWriter):
+    def _count(self, op: Op) -> None:
+        pass
+
+    def _work(self, op: Op, arguments: str) -> None:
+        if op.record.form == "matmul":
+            left, right = self._valid(op, "lhs_tile"), self._valid(op, "rhs_tile")
+            peak = chip.CUBE_MACS_PER_CYCLE[tile_ref(op, "lhs_tile").type.dtype.bits]
+            self._emit(f"core.cycles += {left}[0] * {left}[1] * {right}[1] / {peak}", op.span)
+
+
 def _one_side(kernel: Kernel, side: Side) -> Body:
     def keep(statement: Statement) -> Body:
         return () if isinstance(statement, Section) and statement.side is not side else (statement,)
@@ -146,10 +163,20 @@ def full_program(kernel: Kernel, side: Side) -> Program:
 
 def survey_program(kernel: Kernel, side: Side) -> Program:
     """Several times faster: it gives the copies to and from global memory, and only counts the other ops."""
+    return Program(_thinned(kernel, side, COPIES), side, _TimingWriter)
+
+
+def matmul_program(kernel: Kernel) -> Program:
+    """For a `MatmulTally`."""
+    return Program(_thinned(kernel, Side.CUBE, ("matmul",)), Side.CUBE, _MatmulWriter)
+
+
+def _thinned(kernel: Kernel, side: Side, forms: tuple[str, ...]) -> Kernel:
+    """Keeps the ops of these forms, and what they depend on. The others are only counted."""
     body = _one_side(kernel, side)
 
     def needed(op: Op) -> bool:
-        return bool(op.results) or any(part.record.form in (*COPIES, "ssbuf_load") for part in primitives(op))
+        return bool(op.results) or any(part.record.form in (*forms, "ssbuf_load") for part in primitives(op))
 
     ops = (node for node in walk(body) if isinstance(node, Op) and needed(node))
     sized = {slot for op in ops for _, tile in tiles_of(op) for slot in tile.slots}
@@ -161,4 +188,4 @@ def survey_program(kernel: Kernel, side: Side) -> Program:
             return (replace(node, locks=()),)
         return (Op(COUNTED, {}, {}, node.span),) if isinstance(node, Op | VectorFunction) else (node,)
 
-    return Program(replace(kernel, body=prune(rewrite(body, thinned))), side, _TimingWriter)
+    return replace(kernel, body=prune(rewrite(body, thinned)))
