@@ -1,14 +1,19 @@
 """What the benchmarks share: the allocator's settings, interleaved timing, and tables."""
 
+import contextlib
 import math
 import os
 import statistics
 import sys
+import tempfile
 import time
+from unittest import mock
 
 import torch
 
 import pto_inductor
+from pto_inductor.runtime import autotune
+from pto_inductor.tuning import search
 
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -33,6 +38,20 @@ def require_kernels(call):
         result = call()
     assert report.kernels, f"no kernel ran:\n{report}"
     return result
+
+
+@contextlib.contextmanager
+def exhaustive_tuning(checks_answers):
+    """The autotuner with no budget, no pruning by cost, no early stop and no earlier record."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, PTO_CACHE_DIR=folder),
+        mock.patch.object(search, "BUDGET_SECONDS", math.inf),
+        mock.patch.object(search, "_OPENING", math.inf),
+        mock.patch.object(autotune, "_HOPELESS", math.inf),
+        contextlib.nullcontext() if checks_answers else mock.patch.object(autotune._Subject, "check"),
+    ):
+        yield
 
 
 def median_seconds(calls, seconds=2.0, least_rounds=7):

@@ -7,7 +7,6 @@ A generated kernel has up to thousands of plans, so allow an hour for the whole 
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import tempfile
@@ -16,11 +15,10 @@ from unittest import mock
 
 import torch
 import workloads
-from measuring import median_seconds, ours, print_table
+from measuring import exhaustive_tuning, median_seconds, ours, print_table
 
 import pto_inductor
 import pto_inductor.language as pl
-from pto_inductor.tuning import generated, search
 
 TILE = 64
 DEPTH = 64
@@ -106,15 +104,9 @@ def compare(target, kind):
     calls = {"default": make(False), "tuned": make(True), "remembered": make(True), "exhaustive": make(True)}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PTO_CACHE_DIR=folder):
         seconds = {name: first_call_seconds(calls[name]) for name in ("tuned", "remembered")}
-        pto_inductor.cache.clear(records=True)
-        with (
-            mock.patch.object(search, "BUDGET_SECONDS", 1e9),
-            mock.patch.object(search, "_OPENING", 10**9),
-            mock.patch.object(generated, "_HOPELESS", 1e9),
-            # On `sim`, checking an answer is a run of its own, and only the best time is wanted here.
-            mock.patch.object(generated._Subject, "check") if target == "sim" else contextlib.nullcontext(),
-        ):
-            seconds["exhaustive"] = first_call_seconds(calls["exhaustive"])
+    # On `sim`, checking an answer is a run of its own, and only the best time is wanted here.
+    with exhaustive_tuning(checks_answers=target != "sim"):
+        seconds["exhaustive"] = first_call_seconds(calls["exhaustive"])
         times = median_seconds(calls, 5) if target == "cpu" else modelled_seconds(calls)
     ratios = (f"{times['tuned'] / times[other]:.3f}" for other in ("default", "exhaustive"))
     return [f"{kind} on {target}", *(f"{each:.0f}" for each in seconds.values()), *ratios]

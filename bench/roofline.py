@@ -1,0 +1,199 @@
+"""How near generated kernels come to the chip's roofline. All times are modelled, on 32 blocks, in bf16.
+
+python bench/roofline.py shapes|layers|library [WORD ...] [--awkward] [--report]
+python bench/roofline.py sweep [WORD ...] [--count 300] [--seed 0]    fused, against the ops compiled apart
+python bench/roofline.py plans [WORD ...] [--count 10] [--seed 0]     the default plan, against every plan
+python bench/roofline.py buckets [WORD ...]                           kernels built over lengths 1 to 8,192
+
+Words choose rows by their names. `--awkward` takes nearby sizes that no tile divides.
+"""
+
+import argparse
+import gc
+import sys
+import time
+
+import chip_workloads
+import torch
+import torch.nn.functional as F
+from chip_workloads import EPILOGUES, meta
+from measuring import exhaustive_tuning, geometric_mean, ours, print_table
+
+import pto_inductor
+
+LENGTHS = sorted({length + step for length in (2**power for power in range(14)) for step in (-1, 0, 1)})[1:-1]
+
+
+def run(case, **options):
+    """The report of one call."""
+    torch._dynamo.reset()
+    compiled = ours(case.function, target="sim", **options)
+    with torch.set_grad_enabled(case.trains), pto_inductor.explain() as report:
+        result = compiled(*case.inputs)
+        if case.trains:
+            result.backward(torch.empty_like(result))
+    return report
+
+
+def steps(report):
+    ops = sum(calls for op, calls in report._fallbacks.items() if op in report._steps.estimates())
+    return f"{sum(kernel.launches for kernel in report.kernels)} + {ops}"
+
+
+def rows_of(table, arguments):
+    """Yields the chosen names. With many rows, it says on stderr how far it is."""
+    words = [word.lower() for word in arguments.words or [""]]
+    names = [name for name in table if any(word in str(name).lower() for word in words)]
+    if not names:
+        sys.exit("No row has such a name. Choose from:\n" + "\n".join(map(str, table)))
+    for number, name in enumerate(names, 1):
+        if sys.stderr.isatty():
+            print(f"{number}/{len(names)} {name}", end="\033[K\r", file=sys.stderr)
+        yield name
+
+
+def shown(name, report, arguments):
+    if arguments.report:
+        print(f"{name}\n{report}\n")
+    return report
+
+
+def against_floors(table, arguments):
+    rows, shares = [], []
+    for name in rows_of(table, arguments):
+        case, start = table[name](arguments.near), time.perf_counter()
+        report = run(case)
+        compiled = time.perf_counter()
+        us, floor = report.modelled_us, case.floor_us()
+        seconds = f"{compiled - start:.1f} + {time.perf_counter() - compiled:.1f}"
+        shares.append(floor / us)
+        rows.append([name, f"{us:,.1f}", f"{floor:,.1f}", f"{floor / us:.0%}", steps(report), seconds])
+        shown(name, report, arguments)
+    headers = ["Workload", "Modelled µs", "Floor", "Share", "Kernels + ATen", "Seconds to compile + model"]
+    print_table(headers, rows)
+    print(f"Geometric mean {geometric_mean(shares):.0%}, least {min(shares):.0%}")
+
+
+def against_the_library(arguments):
+    rows = []
+    for name in rows_of(chip_workloads.LIBRARY, arguments):
+        measured, make = chip_workloads.LIBRARY[name]
+        us = shown(name, run(make(arguments.near)), arguments).modelled_us
+        rows.append([name, measured, f"{us:.1f}", f"{us / measured:.2f}"])
+    print_table(["Op", "Library, measured µs", "Ours, modelled µs", "Ours / library"], rows)
+
+
+def run_apart(product):
+    torch._dynamo.reset()
+    x, w, *others = product.fused().inputs
+    multiply, finish = (ours(each, target="sim") for each in (product.multiply, EPILOGUES[product.epilogue]))
+    with torch.no_grad(), pto_inductor.explain() as report:
+        finish(multiply(x, w), *others)
+    return report
+
+
+def against_not_fusing(arguments):
+    rows, ratios = [], []
+    for product in rows_of(chip_workloads.random_products(arguments.count or 300, arguments.seed), arguments):
+        fused = shown(product, run(product.fused()), arguments)
+        apart = shown(f"{product}, apart", run_apart(product), arguments)
+        ratios.append(fused.modelled_us / apart.modelled_us)
+        times = [f"{report.modelled_us:,.1f}" for report in (fused, apart)]
+        rows.append([product, *times, f"{ratios[-1]:.2f}", steps(fused), steps(apart)])
+    worst = sorted(rows, key=lambda row: -float(row[3]))[: max(10, sum(ratio > 1.05 for ratio in ratios))]
+    print_table(["The worst", "Modelled µs", "Apart", "Ratio", "Kernels + ATen", "Apart"], worst)
+    print(
+        f"{len(ratios)} shapes, {sum(ratio > 1.05 for ratio in ratios)} over 5% slower than apart. "
+        f"Geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
+    )
+
+
+def against_every_plan(arguments):
+    """The first shapes of the sweep that run as kernels."""
+    rows = []
+    for product in rows_of(chip_workloads.random_products(300, arguments.seed), arguments):
+        default = shown(product, run(product.fused()), arguments)
+        if not default.kernels:
+            continue
+        with exhaustive_tuning(checks_answers=False):
+            best = shown(f"{product}, the best", run(product.fused(), autotune=True), arguments)
+        times = default.modelled_us, best.modelled_us
+        rows.append([product, *(f"{us:,.1f}" for us in times), f"{times[0] / times[1]:.2f}"])
+        if len(rows) == (arguments.count or 10):
+            break
+    print_table(["Shape", "Default, modelled µs", "The best plan", "Ratio"], rows)
+
+
+def _by_rows(epilogue, k, n):
+    product = chip_workloads.Product(1, k, n, True, epilogue)
+    return product.fused().function, lambda m: (meta(m, k), meta(n, k), meta(m, n), meta(n))
+
+
+def _attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+
+def _heads(queries, keys):
+    return meta(1, 32, queries, 128), meta(1, 8, keys, 128), meta(1, 8, keys, 128)
+
+
+GROWING = {
+    "Linear + GELU, by rows": _by_rows("bias + GELU", 4096, 14336),
+    "Linear + RMSNorm, by rows": _by_rows("residual + RMSNorm", 14336, 4096),
+    "Linear + softmax, by rows": _by_rows("softmax", 4096, 32000),
+    "RMSNorm, by rows": (lambda x, gain: F.rms_norm(x, (4096,), gain), lambda n: (meta(n, 4096), meta(4096))),
+    "Softmax, by width": (lambda x: x.softmax(-1), lambda n: (meta(256, n),)),
+    "Causal attention, by tokens": (_attend, lambda n: _heads(n, n)),
+    "Decoding, by keys": (_attend, lambda n: _heads(1, n)),
+}
+
+
+def kernels_over_lengths(arguments):
+    """Each power of two and its neighbours, with Dynamo's own way of finding out what is dynamic."""
+    rows = []
+    for name in rows_of(GROWING, arguments):
+        function, inputs = GROWING[name]
+        torch._dynamo.reset()
+        compiled = torch.compile(function, backend="pto", options={"strict": True, "target": "sim"})
+        modules = {}  # the first length of each, and its kernels
+        for length in LENGTHS:
+            with torch.no_grad(), pto_inductor.explain() as report:
+                compiled(*inputs(length))
+            for kernel in report.kernels:
+                modules.setdefault(kernel.source, (length, set()))[1].add(kernel.name)
+        firsts = ", ".join(str(length) for length, _ in modules.values())
+        rows.append([name, sum(len(names) for _, names in modules.values()), len(modules), firsts])
+    print_table(["Group", "Kernels built", "Modules", "First needed at"], rows)
+
+
+GROUPS = {
+    "shapes": lambda arguments: against_floors(chip_workloads.SHAPES, arguments),
+    "layers": lambda arguments: against_floors(chip_workloads.LAYERS, arguments),
+    "library": against_the_library,
+    "sweep": against_not_fusing,
+    "plans": against_every_plan,
+    "buckets": kernels_over_lengths,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument(
+        "--awkward",
+        dest="near",
+        action="store_const",
+        const=chip_workloads.awkward,
+        default=chip_workloads.exact,
+    )
+    parser.add_argument("--report", action="store_true", help="print each row's report")
+    parser.add_argument("--count", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    gc.freeze()  # or every collection walks all of torch
+    GROUPS[arguments.group](arguments)
+
+
+if __name__ == "__main__":
+    main()
