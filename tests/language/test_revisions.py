@@ -6,13 +6,14 @@ import warnings
 import pytest
 import torch
 
+from pto_inductor import cli
 from pto_inductor.errors import KernelError, RevisionWarning
 from pto_inductor.ir.ops import OPS
 from pto_inductor.ir.printer import to_source
-from pto_inductor.ir.revisions import LATER, SNAPSHOT
+from pto_inductor.ir.revisions import LATER, SNAPSHOT, chosen
 from pto_inductor.language import load_module
 from pto_inductor.targets.settings import Settings
-from tests.language.support import integers, kernel
+from tests.language.support import HEADER, integers, kernel, kernel_source
 
 TARGETS = ("sim", "cpu")
 REALS = "out: pl.Tensor[[4], pl.DT_FP32], a: pl.DT_FP32, b: pl.DT_FP32"
@@ -169,6 +170,18 @@ def test_a_bare_launch_that_never_asks_for_its_block_keeps_one_and_warns():
     with pytest.warns(RevisionWarning, match=r"write kernel\[None, 1\]"):
         kernel("out[0] = out[0] + 5")(out, 0)
     assert out[0] == 6
+
+
+@pytest.mark.parametrize(("options", "expected"), [((), "-2"), (("--language", "snapshot"), "-1")])
+def test_pto_run_takes_the_language(options, expected, tmp_path, capsys):
+    script = tmp_path / "halve.py"
+    launch = (
+        "import torch\nout = torch.zeros(1, dtype=torch.int64)\nkernel[None, 1](out, -3)\nprint(out.item())"
+    )
+    script.write_text(HEADER + kernel_source("out[0] = n // 2") + launch)
+    assert cli.main(["run", "--target", "cpu", *options, str(script)]) == 0
+    assert capsys.readouterr().out.strip() == expected
+    assert chosen() is LATER
 
 
 def test_an_unknown_language_is_named(monkeypatch):
