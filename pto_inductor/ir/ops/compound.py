@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pto_inductor.ir.nodes import Op
+from pto_inductor.ir.ops import arithmetic
 from pto_inductor.ir.ops.common import (
     FLOATS,
     INT64S,
@@ -107,6 +108,7 @@ RECORDS = (
         Pipe.V,
         FLOATS,
         check=_check_axpy,
+        cpp=arithmetic.ADD_PRODUCT.cpp,
     ),
     OpRecord(
         "quant",

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
 from pto_inductor.ir.nodes import Op, TileRef
 from pto_inductor.ir.ops import arithmetic
+from pto_inductor.ir.ops.arithmetic import Formula
 from pto_inductor.ir.ops.common import (
     FLOATS,
     FP4S,
@@ -77,44 +73,46 @@ def check_elementwise(op: Op) -> None:
 
 
 def _unary(
-    name: str, formula: str, meaning: Callable[..., Any], dtypes: tuple[DType, ...], cost: str | None = None
+    name: str, text: str, formula: Formula, dtypes: tuple[DType, ...], cost: str | None = None
 ) -> OpRecord:
     params = (output(), tile("src"))
     return OpRecord(
         name,
-        f"`out = {formula}`.",
+        f"`out = {text}`.",
         "unary",
         params,
         Pipe.V,
         dtypes,
-        meaning,
+        formula.meaning,
         check=check_elementwise,
         cost=cost,
+        cpp=formula.cpp,
     )
 
 
 def _binary(
     name: str,
-    formula: str,
-    meaning: Callable[..., Any],
+    text: str,
+    formula: Formula,
     dtypes: tuple[DType, ...],
     params: tuple[Param, ...] = _BINARY,
     cost: str | None = None,
 ) -> OpRecord:
     return OpRecord(
         name,
-        f"`out = {formula}`.",
+        f"`out = {text}`.",
         "binary",
         params,
         Pipe.V,
         dtypes,
-        meaning,
+        formula.meaning,
         check=check_elementwise,
         cost=cost,
+        cpp=formula.cpp,
     )
 
 
-def _extremum(name: str, short: str, meaning: Callable[..., Any]) -> OpRecord:
+def _extremum(name: str, short: str, formula: Formula) -> OpRecord:
     """Elementwise without `dim`. With it, a reduction whose third operand is a scratch tile."""
 
     def expand(op: Op) -> tuple[Op, ...] | None:
@@ -134,7 +132,18 @@ def _extremum(name: str, short: str, meaning: Callable[..., Any]) -> OpRecord:
         "instead, and `rhs` is a scratch tile."
     )
     params = (*_BINARY, option("dim", (None, 0, 1), default=None))
-    return OpRecord(name, summary, "binary", params, Pipe.V, _ANY, meaning, check=check, expand=expand)
+    return OpRecord(
+        name,
+        summary,
+        "binary",
+        params,
+        Pipe.V,
+        _ANY,
+        formula.meaning,
+        check=check,
+        expand=expand,
+        cpp=formula.cpp,
+    )
 
 
 def _check_compare(op: Op) -> None:
@@ -143,9 +152,19 @@ def _check_compare(op: Op) -> None:
     require_dtype(op, "out", (DType.UINT8, DType.UINT32), "declare the mask as a DT_UINT8 tile")
 
 
-def _compare(name: str, sign: str, meaning: Callable[..., Any]) -> OpRecord:
+def _compare(name: str, sign: str, formula: Formula) -> OpRecord:
     summary = f"Set one bit of `out` for each element where `lhs {sign} rhs`, low bit first, for `select`."
-    return OpRecord(name, summary, "compare", _BINARY, Pipe.V, _ANY, meaning, check=_check_compare)
+    return OpRecord(
+        name,
+        summary,
+        "compare",
+        _BINARY,
+        Pipe.V,
+        _ANY,
+        formula.meaning,
+        check=_check_compare,
+        cpp=formula.cpp,
+    )
 
 
 def _check_select(op: Op) -> None:
@@ -171,33 +190,28 @@ _SIGNED = (DType.INT8, DType.INT16, DType.INT32)
 PRIMITIVES = {
     record.name: record
     for record in (
-        _binary("add", "lhs + rhs", np.add, _ANY),
-        _binary("sub", "lhs - rhs", np.subtract, _ANY),
-        _binary("mul", "lhs * rhs", np.multiply, (*_WIDE, DType.BF16)),
-        _binary("div", "lhs / rhs", arithmetic.divide, _WIDE, cost="exp"),
-        _extremum("maximum", "max", np.maximum),
-        _extremum("minimum", "min", np.minimum),
-        _binary("rem", "fmod(lhs, rhs)", np.fmod, _WIDE, cost="exp"),
-        _binary("and_", "lhs & rhs", np.bitwise_and, _BITS),
-        _binary("or_", "lhs | rhs", np.bitwise_or, _BITS),
-        _binary("xor", "lhs ^ rhs", np.bitwise_xor, _BITS, (*_BINARY, scratch())),
-        _binary("shl", "lhs << rhs", np.left_shift, _BITS),
-        _binary("shr", "lhs >> rhs", np.right_shift, _BITS),
-        _unary("not_", "~src", np.invert, _BITS),
-        _unary("neg", "-src", np.negative, (*_WIDE, DType.BF16)),
-        _unary("abs", "|src|", np.abs, (*FLOATS, *_SIGNED)),
-        _unary("exp", "exp(src)", np.exp, FLOATS, "exp"),
-        _unary("log", "ln(src)", np.log, FLOATS, "exp"),
-        _unary("sqrt", "sqrt(src)", np.sqrt, FLOATS, "exp"),
-        _unary("rsqrt", "1 / sqrt(src)", arithmetic.rsqrt, FLOATS, "rsqrt"),
-        _unary("recip", "1 / src", np.reciprocal, FLOATS, "exp"),
-        _unary("relu", "max(src, 0)", arithmetic.relu, (*FLOATS, DType.INT32)),
-        _compare("eq", "==", np.equal),
-        _compare("ne", "!=", np.not_equal),
-        _compare("lt", "<", np.less),
-        _compare("le", "<=", np.less_equal),
-        _compare("gt", ">", np.greater),
-        _compare("ge", ">=", np.greater_equal),
+        _binary("add", "lhs + rhs", arithmetic.ADD, _ANY),
+        _binary("sub", "lhs - rhs", arithmetic.SUB, _ANY),
+        _binary("mul", "lhs * rhs", arithmetic.MUL, (*_WIDE, DType.BF16)),
+        _binary("div", "lhs / rhs", arithmetic.DIV, _WIDE, cost="exp"),
+        _extremum("maximum", "max", arithmetic.MAX),
+        _extremum("minimum", "min", arithmetic.MIN),
+        _binary("rem", "fmod(lhs, rhs)", arithmetic.REM, _WIDE, cost="exp"),
+        _binary("and_", "lhs & rhs", arithmetic.AND, _BITS),
+        _binary("or_", "lhs | rhs", arithmetic.OR, _BITS),
+        _binary("xor", "lhs ^ rhs", arithmetic.XOR, _BITS, (*_BINARY, scratch())),
+        _binary("shl", "lhs << rhs", arithmetic.SHIFT_LEFT, _BITS),
+        _binary("shr", "lhs >> rhs", arithmetic.SHIFT_RIGHT, _BITS),
+        _unary("not_", "~src", arithmetic.NOT, _BITS),
+        _unary("neg", "-src", arithmetic.NEG, (*_WIDE, DType.BF16)),
+        _unary("abs", "|src|", arithmetic.ABS, (*FLOATS, *_SIGNED)),
+        _unary("exp", "exp(src)", arithmetic.EXP, FLOATS, "exp"),
+        _unary("log", "ln(src)", arithmetic.LOG, FLOATS, "exp"),
+        _unary("sqrt", "sqrt(src)", arithmetic.SQRT, FLOATS, "exp"),
+        _unary("rsqrt", "1 / sqrt(src)", arithmetic.RSQRT, FLOATS, "rsqrt"),
+        _unary("recip", "1 / src", arithmetic.RECIP, FLOATS, "exp"),
+        _unary("relu", "max(src, 0)", arithmetic.RELU, (*FLOATS, DType.INT32)),
+        *(_compare(name, *how) for name, how in arithmetic.COMPARISONS.items()),
         OpRecord(
             "select",
             "`out = lhs` where the bit of `mask` is set, and `rhs` elsewhere.",

@@ -49,6 +49,15 @@ class Param:
     choices: type[Enum] | tuple[Any, ...] | None = None  # the legal values of an option
 
 
+@dataclass(frozen=True)
+class Cpp:
+    """An op's text for `cpu`, on the vectors of its `lanes.h`. `{T}` is the element type, `{0}` a source."""
+
+    text: str
+    identity: str | None = None  # of a reduction by this op
+    with_number: str | None = None  # a shorter `text`, where `scalar` is a float constant and no NaN
+
+
 @dataclass(frozen=True, eq=False)
 class OpRecord:
     name: str  # as written after `pl.`: "add", "system.sync_src"; or "vf.add"
@@ -65,6 +74,7 @@ class OpRecord:
     expand: Callable[[Op], tuple[Op, ...] | None] | None = (
         None  # the ops it stands for, if it is no primitive
     )
+    cpp: Cpp | None = None  # for a form that computes lane by lane; without it, `cpu` declines the op
     exported: bool = True  # False: the vendor's parser accepts it, but `pl` does not list it
     # The entries of `revisions.ONE_SIDED`, other than its name and keywords, that a call depends on.
     depends_on: Callable[[Op], Iterable[str]] | None = None

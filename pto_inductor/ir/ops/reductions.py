@@ -12,6 +12,7 @@ import numpy as np
 
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops import arithmetic
+from pto_inductor.ir.ops.arithmetic import Formula
 from pto_inductor.ir.ops.common import (
     FLOATS,
     INT8S,
@@ -68,8 +69,13 @@ def _check_broadcast(op: Op) -> None:
         _check_vector(op, "src")
 
 
+def _folded(formula: Formula) -> Formula:
+    ufunc: Any = formula.meaning
+    return Formula(ufunc.reduce, formula.cpp)
+
+
 def _reductions(
-    name: str, what: str, meaning: Callable[..., Any], rows: tuple[DType, ...], columns: tuple[DType, ...]
+    name: str, what: str, formula: Formula, rows: tuple[DType, ...], columns: tuple[DType, ...]
 ) -> list[OpRecord]:
     return [
         OpRecord(
@@ -79,27 +85,27 @@ def _reductions(
             _REDUCE,
             Pipe.V,
             dtypes,
-            meaning,
+            formula.meaning,
             check=_check_reduce,
+            cpp=formula.cpp,
             exported=False,
         )
         for axis, line, dtypes in (("row", "row", rows), ("col", "column", columns))
     ]
 
 
-def _broadcasts(
-    name: str, formula: str, meaning: Callable[..., Any], dtypes: tuple[DType, ...]
-) -> list[OpRecord]:
+def _broadcasts(name: str, text: str, formula: Formula, dtypes: tuple[DType, ...]) -> list[OpRecord]:
     return [
         OpRecord(
             f"{axis}_expand_{name}",
-            f"`out = {formula}`, with one value of `scalar` for each {line}.",
+            f"`out = {text}`, with one value of `scalar` for each {line}.",
             f"{axis}_expand",
             _BROADCAST,
             Pipe.V,
             dtypes,
-            meaning,
+            formula.meaning,
             check=_check_broadcast,
+            cpp=formula.cpp,
             cost="exp" if name in ("div", "expdif") else None,
             exported=False,
         )
@@ -107,29 +113,31 @@ def _broadcasts(
     ]
 
 
-_FORMULAS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "add": ("src + scalar", np.add),
-    "sub": ("src - scalar", np.subtract),
-    "mul": ("src * scalar", np.multiply),
-    "div": ("src / scalar", arithmetic.divide),
-    "max": ("max(src, scalar)", np.maximum),
-    "min": ("min(src, scalar)", np.minimum),
+_FORMULAS: dict[str, tuple[str, Formula]] = {
+    "add": ("src + scalar", arithmetic.ADD),
+    "sub": ("src - scalar", arithmetic.SUB),
+    "mul": ("src * scalar", arithmetic.MUL),
+    "div": ("src / scalar", arithmetic.DIV),
+    "max": ("max(src, scalar)", arithmetic.MAX),
+    "min": ("min(src, scalar)", arithmetic.MIN),
 }
-_EXPDIF = ("exp(src - scalar)", lambda src, scalar: np.exp(src - scalar))
+_EXPDIF = ("exp(src - scalar)", arithmetic.EXP_SUB)
 _SUMMABLE = (*FLOATS, DType.INT16, DType.INT32)
 _ORDERED = (*INTEGERS, *FLOATS)
 _ANY = (*NUMBERS, *INT64S)
 _PRIMITIVES = {
     record.name: record
     for record in (
-        *_reductions("sum", "sum", np.add.reduce, (*_SUMMABLE, *INT64S), _ANY),
+        *_reductions("sum", "sum", _folded(arithmetic.ADD), (*_SUMMABLE, *INT64S), _ANY),
         *_reductions(
-            "prod", "product", np.multiply.reduce, _SUMMABLE, (*FLOATS, DType.BF16, *INT16S, *INT32S)
+            "prod", "product", _folded(arithmetic.MUL), _SUMMABLE, (*FLOATS, DType.BF16, *INT16S, *INT32S)
         ),
-        *_reductions("max", "largest value", np.maximum.reduce, (*_SUMMABLE, *INT8S, *INT64S), _ANY),
-        *_reductions("min", "smallest value", np.minimum.reduce, (*_SUMMABLE, *INT8S, *INT64S), _ANY),
-        *_reductions("argmax", "position of the first largest value", np.argmax, _ORDERED, _ORDERED),
-        *_reductions("argmin", "position of the first smallest value", np.argmin, _ORDERED, _ORDERED),
+        *_reductions("max", "largest value", _folded(arithmetic.MAX), (*_SUMMABLE, *INT8S, *INT64S), _ANY),
+        *_reductions("min", "smallest value", _folded(arithmetic.MIN), (*_SUMMABLE, *INT8S, *INT64S), _ANY),
+        *_reductions("argmax", "position of the first largest value", Formula(np.argmax), _ORDERED, _ORDERED),
+        *_reductions(
+            "argmin", "position of the first smallest value", Formula(np.argmin), _ORDERED, _ORDERED
+        ),
         *(record for name, how in _FORMULAS.items() for record in _broadcasts(name, *how, _ANY)),
         *_broadcasts("expdif", *_EXPDIF, FLOATS),
         *(
@@ -175,12 +183,12 @@ RECORDS = (
     *(
         composed(
             f"expand_{name}",
-            f"`out = {formula}`, broadcasting the vector `scalar`. {_AXES}",
+            f"`out = {text}`, broadcasting the vector `scalar`. {_AXES}",
             (*_BROADCAST, _DIM),
             along_dim(f"expand_{name}"),
             dtypes=_PRIMITIVES[f"row_expand_{name}"].dtypes,
         )
-        for name, (formula, _) in (*_FORMULAS.items(), ("expdif", _EXPDIF))
+        for name, (text, _) in (*_FORMULAS.items(), ("expdif", _EXPDIF))
     ),
     *_PRIMITIVES.values(),
 )

@@ -16,7 +16,7 @@ from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.rewrite import possible_slots
 from pto_inductor.ir.types import Layout, Pad
 from pto_inductor.targets.cpu.code import element_type, expression, unsupported
-from pto_inductor.targets.cpu.formulas import conversion, formula, reduction, round_mode
+from pto_inductor.targets.cpu.lanes import conversion, formula, reduction, round_mode
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import overlap
 

@@ -6,14 +6,14 @@ converted to the register's dtype. The target applies the mask.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pto_inductor.ir.nodes import Op, Register, RegisterKind
-from pto_inductor.ir.ops.arithmetic import divide
+from pto_inductor.ir.ops import arithmetic
+from pto_inductor.ir.ops.arithmetic import Formula
 from pto_inductor.ir.ops.record import Kind, OpRecord, Param
 from pto_inductor.ir.ops.vf.common import (
     FLOATS,
@@ -54,27 +54,12 @@ TRUNCATE_MODES = {
 }
 
 
-def _fused(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` with no rounding of the product."""
-    if a.dtype.kind in "iu":
-        return a * b + c
-    return (a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(a.dtype)
-
-
-def _scaled_log(base: int) -> Callable[[Any], Any]:
-    return lambda a: np.log(a) * a.dtype.type(1 / math.log(base))
-
-
-def _leaky(a: Any, slope: Any) -> Any:
-    return np.where(a >= 0, a, a * slope)
-
-
 def _lanewise(
     name: str,
     summary: str,
     params: tuple[Param, ...],
     dtypes: tuple[DType, ...],
-    meaning: Callable[..., Any],
+    formula: Formula,
     cost: str,
     form: str = "lanewise",
     mode: Param = ZEROING,
@@ -87,17 +72,18 @@ def _lanewise(
         cost,
         results=like_source,
         dtypes=dtypes,
-        meaning=meaning,
+        meaning=formula.meaning,
+        cpp=formula.cpp,
         check=same_types,
     )
 
 
-def _bitwise(name: str, summary: str, names: tuple[str, ...], meaning: Callable[..., Any]) -> OpRecord:
+def _bitwise(name: str, summary: str, names: tuple[str, ...], formula: Formula) -> OpRecord:
     params = (*(operand(source, *EITHER) for source in names), MASK)
-    return _lanewise(name, f"{summary} of vectors or of masks.", params, (), meaning, "logic", "bitwise")
+    return _lanewise(name, f"{summary} of vectors or of masks.", params, (), formula, "logic", "bitwise")
 
 
-def _shift(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
+def _shift(name: str, summary: str, formula: Formula) -> OpRecord:
     def check(op: Op) -> None:
         shift = op.operands["shift"]
         require(not is_vector(shift) or dtype_of(shift) in SIGNED, op, "needs a signed shift register")
@@ -112,12 +98,13 @@ def _shift(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
         "logic",
         results=like_source,
         dtypes=INTEGERS,
-        meaning=meaning,
+        meaning=formula.meaning,
+        cpp=formula.cpp,
         check=check,
     )
 
 
-def _compare(name: str, symbol: str, meaning: Callable[..., Any]) -> OpRecord:
+def _compare(name: str, symbol: str, formula: Formula) -> OpRecord:
     def results(op: Op) -> tuple[Register, ...]:
         return (Register("", RegisterKind.MASK, op.options["cmp_dtype"] or dtype_of(op.operands["a"])),)
 
@@ -142,7 +129,8 @@ def _compare(name: str, symbol: str, meaning: Callable[..., Any]) -> OpRecord:
         "compare",
         results=results,
         dtypes=NUMBERS,
-        meaning=meaning,
+        meaning=formula.meaning,
+        cpp=formula.cpp,
         check=check,
     )
 
@@ -155,7 +143,7 @@ def _with_carry(name: str, summary: str, carry: str, meaning: Callable[..., Any]
     return record(name, summary, "carry", params, "add", results=results, dtypes=WORDS, meaning=meaning)
 
 
-def _reduce(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
+def _reduce(name: str, summary: str, formula: Formula) -> OpRecord:
     params = (
         *UNARY,
         option("datablock", False),
@@ -166,10 +154,11 @@ def _reduce(name: str, summary: str, meaning: Callable[..., Any]) -> OpRecord:
         f"{summary} With `datablock=True`, one result for each 32 bytes, in the first eight lanes.",
         "reduce",
         params,
-        "reduce_sum" if meaning is np.add else "reduce_max",
+        "reduce_sum" if formula is arithmetic.ADD else "reduce_max",
         results=like_source,
         dtypes=(*WIDE_INTEGERS, *FLOATS),
-        meaning=meaning,
+        meaning=formula.meaning,
+        cpp=formula.cpp,
         check=same_types,
     )
 
@@ -180,25 +169,25 @@ def _check_select(op: Op) -> None:
 
 
 RECORDS = (
-    _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, np.add, "add", mode=ZEROING_OR_MERGING),
-    _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, np.subtract, "add"),
-    _lanewise("mul", "`src0 * src1`.", BINARY, MULTIPLIABLE, np.multiply, "mul"),
-    _lanewise("div", "`src0 / src1`.", (*BINARY, PRECISION), (*INTEGERS, *FLOATS), divide, "div"),
-    _lanewise("max", "The larger source.", BINARY, NUMBERS, np.maximum, "max", mode=ZEROING_OR_MERGING),
-    _lanewise("min", "The smaller source.", BINARY, NUMBERS, np.minimum, "max", mode=ZEROING_OR_MERGING),
-    _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, np.add, "add"),
-    _lanewise("subs", "`src - scalar`.", WITH_SCALAR, NUMBERS, np.subtract, "add"),
-    _lanewise("muls", "`src * scalar`.", WITH_SCALAR, (*INTEGERS, *FLOATS), np.multiply, "mul"),
-    _lanewise("maxs", "The larger of `src` and `scalar`.", WITH_SCALAR, NUMBERS, np.maximum, "max"),
-    _lanewise("mins", "The smaller of `src` and `scalar`.", WITH_SCALAR, NUMBERS, np.minimum, "max"),
-    _lanewise("abs", "The absolute value.", UNARY, (*SIGNED, *FLOATS), np.abs, "logic"),
-    _lanewise("neg", "`-src`.", UNARY, (*SIGNED, *FLOATS), np.negative, "mul"),
+    _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, arithmetic.ADD, "add", mode=ZEROING_OR_MERGING),
+    _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, arithmetic.SUB, "add"),
+    _lanewise("mul", "`src0 * src1`.", BINARY, MULTIPLIABLE, arithmetic.MUL, "mul"),
+    _lanewise("div", "`src0 / src1`.", (*BINARY, PRECISION), (*INTEGERS, *FLOATS), arithmetic.DIV, "div"),
+    _lanewise("max", "The larger source.", BINARY, NUMBERS, arithmetic.MAX, "max", mode=ZEROING_OR_MERGING),
+    _lanewise("min", "The smaller source.", BINARY, NUMBERS, arithmetic.MIN, "max", mode=ZEROING_OR_MERGING),
+    _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, arithmetic.ADD, "add"),
+    _lanewise("subs", "`src - scalar`.", WITH_SCALAR, NUMBERS, arithmetic.SUB, "add"),
+    _lanewise("muls", "`src * scalar`.", WITH_SCALAR, (*INTEGERS, *FLOATS), arithmetic.MUL, "mul"),
+    _lanewise("maxs", "The larger of `src` and `scalar`.", WITH_SCALAR, NUMBERS, arithmetic.MAX, "max"),
+    _lanewise("mins", "The smaller of `src` and `scalar`.", WITH_SCALAR, NUMBERS, arithmetic.MIN, "max"),
+    _lanewise("abs", "The absolute value.", UNARY, (*SIGNED, *FLOATS), arithmetic.ABS, "logic"),
+    _lanewise("neg", "`-src`.", UNARY, (*SIGNED, *FLOATS), arithmetic.NEG, "mul"),
     _lanewise(
         "relu",
         "`max(src, 0)`.",
         UNARY,
         (DType.INT32, DType.INT64, *FLOATS),
-        lambda a: np.maximum(a, 0),
+        arithmetic.RELU,
         "max",
     ),
     _lanewise(
@@ -206,7 +195,7 @@ RECORDS = (
         "`src`, times the scalar `alpha` where it is negative.",
         (operand("src"), operand("alpha", Kind.SCALAR), MASK),
         FLOATS,
-        _leaky,
+        arithmetic.LEAKY_RELU,
         "mul",
     ),
     _lanewise(
@@ -214,28 +203,36 @@ RECORDS = (
         "`src`, times `slope` where it is negative.",
         (operand("src"), operand("slope"), MASK),
         FLOATS,
-        _leaky,
+        arithmetic.LEAKY_RELU,
         "mul",
     ),
-    _lanewise("sqrt", "The square root.", (*UNARY, PRECISION), FLOATS, np.sqrt, "div"),
-    _lanewise("exp", "`e ** src`.", (*UNARY, PRECISION), FLOATS, np.exp, "exp"),
-    _lanewise("ln", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
-    _lanewise("log", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, np.log, "ln"),
+    _lanewise("sqrt", "The square root.", (*UNARY, PRECISION), FLOATS, arithmetic.SQRT, "div"),
+    _lanewise("exp", "`e ** src`.", (*UNARY, PRECISION), FLOATS, arithmetic.EXP, "exp"),
+    _lanewise("ln", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, arithmetic.LOG, "ln"),
+    _lanewise("log", "The natural logarithm.", (*UNARY, PRECISION), FLOATS, arithmetic.LOG, "ln"),
     _lanewise(
-        "log2", "`ln(src)` times `1 / ln(2)`.", (*UNARY, PRECISION), FLOATS, _scaled_log(2), "scaled_ln"
+        "log2",
+        "`ln(src)` times `1 / ln(2)`.",
+        (*UNARY, PRECISION),
+        FLOATS,
+        arithmetic.scaled_log(2),
+        "scaled_ln",
     ),
     _lanewise(
-        "log10", "`ln(src)` times `1 / ln(10)`.", (*UNARY, PRECISION), FLOATS, _scaled_log(10), "scaled_ln"
+        "log10",
+        "`ln(src)` times `1 / ln(10)`.",
+        (*UNARY, PRECISION),
+        FLOATS,
+        arithmetic.scaled_log(10),
+        "scaled_ln",
     ),
-    _lanewise(
-        "abs_sub", "`abs(src0 - src1)`.", BINARY, (*FLOATS, DType.INT64), lambda a, b: np.abs(a - b), "add"
-    ),
+    _lanewise("abs_sub", "`abs(src0 - src1)`.", BINARY, (*FLOATS, DType.INT64), arithmetic.ABS_SUB, "add"),
     _lanewise(
         "truncate",
         "Rounds to a whole number of the same dtype: toward zero, or as `round_mode` says.",
         (*UNARY, option("round_mode", VFRoundMode.CAST_TRUNC, tuple(TRUNCATE_MODES))),
         (*FLOATS, DType.BF16),
-        lambda a, round_mode: TRUNCATE_MODES[round_mode](a),
+        Formula(lambda a, round_mode: TRUNCATE_MODES[round_mode](a)),
         "add",
         "truncate",
     ),
@@ -244,7 +241,7 @@ RECORDS = (
         "`dst = src * scalar + dst`, rounded once.",
         WITH_SCALAR,
         (*FLOATS, DType.INT64, DType.UINT64),
-        lambda dst, a, b: _fused(a, b, dst),
+        arithmetic.ADD_PRODUCT,
         "mul",
         "accumulate",
     ),
@@ -253,7 +250,7 @@ RECORDS = (
         "`dst = src0 * src1 + dst`, rounded once.",
         BINARY,
         MULTIPLIABLE,
-        lambda dst, a, b: _fused(a, b, dst),
+        arithmetic.ADD_PRODUCT,
         "mul",
         "accumulate",
     ),
@@ -262,22 +259,17 @@ RECORDS = (
         "`dst = dst * src0 + src1`, rounded once.",
         BINARY,
         (*FLOATS, DType.BF16),
-        _fused,
+        arithmetic.MUL_ADD,
         "mul",
         "accumulate",
     ),
-    _bitwise("and_", "The bitwise and", ("src0", "src1"), np.bitwise_and),
-    _bitwise("or_", "The bitwise or", ("src0", "src1"), np.bitwise_or),
-    _bitwise("xor", "The bitwise exclusive or", ("src0", "src1"), np.bitwise_xor),
-    _bitwise("not_", "The complement", ("src",), np.invert),
-    _shift("shift_left", "`src << shift`.", np.left_shift),
-    _shift("shift_right", "`src >> shift`, keeping the sign of a signed dtype.", np.right_shift),
-    _compare("eq", "==", np.equal),
-    _compare("ne", "!=", np.not_equal),
-    _compare("lt", "<", np.less),
-    _compare("le", "<=", np.less_equal),
-    _compare("gt", ">", np.greater),
-    _compare("ge", ">=", np.greater_equal),
+    _bitwise("and_", "The bitwise and", ("src0", "src1"), arithmetic.AND),
+    _bitwise("or_", "The bitwise or", ("src0", "src1"), arithmetic.OR),
+    _bitwise("xor", "The bitwise exclusive or", ("src0", "src1"), arithmetic.XOR),
+    _bitwise("not_", "The complement", ("src",), arithmetic.NOT),
+    _shift("shift_left", "`src << shift`.", arithmetic.SHIFT_LEFT),
+    _shift("shift_right", "`src >> shift`, keeping the sign of a signed dtype.", arithmetic.SHIFT_RIGHT),
+    *(_compare(name, *how) for name, how in arithmetic.COMPARISONS.items()),
     record(
         "select",
         "`src_true` in the active lanes and `src_false` in the others.",
@@ -307,19 +299,23 @@ RECORDS = (
         "borrow_in",
         lambda a, b, c: a - b - c,
     ),
-    _reduce("reduce_sum", "The pairwise sum of the active lanes, in lane 0.", np.add),
+    _reduce("reduce_sum", "The pairwise sum of the active lanes, in lane 0.", arithmetic.ADD),
     _reduce(
-        "reduce_max", "The largest active lane, in lane 0, and the bits of its index in lane 1.", np.maximum
+        "reduce_max",
+        "The largest active lane, in lane 0, and the bits of its index in lane 1.",
+        arithmetic.MAX,
     ),
     _reduce(
-        "reduce_min", "The smallest active lane, in lane 0, and the bits of its index in lane 1.", np.minimum
+        "reduce_min",
+        "The smallest active lane, in lane 0, and the bits of its index in lane 1.",
+        arithmetic.MIN,
     ),
     _lanewise(
         "pair_reduce_sum",
         "The sums of neighbouring lanes, in the lower half.",
         UNARY,
         FLOATS,
-        np.add,
+        arithmetic.ADD,
         "add",
         "pair_reduce",
     ),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.nodes import Address, Op, Operand, Register, RegisterKind
-from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
+from pto_inductor.ir.ops.record import REQUIRED, Access, Cpp, Kind, OpRecord, Param
 from pto_inductor.ir.ops.vf.enums import MergeMode
 from pto_inductor.ir.types import DType, Pipe, Space
 
@@ -57,6 +57,7 @@ def record(
     results: Results | None = None,
     dtypes: tuple[DType, ...] = (),
     meaning: Callable[..., Any] | None = None,
+    cpp: Cpp | None = None,
     check: Callable[[Op], None] | None = None,
     depends_on: Callable[[Op], Iterable[str]] | None = None,
 ) -> OpRecord:
@@ -86,6 +87,7 @@ def record(
         results,
         check_all,
         cost,
+        cpp=cpp,
         depends_on=depends_on,
     )
 

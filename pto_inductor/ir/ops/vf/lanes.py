@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pto_inductor.ir.nodes import Op, RegisterKind
+from pto_inductor.ir.ops import arithmetic
 from pto_inductor.ir.ops.record import Kind
 from pto_inductor.ir.ops.vf.common import (
     FLOATS,
@@ -263,6 +264,7 @@ RECORDS = (
         results=like_source,
         dtypes=FLOATS,
         check=_check_exp_sub,
+        cpp=arithmetic.EXP_SUB.cpp,
     ),
     record(
         "muls_cast",

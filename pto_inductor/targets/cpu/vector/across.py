@@ -13,7 +13,7 @@ from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.vf.common import is_mask, lane_bytes, sources
 from pto_inductor.ir.ops.vf.enums import DuplicatePos, PackPart
 from pto_inductor.targets.cpu.code import Code, element_type, expression, unsupported
-from pto_inductor.targets.cpu.formulas import reduction
+from pto_inductor.targets.cpu.lanes import reduction
 from pto_inductor.targets.cpu.vector.passes import Uses, mask_size
 from pto_inductor.targets.cpu.vector.strip import WORD, Prepared, Strip, array_of, choose
 

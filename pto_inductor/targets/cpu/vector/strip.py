@@ -16,7 +16,7 @@ from pto_inductor.ir.ops.vf.enums import IndexOrder, MergeMode, VFRoundMode
 from pto_inductor.ir.ops.vf.lanes import rounding
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.cpu.code import Code, element_type, unsupported
-from pto_inductor.targets.cpu.formulas import conversion, formula, round_mode
+from pto_inductor.targets.cpu.lanes import conversion, formula, round_mode
 from pto_inductor.targets.cpu.vector.passes import mask_size
 
 WORD = 4
