@@ -44,12 +44,8 @@ def tiles(size: int, tile: int) -> int:
 
 
 def mixed_blocks(works: int, device: torch.device) -> int:
-    return min(works, _blocks(device))
+    return min(works, settings.blocks(settings.current(), [device]))
 
 
 def vector_blocks(works: int, device: torch.device) -> int:
-    return min(works, _blocks(device) * chip.VECTOR_CORES_PER_BLOCK)
-
-
-def _blocks(device: torch.device) -> int:
-    return npu.blocks(device) if device.type == "npu" else chip.CHIPS[settings.current().chip].blocks
+    return min(works, settings.blocks(settings.current(), [device]) * chip.VECTOR_CORES_PER_BLOCK)

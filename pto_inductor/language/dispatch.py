@@ -21,6 +21,7 @@ from pto_inductor.ir.rewrite import listed_pointers, operators_in, written_point
 from pto_inductor.ir.types import Side
 from pto_inductor.language.source import Definition
 from pto_inductor.language.tensor_lists import gathered
+from pto_inductor.targets import npu
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import BuildFailed, CompilerMissing, Settings, Unsupported
 from pto_inductor.torch_private import record_function
@@ -71,13 +72,7 @@ class Compiled:
         if not self.kernel.revision.bare_launch_fills_chip:
             return 1
         if self._asks_for_its_block:
-            settings = self._home.settings()
-            if self._target(settings, args) == "npu":
-                from pto_inductor.targets import npu
-
-                blocks = npu.blocks(next(iter(self._devices(args)), None))
-            else:
-                blocks = chip.CHIPS[settings.chip].blocks
+            blocks = target_settings.blocks(self._home.settings(), self._devices(args))
             return blocks * (1 if Side.CUBE in self.kernel.sides else chip.VECTOR_CORES_PER_BLOCK)
         return 1
 
@@ -93,18 +88,13 @@ class Compiled:
         )
         return False
 
-    def _target(self, settings: Settings, args: Sequence[Any]) -> str:
-        if settings.target != "auto":
-            return settings.target
-        return "npu" if any(device.type == "npu" for device in self._devices(args)) else "cpu"
-
     def run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
         with record_function(self.name):
             self._run(stream, blocks, args)
 
     def _run(self, stream: Any, blocks: int, args: tuple[Any, ...]) -> None:
         settings = self._home.settings()
-        target = self._target(settings, args)
+        target = target_settings.resolved(settings.target, self._devices(args))
         # Autograd then refuses to use a saved tensor that this launch has overwritten.
         increment_version([args[index] for index in self._written if args[index] is not None])
         if target == "npu":
@@ -181,8 +171,6 @@ class Compiled:
             return False
 
     def _on_npu(self, stream: Any, blocks: int, args: Sequence[Any]) -> None:
-        from pto_inductor.targets import npu
-
         if self._npu is None:
             self._npu = npu.DeviceKernel(self.kernel, self._module)
             if npu.is_stand_in():  # then the "vendor's" kernel is one of ours, and reports its own launches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pto_inductor.chip import CHIPS, DEFAULT_CHIP
+from pto_inductor.targets import npu
 
 TARGETS = ("auto", "cpu", "sim", "npu")
 
@@ -49,6 +50,27 @@ def resolved(target: str, devices: Iterable[torch.device]) -> str:
     if target != "auto":
         return target
     return "npu" if any(device.type == "npu" for device in devices) else "cpu"
+
+
+def for_devices(settings: Settings, devices: Sequence[torch.device]) -> Settings:
+    """`settings` with the target resolved and, on an NPU, with the chip that is there."""
+    target = resolved(settings.target, devices)
+    if target != "npu":
+        return replace(settings, target=target)
+    return replace(settings, target=target, chip=npu.chip_of(_npu_among(devices)))
+
+
+def blocks(settings: Settings, devices: Sequence[torch.device]) -> int:
+    """How many blocks of a cube core and two vector cores a launch may use."""
+    if resolved(settings.target, devices) == "npu":
+        return npu.blocks(_npu_among(devices))
+    return CHIPS[settings.chip].blocks
+
+
+def _npu_among(devices: Sequence[torch.device]) -> torch.device | None:
+    """None is the current device."""
+    npu.require()
+    return next((device for device in devices if device.type == "npu"), None)
 
 
 def chosen() -> Settings | None:

@@ -22,7 +22,7 @@ from pto_inductor.language import source
 from pto_inductor.language.kernels import JitKernel
 from pto_inductor.language.launches import Launchable
 from pto_inductor.targets import npu
-from pto_inductor.targets.settings import Settings, resolved
+from pto_inductor.targets.settings import Settings, for_devices
 from pto_inductor.tuning import records
 from pto_inductor.tuning.isolation import Failure, attempt_all
 from pto_inductor.tuning.search import (
@@ -135,9 +135,8 @@ class TunedKernel(Launchable):
         except TypeError as error:
             raise LaunchError(f"{self.__name__}: {error}") from None
         bound.apply_defaults()
-        settings = self._kernel.home.settings()
-        devices = (arg.device for arg in bound.args if torch.is_tensor(arg))
-        settings = dataclasses.replace(settings, target=resolved(settings.target, devices))
+        devices = [arg.device for arg in bound.args if torch.is_tensor(arg)]
+        settings = for_devices(self._kernel.home.settings(), devices)
         bucket = " ".join(
             [*(f"{name}={_bucket(bound.arguments[name])}" for name in self._key), *map(repr, grid[2:])]
         )
@@ -189,8 +188,6 @@ class TunedKernel(Launchable):
         self._require_all_used(grid[1])
         (texts, constants), configs = _dependencies(self.__wrapped__), self.candidates
         if settings.target == "npu":
-            npu.require()
-            settings = dataclasses.replace(settings, chip=npu.chip_of(_device(args)))
             grid = (None, *grid[1:])  # trials are copied, run and timed on the current stream
         key = records.Key.here(self.__name__, repr((texts, constants, configs)), bucket, settings)
         record = records.find(key)
