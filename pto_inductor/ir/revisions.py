@@ -89,6 +89,7 @@ FLOAT_TO_STAGE = "float arguments of a delayed stage"
 ARRAY_TO_STAGE = "array arguments of a delayed stage"
 HANDOFF_IN_HELPER = "helpers that use a tile which the auto pipeline hands between cores"
 HANDOFF_IN_PLACE = "stages that both read and write a tile which is handed between cores"
+HANDOFF_IN_ANY_OP = "events for a handed-over tile in this op, or as a scratch tile"
 SCALED_TO_UINT8_OR_BF16 = "a scaled result of UINT8 or BF16"
 SCALE_TILE_WITH_OPTIONS = "a scale tile together with relu_pre_mode, phase or order"
 ACC_TO_MAT = "a move from Acc to Mat, or an insert from Acc"
@@ -119,11 +120,19 @@ _NEW_KEYWORDS = """
 """
 _NEW_VECTOR_NAMES = """
     squeeze_store_unalign squeeze_store_unalign_post div(precision=) log2(precision=) log10(precision=)
+    truncate(round_mode=)
 """
 _NEW_SHORTHANDS = """
     reinterpret gemm gemm_mx tensor_view init_output ceildiv scalar_abs array prod expand_add expand_expdif
     make_tensor(depth=) make_tensor(fwd_ids=) make_tensor(bwd_ids=)
 """
+
+# The Tile ops in which later PyPTO's auto pipeline lets a stage use a tile that is handed between cores.
+HANDOFF_OPS = """
+    getval setval load load_tile store store_tile move insert transpose set_validshape expands fill_index
+    matmul matmul_acc matmul_mx matmul_mx_acc add sub mul div and_ xor maximum add_relu axpy neg abs relu
+    cast select eq quant dequant sum
+""".split()  # noqa: SIM905
 
 # What only one revision has: `pl.name`, `vf.name`, `pl.name(keyword=)`, or one of the phrases above.
 ONE_SIDED: dict[str, Only] = {
@@ -131,6 +140,10 @@ ONE_SIDED: dict[str, Only] = {
     "vf.subs": Only(SNAPSHOT, "use vf.adds with the negated scalar", True),
     "pl.addc": Only(SNAPSHOT, "use pl.add twice", True),
     "PipelineConfig(sync_only=)": Only(SNAPSHOT, "use preload=0", True),
+    **{
+        f"vf.{name}(cmp_dtype=)": Only(SNAPSHOT, "give both sources that type with vf.bit_cast")
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    },
     SPARE_ROWS_BY_DEFAULT: Only(SNAPSHOT, "they are kept here, but write compact=0", True),
     **{f"pl.{name}": Only(LATER) for name in (_NEW_NAMES + _NEW_KEYWORDS).split()},
     **{f"pl.{name}": Only(LATER, printed_away=True) for name in _NEW_SHORTHANDS.split()},
@@ -143,6 +156,7 @@ ONE_SIDED: dict[str, Only] = {
     ARRAY_TO_STAGE: Only(LATER, "pass its items one by one", True),
     HANDOFF_IN_HELPER: Only(LATER, "use it in the stage itself, or in a vector function", True),
     HANDOFF_IN_PLACE: Only(LATER, "compute in a tile of the stage's own", True),
+    HANDOFF_IN_ANY_OP: Only(SNAPSHOT, "move it to a tile of the stage's own, or use a vector function", True),
     SCALED_TO_UINT8_OR_BF16: Only(LATER, "scale to INT8 or FP16"),
     SCALE_TILE_WITH_OPTIONS: Only(LATER, "use a scalar scale"),
     ACC_TO_MAT: Only(LATER, "go through UB"),

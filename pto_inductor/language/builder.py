@@ -93,6 +93,11 @@ class Builder:
             if value is not None:
                 self.uses(spelling_of(name, keyword))
 
+    def is_handed_over(self, tile: TileRef) -> bool:
+        """Whether the auto pipeline hands the tile between cores."""
+        slot = tile.slots[0].base or tile.slots[0]
+        return any(slot in group.slots for group in self.groups.values() if group.fwd_ids + group.bwd_ids)
+
     def declare(self, description: Hashable, make: Callable[[str], TileGroup]) -> TileGroup:
         key = self.call_path, self.span, self.place, description
         if key not in self.groups:

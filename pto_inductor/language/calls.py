@@ -25,7 +25,14 @@ from pto_inductor.ir.nodes import (
 )
 from pto_inductor.ir.ops.common import INTEGERS
 from pto_inductor.ir.ops.record import REQUIRED, Access, Kind, OpRecord, Param
-from pto_inductor.ir.revisions import ADDRESS_BY_PAIRS, ADDRESS_BY_STRIDES, spelling_of
+from pto_inductor.ir.revisions import (
+    ADDRESS_BY_PAIRS,
+    ADDRESS_BY_STRIDES,
+    HANDOFF_IN_ANY_OP,
+    HANDOFF_OPS,
+    spelling_of,
+)
+from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType, spell
 from pto_inductor.language import values
 from pto_inductor.language.builder import Builder, Region
@@ -123,7 +130,17 @@ def make_op(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) 
     op = Op(record, operands, options, builder.span)
     for spelling in record.depends_on(op) if record.depends_on else ():
         builder.uses(spelling)
+    if builder.preload is not None and builder.region is Region.KERNEL:
+        _note_unlisted_handoffs(builder, op)
     return op
+
+
+def _note_unlisted_handoffs(builder: Builder, op: Op) -> None:
+    """Later PyPTO's pipeline knows what only some ops do to their tiles, and refuses the rest."""
+    scratch = {"tmp", "rhs"} if op.options.get("dim") is not None else {"tmp"}
+    for name, tile in tiles_of(op):
+        if builder.is_handed_over(tile) and (op.record.name not in HANDOFF_OPS or name in scratch):
+            builder.uses(HANDOFF_IN_ANY_OP)
 
 
 def _with_indices(builder: Builder, record: OpRecord, arguments: Mapping[str, Value]) -> Mapping[str, Value]:

@@ -77,12 +77,9 @@ def _check_caller(builder: Builder, function: FunctionType, *, launched: bool) -
 
 def _note_handoffs(builder: Builder, body: Sequence[Statement]) -> None:
     """The snapshot's pipeline does not look inside a stage's helpers, and would leave out their events."""
-    shared = {
-        slot for group in builder.groups.values() if group.fwd_ids + group.bwd_ids for slot in group.slots
-    }
     for op in walk(tuple(body)):
         for _, tile in tiles_of(op) if isinstance(op, Op) and pipe_of(op) else ():
-            if (tile.slots[0].base or tile.slots[0]) in shared:
+            if builder.is_handed_over(tile):
                 builder.span = op.span
                 builder.uses(revisions.HANDOFF_IN_HELPER)
 

@@ -91,9 +91,14 @@ class Design:
 
     @property
     def explicit_events(self) -> bool:
-        """The auto pipeline is never serial, skips global memory and prologues, and takes two ids a slot."""
+        """The auto pipeline is never serial, skips global memory and prologues, and takes two ids a slot.
+
+        In later PyPTO it also refuses most Tile ops on a tile that it hands over.
+        """
+        if self.may_overwrite_handoffs or self.prologue is not None or self.style.vector == "tile":
+            return True
         ids = sum(2 * handoff.slots * len(handoff.landings) for handoff in self.handoffs.values())
-        return self.may_overwrite_handoffs or ids > chip.CROSS_CORE_IDS or self.prologue is not None
+        return ids > chip.CROSS_CORE_IDS
 
     @property
     def may_overwrite_handoffs(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pto_inductor import KernelError, RaceError
-from pto_inductor.errors import KernelWarning
+from pto_inductor.errors import KernelWarning, RevisionWarning
 from pto_inductor.ir.nodes import Stage, walk
 from pto_inductor.ir.pipeline import expand_pipeline
 from pto_inductor.ir.printer import to_source
@@ -252,3 +252,12 @@ def test_what_only_the_later_pipeline_takes(changes, message, monkeypatch):
     monkeypatch.setenv("PTO_LANGUAGE", "snapshot")
     with pytest.raises(KernelError, match=message):
         edited(*changes).parse()
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["pl.exp(work, score)", "pl.maximum(work, score, score, dim=1)", "pl.sum(work, score, score, dim=1)"],
+)
+def test_what_only_the_snapshots_pipeline_takes(line):
+    with pytest.warns(RevisionWarning, match="later PyPTO does not have events for a handed-over tile"):
+        edited(("pl.relu(work, score)", line)).parse()

@@ -233,6 +233,11 @@ def _factors(m, n, dtype, depth, turned=False, name="w"):
     return x, w, randn(m, depth, dtype=dtype), randn(depth, n, dtype=dtype, turned=turned) * depth**-0.5
 
 
+def bare_matmul(m, n, dtype):
+    x, w, *args = _factors(m, n, dtype, 150)
+    return Sample(rows_form("matmul", (x, w), [output("out", matmul(x, w), dtype)]), tuple(args), torch.mm)
+
+
 def matmul_softmax(m, n, dtype, depth=150):
     x, w, *args = _factors(m, n, dtype, depth)
     form = rows_form("matmul_softmax", (x, w), [output("out", softmax(matmul(x, w) * 1.5), dtype)])
@@ -386,6 +391,7 @@ SAMPLES = [
     vector_only,
     integers,
     norm_into_gated_linear,
+    bare_matmul,
 ]
 
 # Forms that run as two kernels.

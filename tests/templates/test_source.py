@@ -17,7 +17,7 @@ from pto_inductor.ir.revisions import SNAPSHOT
 from pto_inductor.language import load_module
 from pto_inductor.language.kernels import JitKernel
 from pto_inductor.targets.settings import Settings
-from tests.templates import samples
+from tests.templates import graphs, samples
 from tests.templates.running import CPU, source_for
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -48,9 +48,15 @@ def test_golden(name, request):
 def every_source(dtypes):
     for make in samples.SAMPLES:
         for dtype in dtypes:
-            for options in ({}, {"vector": "tile", "handoff": "workspace"}, {"machine": CPU}):
+            for options in (
+                {},
+                {"vector": "tile"},
+                {"vector": "tile", "handoff": "workspace"},
+                {"machine": CPU},
+            ):
                 yield source_for(make(200, 300, dtype), tile={"m": 32, "n": 128}, **options)
     yield from (source_for(make(dtype)) for make in samples.PAIRS.values() for dtype in dtypes)
+    yield from (source for name in graphs.GRAPHS for source in graphs.sources(name))
 
 
 def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
@@ -100,6 +106,11 @@ def test_they_stay_within_what_both_revisions_accept_and_read_alike(monkeypatch)
         (r"(addr=\w+)", r"\1, size=128"),
         (r"vf\.muls", "vf.subs"),
         (r"compact=1,", ""),
+        (r"weights_nz = weights_nz_tiles.next\(\)", r"\g<0>; pl.exp(temp_kept_0, scores)"),
+        (
+            r"vf\.muls\((\w+), scale, active\)",
+            r"vf.truncate(\1, active, round_mode=pl.VFRoundMode.CAST_FLOOR)",
+        ),
         (r"vf\.full\(1\.0", "vf.full(1.0 / 768"),
         (r"mutex_ids=\[0, 1\]", "depth=2, mutex_ids='auto'"),
     ],

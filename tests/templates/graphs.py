@@ -1,0 +1,66 @@
+"""Graphs for the kinds of kernel that only the recognisers, or large sizes, bring about."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import pto_inductor
+from tests.graphs import test_integers
+from tests.graphs.harness import compiled
+
+
+def tensor(*shape, dtype=torch.bfloat16, trained=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
+
+
+def integers(*pairs):
+    functions = test_integers.arithmetic, test_integers.division, test_integers.casts
+    return [function(a, b) for a, b in pairs for function in functions]
+
+
+def truth_values(a, b, x):
+    return (a & ~b) ^ (x > 0), a | x.isnan(), x.amax(-1) < 0
+
+
+def whole_numbers_and_functions(x):
+    steps = x.floor() + x.ceil() + x.round() + x.trunc()
+    return steps, x.long(), x.to(torch.int8), x.exp2() + x.log2() + x.clamp(-1e-7, 1e12).abs().sqrt()
+
+
+def loss(x, weight, labels):
+    return F.cross_entropy(F.linear(x, weight), labels)
+
+
+def loss_inputs(hidden):
+    return [*(tensor(rows, hidden, trained=True) for rows in (300, 1000)), tensor(300, dtype=torch.int64)]
+
+
+# Each has its function, its inputs, and a text that shows it to be of its kind.
+GRAPHS = {
+    "integers": (integers, [[tensor(5, 70, dtype=each)] * 2 for each in test_integers.WIDTHS], "vf.xor"),
+    "truth values": (truth_values, [*(tensor(5, 70, dtype=torch.bool) for _ in "ab"), tensor(5, 70)], "bool"),
+    "whole numbers": (whole_numbers_and_functions, [tensor(5, 70, dtype=torch.float32)], "CAST_FLOOR"),
+    "split keys": (F.scaled_dot_product_attention, [tensor(1, 2, n, 64) for n in (1, 4096, 4096)], "merge"),
+    "gradient": (
+        functools.partial(F.scaled_dot_product_attention, is_causal=True),
+        [tensor(1, 2, 300, 64, trained=True) for _ in "qkv"],
+        "attention_gradient",
+    ),
+    "loss": (loss, loss_inputs(128), "@pl.pipeline.stage"),
+    "chunked loss": (loss, loss_inputs(1024), "matmul_of_chunk"),
+    "matmul summed over rows": (lambda x, w: (x @ w).sum(0), [tensor(300, 70), tensor(70, 500)], "pl.matmul"),
+}
+
+
+@functools.cache
+def sources(name):
+    function, inputs, sign = GRAPHS[name]
+    torch.compiler.reset()
+    with pto_inductor.explain() as report:
+        result = compiled(lambda *args: function(*args))(*inputs)
+        if torch.is_tensor(result) and result.requires_grad:
+            result.backward(torch.empty_like(result))
+    found = list(dict.fromkeys(kernel.source for kernel in report.kernels))
+    assert any(sign in source for source in found), (name, [kernel.name for kernel in report.kernels])
+    return found
