@@ -211,7 +211,9 @@ class _Writer:
             op, args = "exp_sub", args[0].args
         if op in _WITH_SCALAR and args[0].op in ("const", "scalar"):
             args = args[::-1]
-        if op in _TAKE_A_SCALAR and args[1].op in ("const", "scalar"):
+        # The vendor's snapshot multiplies by neither a size nor an integer literal.
+        needs_registers = op == "mul" and not node.dtype.is_floating_point
+        if op in _TAKE_A_SCALAR and args[1].op in ("const", "scalar") and not needs_registers:
             operands = self.register(args[0], inner, op), str(self.scalars.number(args[1], op))
             return self.emit(level, op, _WITH_SCALAR.get(op, op), *operands, level.mask)
         registers = [self.register(arg, inner, op) for arg in args]

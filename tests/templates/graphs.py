@@ -19,6 +19,11 @@ def integers(*pairs):
     return [function(a, b) for a, b in pairs for function in functions]
 
 
+def positions(x):
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return x + (3 * columns + rows[:, None] * x.shape[1]) % 7
+
+
 def truth_values(a, b, x):
     return (a & ~b) ^ (x > 0), a | x.isnan(), x.amax(-1) < 0
 
@@ -39,6 +44,7 @@ def loss_inputs(hidden):
 # Each has its function, its inputs, and a text that shows it to be of its kind.
 GRAPHS = {
     "integers": (integers, [[tensor(5, 70, dtype=each)] * 2 for each in test_integers.WIDTHS], "vf.xor"),
+    "positions": (positions, [tensor(50, 70)], "vf.arange"),
     "truth values": (truth_values, [*(tensor(5, 70, dtype=torch.bool) for _ in "ab"), tensor(5, 70)], "bool"),
     "whole numbers": (whole_numbers_and_functions, [tensor(5, 70, dtype=torch.float32)], "CAST_FLOOR"),
     "split keys": (F.scaled_dot_product_attention, [tensor(1, 2, n, 64) for n in (1, 4096, 4096)], "merge"),

@@ -105,6 +105,7 @@ def test_they_stay_within_what_both_revisions_accept_and_read_alike(monkeypatch)
     [
         (r"(addr=\w+)", r"\1, size=128"),
         (r"vf\.muls", "vf.subs"),
+        (r"(vf\.muls\(\w+), scale", r"\1, 2"),
         (r"compact=1,", ""),
         (r"weights_nz = weights_nz_tiles.next\(\)", r"\g<0>; pl.exp(temp_kept_0, scores)"),
         (

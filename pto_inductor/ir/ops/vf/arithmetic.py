@@ -7,11 +7,12 @@ converted to the register's dtype. The target applies the mask.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pto_inductor.ir.nodes import Op, Register, RegisterKind
+from pto_inductor.ir.nodes import Const, Op, Register, RegisterKind
 from pto_inductor.ir.ops import arithmetic
 from pto_inductor.ir.ops.arithmetic import Formula
 from pto_inductor.ir.ops.record import Kind, OpRecord, Param
@@ -37,6 +38,7 @@ from pto_inductor.ir.ops.vf.common import (
     two_like_source,
 )
 from pto_inductor.ir.ops.vf.enums import MergeMode, VFRoundMode
+from pto_inductor.ir.revisions import MULTIPLY_BY_INTEGER
 from pto_inductor.ir.types import DType
 
 UNARY = (operand("src"), MASK)
@@ -168,6 +170,11 @@ def _check_select(op: Op) -> None:
     require(len(widths) == 1, op, "needs sources and a destination of one kind and width")
 
 
+def _integer_literal(op: Op) -> list[str]:
+    scalar = op.operands["scalar"]
+    return [MULTIPLY_BY_INTEGER] if isinstance(scalar, Const) and scalar.dtype is DType.INT64 else []
+
+
 RECORDS = (
     _lanewise("add", "`src0 + src1`.", BINARY, NUMBERS, arithmetic.ADD, "add", mode=ZEROING_OR_MERGING),
     _lanewise("sub", "`src0 - src1`.", BINARY, NUMBERS, arithmetic.SUB, "add"),
@@ -177,7 +184,10 @@ RECORDS = (
     _lanewise("min", "The smaller source.", BINARY, NUMBERS, arithmetic.MIN, "max", mode=ZEROING_OR_MERGING),
     _lanewise("adds", "`src + scalar`.", WITH_SCALAR, NUMBERS, arithmetic.ADD, "add"),
     _lanewise("subs", "`src - scalar`.", WITH_SCALAR, NUMBERS, arithmetic.SUB, "add"),
-    _lanewise("muls", "`src * scalar`.", WITH_SCALAR, (*INTEGERS, *FLOATS), arithmetic.MUL, "mul"),
+    replace(
+        _lanewise("muls", "`src * scalar`.", WITH_SCALAR, (*INTEGERS, *FLOATS), arithmetic.MUL, "mul"),
+        depends_on=_integer_literal,
+    ),
     _lanewise("maxs", "The larger of `src` and `scalar`.", WITH_SCALAR, NUMBERS, arithmetic.MAX, "max"),
     _lanewise("mins", "The smaller of `src` and `scalar`.", WITH_SCALAR, NUMBERS, arithmetic.MIN, "max"),
     _lanewise("abs", "The absolute value.", UNARY, (*SIGNED, *FLOATS), arithmetic.ABS, "logic"),
