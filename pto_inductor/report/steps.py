@@ -45,10 +45,14 @@ class Steps:
         self._costs: dict[Hashable, list[Cost]] = {}
         self._works: list[Work] = []
         self._costed = 0
+        self._timings: list[Any] = []
+        self._shared: dict[Hashable, Any] = {}
 
     def timings(self) -> list[Any]:
         """One for each step, or None."""
-        return [step.timing for step in self.all]
+        for step in self.all[len(self._timings) :]:
+            self._timings.append(step.timing and step.timing.sharing(self._shared))
+        return self._timings
 
     def estimates(self) -> dict[Hashable, float]:
         """For each row of ops or copies. They need no kernel to be modelled."""

@@ -39,7 +39,7 @@ class Simulation:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = insert_mutexes(expand_pipeline(kernel))
-        self._model = Model(self.kernel)
+        self._model = Model(self.kernel, kernel)
         self._ub_bytes = size_for(kernel, Space.Vec)
         self._ops = [statement for statement in walk(self.kernel.body) if isinstance(statement, Op)]
 

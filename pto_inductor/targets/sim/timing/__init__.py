@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from pto_inductor.chip import CLOCK_MHZ, FITTED, VECTOR_CORES_PER_BLOCK, Chip, F
 from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
-from pto_inductor.report.extents import Extent, merged
+from pto_inductor.report.extents import Extent
 from pto_inductor.report.roofline import Work
 from pto_inductor.targets.sim.cores import CUBE
-from pto_inductor.targets.sim.timing.memory import Survey, miss_shares
+from pto_inductor.targets.sim.timing.lockstep import Irregular, Lockstep, survey_in_lockstep
+from pto_inductor.targets.sim.timing.memory import Misses
 from pto_inductor.targets.sim.timing.profile import Profile
 from pto_inductor.targets.sim.timing.program import (
     DatalessCore,
@@ -31,6 +33,7 @@ from pto_inductor.targets.sim.timing.program import (
 )
 from pto_inductor.targets.sim.timing.recorder import Recorder
 from pto_inductor.targets.sim.timing.replay import BlockRun, Link, Replay, label
+from pto_inductor.targets.sim.timing.survey import Survey, Surveyor, gathered
 from pto_inductor.targets.sim.translate import Program
 
 REPLAYED_OPS = 5_000  # with more ops than this in a launch, only its heaviest blocks are replayed
@@ -51,14 +54,23 @@ WORK = {
 
 
 class Model:
-    """What the launches of one kernel share. The kernel's pipeline and mutexes are already expanded."""
+    """What the launches of one kernel share."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, as_written: Kernel) -> None:
+        """In `kernel`, the pipeline and the mutexes are expanded."""
+        self.kernel, self._as_written = kernel, as_written
         sides = kernel.sides or {Side.VECTOR}
         vectors = 0 if Side.VECTOR not in sides else VECTOR_CORES_PER_BLOCK if Side.CUBE in sides else 1
         self.cores = [CUBE] * (Side.CUBE in sides) + list(range(1, 1 + vectors))
         self._sides = sides
+
+    @cached_property
+    def lockstep(self) -> dict[Side, Lockstep] | None:
+        """A pipeline only delays copies, and would tie each turn of its loop to the one before."""
+        try:
+            return {side: Lockstep(self._as_written, side) for side in self._sides}
+        except Irregular:
+            return None
 
     @cached_property
     def surveys(self) -> dict[Side, Program]:
@@ -94,6 +106,10 @@ class Timing:
     arguments: Sequence[Any]  # a pointer's is the extent of its tensor
     scalar_reads: Mapping[tuple[int, int], list[Any]]  # by block and core; missing ones read as 0
     shapes: tuple[tuple[int, ...], ...]  # of its tensors
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # with equal launches on other tensors
+
+    def sharing(self, shared: dict[Hashable, Any]) -> Timing:
+        return replace(self, shared=shared)
 
     @property
     def total_us(self) -> float:
@@ -117,14 +133,8 @@ class Timing:
         return Work(self.reads, self.writes, cube_cycles=cycles, shapes=self.shapes)
 
     def _touched(self, loads: bool) -> tuple[Extent, ...]:
-        surveys = [survey for block in self._surveys for survey in block.values()]
-        regions = set().union(*(survey.loaded if loads else survey.stores for survey in surveys))
-        found = (
-            Extent(of.storage, of.start + start, of.start + start + (rows - 1) * pitch + run, rows * run)
-            for of, start, rows, run, pitch in regions
-            if rows > 0 and run > 0
-        )
-        return tuple(merged(found).values())
+        storages = list(self._storages)
+        return tuple(each._replace(storage=storages[each.storage]) for each in self._survey.touched[loads])
 
     @cached_property
     def busy_by_core(self) -> dict[tuple[int, Pipe], float]:
@@ -176,16 +186,42 @@ class Timing:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self.replay(FITTED)
+        return self._once((self._key, self.chip), lambda: self.replay(FITTED))
 
-    def _execute(self, programs: dict[Side, Program], target: DatalessCore, block: int, core: int) -> Any:
+    @cached_property
+    def _storages(self) -> dict[int, int]:
+        """Numbered anew, so that the layers of a model make equal launches."""
+        storages = dict.fromkeys(each.storage for each in self.arguments if isinstance(each, Extent))
+        return {storage: number for number, storage in enumerate(storages)}
+
+    def _renumbered(self, value: Any) -> Any:
+        if isinstance(value, Extent):
+            return value._replace(storage=self._storages[value.storage])
+        return tuple(value) if isinstance(value, list) else value
+
+    @cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        return tuple(map(self._renumbered, self.arguments))
+
+    @cached_property
+    def _key(self) -> Hashable:
+        reads = tuple((place, tuple(values)) for place, values in self.scalar_reads.items())
+        return self.model, self.blocks, self._arguments, reads
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self.shared:
+            self.shared[key] = compute()
+        return self.shared[key]
+
+    def _indices(self, block: int, core: int) -> tuple[int, ...]:
         subblocks = len(self.model.cores) - 1 if core != CUBE and CUBE in self.model.cores else 1
         subblock = max(0, core - 1)
-        indices = (block * subblocks + subblock, self.blocks, subblock, subblocks)
-        program = programs[Side.CUBE if core == CUBE else Side.VECTOR]
+        return block * subblocks + subblock, self.blocks, subblock, subblocks
+
+    def _execute(self, programs: dict[Side, Program], target: DatalessCore, block: int, core: int) -> Any:
         try:
             with np.errstate(all="ignore"):
-                for _ in program.run(target, indices, self.arguments):
+                for _ in programs[_side(core)].run(target, self._indices(block, core), self._arguments):
                     pass
         except KernelError as error:
             raise error.with_traceback(None) from None
@@ -201,27 +237,27 @@ class Timing:
             self.blocks, self.chip.blocks * (1 if CUBE in self.model.cores else VECTOR_CORES_PER_BLOCK)
         )
 
-    @cached_property
-    def _surveys(self) -> list[dict[int, Survey]]:
-        return [
-            {
-                core: self._execute(self.model.surveys, Survey(self._reads(block, core)), block, core)
-                for core in self.model.cores
-            }
-            for block in range(self.blocks)
-        ]
+    @property
+    def _survey(self) -> Survey:
+        return self._once(self._key, self._take_survey)
+
+    def _take_survey(self) -> Survey:
+        places = [(block, core) for block in range(self.blocks) for core in self.model.cores]
+        if not any(self.scalar_reads.values()) and self.model.lockstep:
+            cores = {place: (_side(place[1]), self._indices(*place)) for place in places}
+            arguments = dict(zip(self.model.kernel.params, self._arguments, strict=True))
+            with contextlib.suppress(Irregular):
+                return survey_in_lockstep(self.model.lockstep, cores, arguments)
+        programs = self.model.surveys
+        return gathered({at: self._execute(programs, Surveyor(self._reads(*at)), *at) for at in places})
 
     @cached_property
-    def _survey(self) -> tuple[list[int], list[int], list[dict[int, list[float]]]]:
-        """Each block's ops and bytes of global memory, and each wave's misses in L2."""
-        surveys = self._surveys
-        counts = [sum(survey.count for survey in block.values()) for block in surveys]
-        sizes = [sum(survey.bytes for survey in block.values()) for block in surveys]
-        waves = [surveys[first : first + self._together] for first in range(0, self.blocks, self._together)]
-        return counts, sizes, miss_shares(waves)
+    def _misses(self) -> Misses:
+        return Misses(self._survey, self._together)
 
     def replay(self, fitted: Fitted, kind: type[Replay] = Replay) -> Timeline:
-        cores, together, (counts, sizes, misses) = self.model.cores, self._together, self._survey
+        cores, together = self.model.cores, self._together
+        counts, sizes = self._survey.ops_by_block, self._survey.bytes_by_block
         chosen = list(range(self.blocks))
         if sum(counts) > REPLAYED_OPS:
             by_count = max(chosen, key=lambda block: (counts[block], sizes[block]))
@@ -230,7 +266,7 @@ class Timing:
         recorders = [
             self._execute(
                 self.model.programs,
-                Recorder(place, places, fitted, misses[place[0] // together][place[1]], self._reads(*place)),
+                Recorder(place, places, fitted, self._misses.of(*place), self._reads(*place)),
                 *place,
             )
             for place in places
@@ -257,6 +293,10 @@ class Timing:
             Link(share * memory),
             hardware.L2_BYTES / memory,
         )
+
+
+def _side(core: int) -> Side:
+    return Side.CUBE if core == CUBE else Side.VECTOR
 
 
 def _dispatch(lengths: list[float], together: int, fitted: Fitted) -> list[float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,18 +26,20 @@ from pto_inductor.ir.nodes import (
 )
 from pto_inductor.ir.ops.vf.addressing import resolve_addresses
 from pto_inductor.ir.ops.vf.common import is_vector
-from pto_inductor.ir.rewrite import prune, rewrite
+from pto_inductor.ir.rewrite import prune, rewrite, variables_read, written
 from pto_inductor.targets.sim.timing.costs import bank_slowdown
 from pto_inductor.targets.sim.timing.vector_unit import Registers, VectorUnit
 from pto_inductor.targets.sim.vector import bind_inputs, inputs_of
 from pto_inductor.targets.sim.vector.control import COUNTER_LIMIT
-from pto_inductor.targets.sim.vector.dependences import effects, effects_of_all
+from pto_inductor.targets.sim.vector.dependences import effects, effects_of_all, slice_for
 from pto_inductor.targets.sim.vector.frame import key
 from pto_inductor.targets.sim.vector.scalars import evaluator
 
 Values = dict[Any, Any]
 Step = Callable[[VectorUnit, Values], Any]  # gives the kind of the jump that it takes, if any
 Live = frozenset[str]
+_SETTLING = 4 * chip.VF_QUEUE_DEPTH  # instructions, after which a loop has filled the queues
+_SAMPLED_TURNS = 12  # at least, and a multiple of this, so that short periods fit in whole
 
 
 def _instruction(op: Op) -> chip.VectorInstruction:
@@ -111,9 +113,39 @@ def _spills(loop: For | While, live: Live) -> int:
     return max(0, most - chip.VECTOR_REGISTERS)
 
 
+def _is_steady(loop: For) -> bool:
+    """Whether every turn issues the same instructions, and leaves no scalar to a later one."""
+    inside = effects_of_all(loop.body)
+    assigned = {written(node).name for node in walk(loop.body) if isinstance(node, Assign)}
+    steering = {
+        variable.name
+        for node in walk(loop.body)
+        for variable in (() if isinstance(node, Assign) else variables_read(node))
+    }
+    slice_for(loop.body, steering)
+    has_jumps = any(isinstance(node, Jump) for node in walk(loop.body))
+    return not (has_jumps or loop.var.name in steering or assigned & inside.reads)
+
+
+def _walked(turns: range, unit: VectorUnit) -> Iterator[int]:
+    """The turns of a steady loop. Those in the middle are skipped, and take the time that a sample did."""
+    began, done = unit.issued, 0
+    while done < len(turns) and (not done or unit.issued - began < _SETTLING) and done < _SETTLING:
+        yield turns[done]
+        done += 1
+    sample = 1 if done == 1 else -(-2 * done // _SAMPLED_TURNS) * _SAMPLED_TURNS
+    if len(turns) > done + sample + 1:
+        before = unit.dispatched + unit.skipped
+        yield from turns[done : done + sample]
+        unit.skipped += (unit.dispatched + unit.skipped - before) / sample * (len(turns) - done - sample - 1)
+        done = len(turns) - 1
+    yield from turns[done:]
+
+
 def _loop(node: For | While, live: Live) -> Step:
     live |= effects_of_all(node.body).reads
     body, spills = _body(node.body, live), _spills(node, live)
+    is_steady = isinstance(node, For) and _is_steady(node)
     bounds = [
         evaluator(each)
         for each in ((node.start, node.stop, node.step) if isinstance(node, For) else (node.condition,))
@@ -125,7 +157,7 @@ def _loop(node: For | While, live: Live) -> Step:
         if isinstance(node, For):
             start, stop, step = (int(bound(values)) for bound in bounds)
             turns = range(start, stop, max(step, 1))
-        for turn in turns:
+        for turn in _walked(turns, unit) if is_steady else turns:
             if isinstance(node, For):
                 values[node.var.name] = node.var.dtype.numpy.type(turn)
             elif not bounds[0](values):
@@ -192,5 +224,5 @@ class FunctionCost:
             unit = VectorUnit()
             with np.errstate(all="ignore"):
                 self._run(unit, bind_inputs(self.inputs, inputs))
-            self._known[inputs] = self._fixed + unit.finished
+            self._known[inputs] = self._fixed + unit.finished + unit.skipped
         return self._known[inputs]

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
 from pto_inductor import chip
-from pto_inductor.ir.nodes import Body, Kernel, Op, Section, Slot, Statement, VectorFunction, walk
+from pto_inductor.ir.nodes import (
+    Body,
+    Kernel,
+    Op,
+    Pointer,
+    Scalar,
+    Section,
+    Slot,
+    Statement,
+    TileRef,
+    Var,
+    VectorFunction,
+    walk,
+)
 from pto_inductor.ir.ops import pipe_of, primitives
 from pto_inductor.ir.ops.common import scalar_list, tile_ref
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands
 from pto_inductor.ir.ops.record import OpRecord
 from pto_inductor.ir.rewrite import prune, rewrite, tiles_of
-from pto_inductor.ir.scalars import ZERO
-from pto_inductor.ir.types import Layout, Pipe, Side, Space
+from pto_inductor.ir.scalars import ZERO, binary, cast, integer
+from pto_inductor.ir.types import DType, Layout, Pipe, Side, Space
 from pto_inductor.targets.sim.pipes import Site
 from pto_inductor.targets.sim.timing.costs import cost_of
 from pto_inductor.targets.sim.timing.functions import FunctionCost
@@ -34,6 +49,7 @@ SYNCHRONISATION = (
 COUNTED = OpRecord(
     "counted", "Stands for any op of which a survey needs only the number.", "counted", (), None
 )
+_COPIED_SHAPE = (Var("copied_rows_", DType.INT64), Var("copied_columns_", DType.INT64))
 
 
 class Tile:
@@ -63,6 +79,31 @@ class MatmulTally(DatalessCore):
     """The cycles that a cube core's matmuls take at its peak, with no rounding up to fractals."""
 
     cycles = 0.0
+
+
+def copied_tile(op: Op) -> TileRef:
+    return tile_ref(op, "dst_tile" if op.record.form == "load" else "src_tile")
+
+
+def region_of(op: Op, valid: Sequence[Scalar]) -> tuple[Pointer, tuple[Scalar, ...]]:
+    """The fields of a `survey.Region`, for a copy whose tile has this valid shape."""
+    tensor, (row_axis, column_axis) = copy_operands(op)[1], copy_axes(op)
+    rows, run = valid[:: 1 if row_axis < column_axis else -1]
+
+    def wide(value: Scalar) -> Scalar:
+        return cast(value, DType.INT64)
+
+    def in_bytes(elements: Scalar) -> Scalar:
+        size = Fraction(tensor.dtype.bits, 8)
+        return binary("floor_div", binary("*", elements, integer(size.numerator)), integer(size.denominator))
+
+    first: Scalar = ZERO
+    for offset, stride in zip(scalar_list(op, "offsets"), tensor.strides, strict=True):
+        first = binary("+", first, binary("*", wide(offset), wide(stride)))
+    outer = min(row_axis, column_axis)
+    pitch = run if outer < 0 or tensor.layout is Layout.NZ else wide(tensor.strides[outer])
+    start = binary("+", wide(tensor.byte_offset), in_bytes(first))
+    return tensor.pointer, (start, rows, in_bytes(run), in_bytes(pitch))
 
 
 def _uses_unit_flag(op: Op) -> bool:
@@ -118,7 +159,7 @@ class _TimingWriter(Writer):
             accumulator = next(tile for _, tile in tiles_of(op) if tile.type.space is Space.Acc)
             self._emit(f"core.unit_flag = {self._slot(accumulator)}.address", op.span)
         if op.record.form in COPIES:
-            self._emit(f"core.copy({arguments}, ({self._region(op)}))", op.span)
+            self._copy(op, arguments)
         elif pipe_of(op) is Pipe.S:
             self._emit(f"core.compute({arguments}, {chip.SCALAR_ACCESS_CYCLES})", op.span)
         else:
@@ -126,17 +167,10 @@ class _TimingWriter(Writer):
             shapes = ", ".join(self._valid(op, name) for name in names)
             self._emit(f"core.compute({arguments}, {self._bind(cache(cycles))}({shapes}))", op.span)
 
-    def _region(self, op: Op) -> str:
-        """Source for the fields of a `memory.Region`."""
-        tensor, (row_axis, column_axis) = copy_operands(op)[1], copy_axes(op)
-        valid = self._valid(op, "dst_tile" if op.record.form == "load" else "src_tile")
-        rows, run = (f"{valid}[0]", f"{valid}[1]")[:: 1 if row_axis < column_axis else -1]
-        steps = zip(scalar_list(op, "offsets"), tensor.strides, strict=True)
-        first = " + ".join(f"{self._value(offset)} * {self._value(stride)}" for offset, stride in steps)
-        outer = min(row_axis, column_axis)
-        pitch = run if outer < 0 or tensor.layout is Layout.NZ else self._value(tensor.strides[outer])
-        start, run, pitch = (f"({elements}) * {tensor.dtype.bits} // 8" for elements in (first, run, pitch))
-        return f"p_{tensor.pointer.name}, {self._value(tensor.byte_offset)} + {start}, {rows}, {run}, {pitch}"
+    def _copy(self, op: Op, arguments: str) -> None:
+        pointer, region = region_of(op, _COPIED_SHAPE)
+        self._emit(f"{self._value(_COPIED_SHAPE)} = {self._slot(copied_tile(op))}.valid", op.span)
+        self._emit(f"core.copy({arguments}, (p_{pointer.name}, *{self._value(region)}))", op.span)
 
 
 class _MatmulWriter(_TimingWriter):
@@ -184,6 +218,8 @@ def _thinned(kernel: Kernel, side: Side, forms: tuple[str, ...]) -> Kernel:
     def thinned(node: Statement) -> Body:
         if isinstance(node, Op) and node.record.form == "set_validshape":
             return (node,) if sized.intersection(tile_ref(node, "tile").slots) else ()
+        if isinstance(node, Op) and node.record.form in SYNCHRONISATION:
+            return ()
         if isinstance(node, Op) and needed(node):
             return (replace(node, locks=()),)
         return (Op(COUNTED, {}, {}, node.span),) if isinstance(node, Op | VectorFunction) else (node,)

@@ -6,8 +6,9 @@ Synchronisation becomes tokens: an instruction starts once those that it waits f
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pto_inductor import chip
@@ -15,16 +16,18 @@ from pto_inductor.ir.ops.enums import CrossCoreSyncMode, SyncCoreType
 from pto_inductor.ir.types import Pipe
 from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.pipes import Site
-from pto_inductor.targets.sim.timing.memory import LINE, Region, joined, lines_in_row
+from pto_inductor.targets.sim.timing.memory import LINE, lines_moved
 from pto_inductor.targets.sim.timing.program import DatalessCore
+from pto_inductor.targets.sim.timing.survey import Channel, Place, Region
 
-Place = tuple[int, int]  # a block, and a core in it
 Options = Mapping[str, Any]
 RATES = {
     Pipe.MTE2: chip.L2_READ_BYTES_PER_CYCLE,
     Pipe.MTE3: chip.UB_TO_GM_BYTES_PER_CYCLE,
     Pipe.FIX: chip.L2_WRITE_BYTES_PER_CYCLE,
 }
+_S, _M, _ALL = Pipe.S, Pipe.M, Pipe.ALL  # looking up a member takes as long as the rest of an op
+_lines_moved = lru_cache(maxsize=1024)(lines_moved)
 VECTORS = range(1, 1 + chip.VECTOR_CORES_PER_BLOCK)
 
 
@@ -55,14 +58,14 @@ class Recorder(DatalessCore):
         place: Place,
         everyone: Sequence[Place],
         fitted: chip.Fitted,
-        misses: list[float],
+        misses: Mapping[Channel, Iterator[float]],
         reads: list[Any],
     ) -> None:
         super().__init__(reads)
         self.place = place
         self.queues: dict[Pipe, list[Instruction]] = defaultdict(list)
         self.unit_flag: int | None = None  # the accumulator that the next op guards with it
-        self._everyone, self._fitted, self._misses = everyone, fitted, iter(misses)
+        self._everyone, self._fitted, self._misses = everyone, fitted, misses
         self._holders: dict[int, Instruction] = {}
         self._accumulators: dict[int, Instruction] = {}
         self._sent: Counter[Hashable] = Counter()
@@ -70,26 +73,26 @@ class Recorder(DatalessCore):
         self._stall: Instruction | None = None
         self._issued = 0.0
 
-    def _add(self, site: Site, waits: list[Hashable], pipe: Pipe | None = None) -> Instruction:
-        pipe = pipe or site.pipe or Pipe.S
-        if pipe is Pipe.ALL:
+    def _add(self, site: Site, waits: list[Hashable]) -> Instruction:
+        pipe = site.pipe or _S
+        if pipe is _ALL:
             waits, pipe = [*waits, *(queue[-1] for queue in self.queues.values())], Pipe.S
         self._issued += chip.ISSUE_CYCLES
         instruction = Instruction(site, self._stall, self._issued, waits)
         self.queues[pipe].append(instruction)
-        if pipe is Pipe.S:
+        if pipe is _S:
             self._stall, self._issued = instruction, 0
         return instruction
 
-    def _earlier_holders(self, site: Site, mutexes: Iterable[int]) -> list[Hashable]:
-        holders = (self._holders.get(mutex) for mutex in mutexes)
-        return [holder for holder in holders if holder and holder.site.pipe is not site.pipe]
-
     def compute(self, site: Site, mutexes: tuple[int, ...], cycles: float) -> Instruction:
-        instruction = self._add(site, self._earlier_holders(site, mutexes))
-        instruction.cycles = cycles + self._fitted.matmul_cycles if site.pipe is Pipe.M else cycles
+        waits: list[Hashable] = []
+        instruction, pipe, holders = self._add(site, waits), site.pipe, self._holders
+        instruction.cycles = cycles + self._fitted.matmul_cycles if pipe is _M else cycles
         for mutex in mutexes:
-            self._holders[mutex] = instruction
+            holder = holders.get(mutex)
+            if holder and holder.site.pipe is not pipe:
+                waits.append(holder)
+            holders[mutex] = instruction
         if self.unit_flag is not None:
             earlier = self._accumulators.get(self.unit_flag)
             instruction.trails = earlier if earlier and earlier.site.pipe is not site.pipe else None
@@ -97,11 +100,12 @@ class Recorder(DatalessCore):
         return instruction
 
     def copy(self, site: Site, mutexes: tuple[int, ...], region: Region) -> None:
-        _, start, rows, run, pitch = joined(region)
-        moved = rows * lines_in_row(start, run, pitch) * LINE
+        tensor, start, rows, run, pitch = region
+        rows, moved = _lines_moved(start % LINE, rows, run, pitch)
         pipe: Any = site.pipe
         cycles = moved / RATES[pipe] + (chip.FIX_INSTRUCTION_CYCLES if pipe is Pipe.FIX else 0)
-        missed = next(self._misses, 0) * (moved + rows * self._fitted.memory_row_bytes)
+        shares = self._misses.get(Channel(tensor, pipe is Pipe.MTE2))
+        missed = (next(shares, 0) if shares else 0) * (moved + rows * self._fitted.memory_row_bytes)
         instruction = self.compute(site, mutexes, max(cycles, self._fitted.copy_cycles))
         instruction.traffic = Traffic(moved, missed, pipe is Pipe.MTE2)
 
@@ -166,7 +170,8 @@ class Recorder(DatalessCore):
             self._receive(site, everyone, kind.name)
 
     def mutex_lock(self, site: Site, options: Options, mutex: int) -> None:
-        self._add(site, self._earlier_holders(site, [mutex]))
+        holder = self._holders.get(mutex)
+        self._add(site, [holder] if holder and holder.site.pipe is not site.pipe else [])
 
     def mutex_unlock(self, site: Site, options: Options, mutex: int) -> None:
         self._holders[mutex] = self._add(site, [])

@@ -117,15 +117,16 @@ class Replay:
 
     def _advance(self, queue: Queue) -> None:
         signalled, signal = self._signalled, self._fitted.pipe_signal_cycles
-        while queue.next < len(queue.instructions):
-            instruction = queue.instructions[queue.next]
+        instructions = queue.instructions
+        while queue.next < len(instructions):
+            instruction = instructions[queue.next]
             try:
-                start = max(
-                    queue.free,
-                    instruction.issued + (signalled[instruction.stall] if instruction.stall else 0),
-                )
+                start = instruction.issued + (signalled[instruction.stall] if instruction.stall else 0)
+                if start < queue.free:
+                    start = queue.free
                 for token in instruction.waits:
-                    start = max(start, signalled[token] + signal)
+                    if start < (ready := signalled[token] + signal):
+                        start = ready
                 if instruction.trails:
                     start = max(start, self._started[instruction.trails] + signal)
             except KeyError as missing:

@@ -42,6 +42,8 @@ class _Ports:
 class VectorUnit:
     def __init__(self) -> None:
         self.dispatched = self.finished = 0.0
+        self.issued = 0  # instructions
+        self.skipped = 0.0  # cycles, of turns that were not walked
         self._ports = {name: _Ports(count) for name, count in chip.VF_PORTS.items()}
         self._ready: dict[str, float] = {}
         self._held: dict[str, float] = {}  # until when each value needs its physical register, so far
@@ -49,6 +51,7 @@ class VectorUnit:
         self._queue = [0.0] * chip.VF_QUEUE_DEPTH
 
     def issue(self, instruction: chip.VectorInstruction, registers: Registers) -> None:
+        self.issued += 1
         self.dispatched = max(self.dispatched + 1 / chip.VF_DISPATCH_WIDTH, self._queue[0])
         for _ in registers.writes[: len(self._free)]:
             self.dispatched = max(self.dispatched, heapq.heappop(self._free))
