@@ -102,6 +102,7 @@ SIMT_KERNEL = 'jit(mode="simt")'
 SIMT_OPS = "the barriers, atomics, maths and warp ops of pl.simt"
 SIZED_STORE = "the members of pl.StoreDist that name a width, other than NORM_B16 and INTLV_B32"
 MULTIPLY_BY_INTEGER = "vf.muls by an integer literal"
+MERGING_ARITHMETIC = "MERGING in vf.add, vf.max and vf.min"
 ADDRESS_BY_STRIDES = "vf.create_addr_reg(stride, ...)"
 ADDRESS_BY_PAIRS = "vf.create_addr_reg(index, stride, ...)"
 ARCH_ENUM = "NpuArch"
@@ -151,6 +152,7 @@ ONE_SIDED: dict[str, Only] = {
     **{f"vf.{name}": Only(LATER) for name in _NEW_VECTOR_NAMES.split()},
     SIZED_STORE: Only(LATER, "leave the width out, and give the register that width with vf.bit_cast"),
     MULTIPLY_BY_INTEGER: Only(LATER, "write a float, or use vf.full and vf.mul"),
+    MERGING_ARITHMETIC: Only(SNAPSHOT, "keep the old lanes with vf.select"),
     ADDRESS_BY_STRIDES: Only(LATER, "put each loop's counter before its stride", True),
     ADDRESS_BY_PAIRS: Only(SNAPSHOT, "give only the strides, one for each loop around it", True),
     FLOAT_DIVISION: Only(LATER, "use integers"),

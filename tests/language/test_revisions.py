@@ -142,6 +142,13 @@ def test_old_spellings_run_with_a_warning_and_are_printed_away():
     assert x.unique().tolist() == [-3]
 
 
+def test_arithmetic_that_merges_is_the_snapshots_alone():
+    merging = OLD.replace("subs(values, 2.0, everything", "max(values, values, everything, mode=MERGING")
+    merging = f"MERGING = pl.MergeMode.MERGING\n{merging}"
+    with pytest.warns(RevisionWarning, match="MERGING in vf.add, vf.max and vf.min: .*vf.select"):
+        kernel(OLD_BODY.replace(", size=256", ""), "x: pl.Tensor[[1, 64], pl.DT_FP32]", merging).parse()
+
+
 def test_the_snapshot_refuses_what_only_later_has(snapshot):
     with pytest.raises(KernelError, match="snapshot of PyPTO does not have `//` and `%` on run-time floats"):
         kernel("out[0] = a // b", REALS).parse()

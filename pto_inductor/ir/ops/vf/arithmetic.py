@@ -38,7 +38,7 @@ from pto_inductor.ir.ops.vf.common import (
     two_like_source,
 )
 from pto_inductor.ir.ops.vf.enums import MergeMode, VFRoundMode
-from pto_inductor.ir.revisions import MULTIPLY_BY_INTEGER
+from pto_inductor.ir.revisions import MERGING_ARITHMETIC, MULTIPLY_BY_INTEGER
 from pto_inductor.ir.types import DType
 
 UNARY = (operand("src"), MASK)
@@ -77,7 +77,12 @@ def _lanewise(
         meaning=formula.meaning,
         cpp=formula.cpp,
         check=same_types,
+        depends_on=_merges,
     )
+
+
+def _merges(op: Op) -> list[str]:
+    return [MERGING_ARITHMETIC] if op.options["mode"] is MergeMode.MERGING else []
 
 
 def _bitwise(name: str, summary: str, names: tuple[str, ...], formula: Formula) -> OpRecord:
