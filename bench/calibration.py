@@ -14,15 +14,18 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import torch
 from measuring import print_table
-from schedules import streams
+from schedules import quantised, streams
+from schedules import rows as long_rows
 from schedules.attention import SIZE, Step, attention
 from schedules.matmuls import matmul
 
 import pto_inductor
 import pto_inductor.language as pl
-from pto_inductor.chip import CLOCK_MHZ, Fitted
+from pto_inductor.chip import CLOCK_MHZ, DEFAULT_CHIP, Fitted
+from pto_inductor.targets import settings
 
-FP16, BF16, FP32, FP8 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e5m2
+FP16, BF16, FP32, FP8 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
+INT8, E8M0 = torch.int8, torch.float8_e8m0fnu
 UB, L1 = pl.MemorySpace.Vec, pl.MemorySpace.Mat
 
 
@@ -30,13 +33,17 @@ def total_us(timeline):
     return timeline.cycles / CLOCK_MHZ
 
 
-def vector_cycles(timeline):
-    slices = timeline.runs[timeline.slowest].slices[1, pl.PipeType.V]
-    return sum(each.stop - each.start for each in slices)
+def busy_us(core, pipe):
+    def measure(timeline):
+        return (
+            sum(each.stop - each.start for each in timeline.runs[timeline.slowest].slices[core, pipe])
+            / CLOCK_MHZ
+        )
+
+    return measure
 
 
-def vector_us(timeline):
-    return vector_cycles(timeline) / CLOCK_MHZ
+vector_us, moves_us = busy_us(1, pl.PipeType.V), busy_us(0, pl.PipeType.MTE1)
 
 
 def scaled(factor):
@@ -58,12 +65,15 @@ class Row:
     tensors: list  # a shape and a dtype for each
     measure: Callable = total_us
     fitted: bool = False
+    chip: str = DEFAULT_CHIP
+    launches: int = 1  # the last one is timed
 
     def timing(self):
         tensors = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in self.tensors]
-        with pto_inductor.target("sim"), pto_inductor.explain() as report:
-            self.kernel[None, self.blocks](*tensors)
-        return report.kernels[0]._timings[0]
+        with settings.use(settings.Settings("sim", self.chip)), pto_inductor.explain() as report:
+            for _ in range(self.launches):
+                self.kernel[None, self.blocks](*tensors)
+        return report.kernels[0]._timings[-1]
 
 
 def _empty_rows():
@@ -116,13 +126,14 @@ def _copy_rows():
 
 
 def _matmul_rows():
-    def row(name, published, kernel, m, k, n, inputs=FP16, result=FP16, fitted=False):
+    def row(name, published, kernel, m, k, n, result=FP16, fitted=False):
         return Row(
-            name, published, kernel, 32, [((m, k), inputs), ((k, n), inputs), ((m, n), result)], fitted=fitted
+            name, published, kernel, 32, [((m, k), FP16), ((k, n), FP16), ((m, n), result)], fitted=fitted
         )
 
     cube, wide = (8192,) * 3, {"result": pl.DT_FP32}
-    yield row("Matmul 8192³", 2572.0, matmul(256, 64, 256), *cube, fitted=True)
+    yield (plain := row("Matmul 8192³", 2572.0, matmul(256, 64, 256), *cube, fitted=True))
+    yield replace(plain, name="Matmul 8192³: pipe MTE1", published=828.0, measure=moves_us)
     yield row("Matmul 8192³, library, no unit flag", 2589.1, matmul(256, 64, 256, unit_flag=False), *cube)
     yield row("Matmul 8192³, fp32 result", 2601.3, matmul(256, 64, 256, **wide), *cube, result=FP32)
     yield row(
@@ -131,9 +142,68 @@ def _matmul_rows():
     via_ub = matmul(256, 64, 256, **wide, unit_flag=False, gelu="ub")
     yield row("Matmul 8192³ + GELU via UB", 2573.6, via_ub, *cube, result=FP32)
     yield row("Matmul 5504 x 6144 x 1536", 323.2, matmul(128, 64, 256, unit_flag=False), 5504, 6144, 1536)
+    for name, published, n in (("128", 351, 128), ("64", 604, 64)):  # the second is "about 1 TB/s"
+        streaming = row(
+            f"604 MB of weights, 28 blocks, N tile {name}", published, matmul(16, 64, n), 16, 12288, 24576
+        )
+        yield replace(streaming, blocks=28, chip="950PR_957x", fitted=True)
+
+
+def microscaled_tensors(m, k, n, bits):
+    factors = [((rows, k * bits // 8), torch.uint8) for rows in (m, n)]
+    return [*factors, *(((rows, k // 64, 2), E8M0) for rows in (m, n)), ((m, n), BF16)]
+
+
+def _quantised_rows():
+    def row(name, published, sizes, dtype, tiles, *depths):
+        kernel = quantised.microscaled(*tiles, dtype, *depths)
+        return Row(name, published, kernel, 32, microscaled_tensors(*sizes, dtype.bits))
+
     for size, published in {2048: 38.3, 4096: 187.9, 6144: 602.0, 8192: 1474.9}.items():
-        kernel = matmul(128, 128, 256, pl.DT_FP8E5M2, pl.DT_BF16, unit_flag=False)
-        yield row(f"Matmul {size}³, 8-bit", published, kernel, size, size, size, FP8, BF16)
+        yield row(
+            f"MXFP8 {size}³",
+            published,
+            (size,) * 3,
+            pl.DT_FP8E5M2,
+            (128, 128, 256),
+            512,
+            size // -(-size // 4096),
+        )
+    fp4 = pl.DT_FP4E2M1
+    yield (cube := row("MXFP4 8192³", 681.1, (8192,) * 3, fp4, (256,) * 3, 512, 2048))
+    yield replace(cube, name="MXFP4 8192³: pipe MTE1", published=312.7, measure=moves_us)
+    yield row("MXFP4 128 x 8192 x 4096", 36.8, (128, 8192, 4096), fp4, (128, 512, 128), 1024, 8192)
+    yield row("MXFP4 128 x 4096 x 81920", 170.1, (128, 4096, 81920), fp4, (128, 128, 512), 256, 1024, 4096)
+    for slots, published in {1: 224.1, 4: 204.1}.items():
+        inputs = [((8192, 1024), INT8), ((8 * 32 * 1024, 256), INT8), ((8, 8192), FP32)]
+        tensors = [*inputs, ((32 * slots * 256, 256), torch.int32), ((8192, 8192), FP16)]
+        yield Row(
+            f"int8 experts, {slots} slot{'s' * (slots > 1)}", published, quantised.grouped(slots), 32, tensors
+        )
+    weights = [((1792 * 5120 // 64, 64), FP8), ((1280 * 128, 256), FP8), ((20 * 128, 256, 2), E8M0)]
+    tensors = [((80, 5120), FP8), *weights, ((640, 1792), FP32), ((80, 1280), FP8), ((80, 32768), BF16)]
+    yield (cold := Row("MXFP8 projections, cold L2", 49.1, quantised.prologue(), 32, tensors))
+    yield replace(cold, name="MXFP8 projections, warm L2", published=30.8, launches=2)
+
+
+def _long_rows():
+    for name, published, backward in (("forward", 2455.2, False), ("backward", 1469.9, True)):
+        kernel = long_rows.cross_entropy(6400, backward)
+        yield Row(f"Cross-entropy, {name}", published, kernel, 64, [((8192, 32000), FP32)], fitted=backward)
+    for name, published, kernel in (
+        ("op by op", 113.6, long_rows.norm_and_quantise(False)),
+        ("one function", 84.1, long_rows.norm_and_quantise(True)),
+        ("double-buffered", 54.3, long_rows.norm_and_quantise(True, 2)),
+        ("four rows a tile", 49.0, long_rows.norm_and_quantise(True, 2, 4)),
+    ):
+        yield Row(
+            f"RMSNorm to int8, {name}", published, kernel, 64, [((4096, 8192), each) for each in (FP16, INT8)]
+        )
+    small = Row("67 MB in copies of 1 KB", 67e6 / 121e3, long_rows.copy(512), 56, [((65536, 512), FP16)] * 2)
+    yield replace(small, chip="950PR_957x", fitted=True)
+    for means, published in {"gather": 20, "scatter": 18, "UB": 16}.items():
+        kernel = long_rows.across_lanes(means, 1000)
+        yield Row(f"1,000 registers by {means}", published, kernel, 1, [((1, 1), FP32)], vector_us, True)
 
 
 def _vector_rows():
@@ -196,7 +266,17 @@ def _attention_rows():
 
 
 def all_rows():
-    return [*_empty_rows(), *_add_rows(), *_copy_rows(), *_matmul_rows(), *_vector_rows(), *_attention_rows()]
+    groups = (
+        _empty_rows,
+        _add_rows,
+        _copy_rows,
+        _matmul_rows,
+        _quantised_rows,
+        _vector_rows,
+        _long_rows,
+        _attention_rows,
+    )
+    return [row for group in groups for row in group()]
 
 
 def fit(rows, rounds=6):

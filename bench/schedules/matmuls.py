@@ -10,6 +10,13 @@ BAND = 4  # rows of tiles that the blocks walk together, to share their loads in
 READY, FREE = 0, 1
 
 
+def corner(index, rows, columns, m, n):
+    """Of the `index`-th of `rows` × `columns` tiles."""
+    first = index // (BAND * columns) * BAND
+    height, inside = pl.min(BAND, rows - first), index % (BAND * columns)
+    return (first + inside % height) * m, inside // height * n
+
+
 def matmul(m, k, n, dtype=pl.DT_FP16, result=pl.DT_FP16, unit_flag=True, gelu=None):
     """`gelu` is None, "gm" or "ub": the way by which the product reaches the vector cores."""
     a_bytes, b_bytes = m * k * dtype.bits // 8, k * n * dtype.bits // 8
@@ -22,11 +29,6 @@ def matmul(m, k, n, dtype=pl.DT_FP16, result=pl.DT_FP16, unit_flag=True, gelu=No
     left_type = tile([m, k], dtype, Space.Left)
     right_type = tile([k, n], dtype, Space.Right)
     acc_type = tile([m, n], pl.DT_FP32, Space.Acc, valid_shape=[-1, -1])
-
-    def corner(index, rows, columns):
-        first = index // (BAND * columns) * BAND
-        height, inside = pl.min(BAND, rows - first), index % (BAND * columns)
-        return (first + inside % height) * m, inside // height * n
 
     @pl.jit()
     def product(a: pl.Tensor[MATRIX, dtype], b: pl.Tensor[MATRIX, dtype], out: pl.Tensor[MATRIX, result]):
@@ -42,7 +44,7 @@ def matmul(m, k, n, dtype=pl.DT_FP16, result=pl.DT_FP16, unit_flag=True, gelu=No
             rights = pl.make_tile_group(type=right_type, addrs=[0, b_bytes], mutex_ids=[7, 8])
             acc = pl.make_tile_group(type=acc_type, addrs=0, mutex_ids=[9]).current()
             for index in pl.range(block, rows * columns, pl.get_block_num()):
-                row, column = corner(index, rows, columns)
+                row, column = corner(index, rows, columns, m, n)
                 for outer in pl.range(0, depth, k * STEPS):
                     a_tile, b_tile = a_l1.next(), b_l1.next()
                     pl.load(a_tile, a, [row, outer])
@@ -68,7 +70,7 @@ def matmul(m, k, n, dtype=pl.DT_FP16, result=pl.DT_FP16, unit_flag=True, gelu=No
         if gelu is not None:
             with pl.section_vector():
                 for index in pl.range(block, rows * columns, pl.get_block_num()):
-                    row, column = corner(index, rows, columns)
+                    row, column = corner(index, rows, columns, m, n)
                     place = [row + pl.get_subblock_idx() * (m // 2), column]
                     pl.system.wait_cross_core(pipe=Pipe.V if gelu == "ub" else Pipe.MTE2, event_id=READY)
                     if gelu == "gm":
