@@ -93,7 +93,7 @@ def _previous(cells: np.ndarray) -> np.ndarray:
 
 
 def _missed_bytes(copies: Copies, channels: Sequence[Channel], handed_over: np.ndarray) -> np.ndarray:
-    """For copies in the order of time."""
+    """For copies in the order of time. A store goes to memory unless it replaces one that is still in L2."""
     parts = list(_touches(copies, channels))
     if not parts:
         return np.zeros(len(copies.start))
@@ -106,6 +106,9 @@ def _missed_bytes(copies: Copies, channels: Sequence[Channel], handed_over: np.n
     # `grown[b, a]`: the bytes touched up to epoch b, whose touch before that was in epoch a or sooner.
     grown = np.bincount(epoch * (epochs + 1) + last, size, (epochs + 1) ** 2).reshape(epochs + 1, -1)
     grown = grown.cumsum(0).cumsum(1)
+    stores = np.flatnonzero(~np.array([each.loads for each in channels])[copies.channel[copy]])
+    stored = _previous(cell[stores])
+    last[stores] = np.where(stored < 0, 0, epoch[stores[stored]])
     distance = grown[epoch, last] - grown[last, last] + np.where(last, 0, np.inf)
     gone = (distance > chip.L2_BYTES) & ~(handed_over[copy] & (last == 0))
     return np.bincount(copy, size * gone, len(copies.start))

@@ -91,6 +91,22 @@ def test_a_second_pass_hits_l2_if_the_first_fitted(size, rate):
 
 
 @pl.jit()
+def rewrite(x: pl.Tensor[MATRIX, pl.DT_FP32], out: pl.Tensor[MATRIX, pl.DT_FP32], out_rows: pl.DT_INT64):
+    rows = pl.make_tile_group(type=ROW, addrs=0, mutex_ids=[0, 1, 2, 3])
+    with pl.section_vector():
+        for index in pl.range(pl.get_block_idx(), x.shape[0], pl.get_block_num()):
+            row = rows.next()
+            pl.load(row, x, [index, 0])
+            pl.store(out, row, [index % out_rows, 0])
+
+
+def test_a_store_reaches_memory_once_even_where_it_was_just_read():
+    x, passing = meta(8192, 8192), 256 * MIB / 1.64e6
+    assert timed(rewrite[None, 64], x, x, 8192).total_us == pytest.approx(2 * passing, rel=0.04)
+    assert timed(rewrite[None, 64], x, meta(64, 8192), 64).total_us == pytest.approx(passing, rel=0.04)
+
+
+@pl.jit()
 def exponentials(
     x: pl.Tensor[MATRIX, pl.DT_FP32], counts: pl.Tensor[[1, pl.DYNAMIC], pl.DT_INT32], slots: pl.DT_INT64
 ):
