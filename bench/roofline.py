@@ -24,14 +24,15 @@ import pto_inductor
 LENGTHS = sorted({length + step for length in (2**power for power in range(14)) for step in (-1, 0, 1)})[1:-1]
 
 
-def run(case, **options):
-    """The report of one call."""
+def run(case, calls=1, **options):
+    """The report of so many calls."""
     torch._dynamo.reset()
     compiled = ours(case.function, target="sim", **options)
     with torch.set_grad_enabled(case.trains), pto_inductor.explain() as report:
-        result = compiled(*case.inputs)
-        if case.trains:
-            result.backward(torch.empty_like(result))
+        for _ in range(calls):
+            result = compiled(*case.inputs)
+            if case.trains:
+                result.backward(torch.empty_like(result))
     return report
 
 
@@ -75,12 +76,14 @@ def against_floors(table, arguments):
 
 
 def against_the_library(arguments):
+    """Whether the library's inputs were in L2 is not published. A second call finds ours there."""
     rows = []
     for name in rows_of(chip_workloads.LIBRARY, arguments):
         measured, make = chip_workloads.LIBRARY[name]
-        us = shown(name, run(make(arguments.near)), arguments).modelled_us
-        rows.append([name, measured, f"{us:.1f}", f"{us / measured:.2f}"])
-    print_table(["Op", "Library, measured µs", "Ours, modelled µs", "Ours / library"], rows)
+        cold = shown(name, run(make(arguments.near)), arguments).modelled_us
+        warm = run(make(arguments.near), calls=2).modelled_us - cold
+        rows.append([name, measured, *(f"{us:.1f} ({us / measured:.2f})" for us in (cold, warm))])
+    print_table(["Op", "Library, measured µs", "Ours, modelled, L2 cold", "L2 warm"], rows)
 
 
 def run_apart(product):

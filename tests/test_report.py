@@ -95,6 +95,12 @@ def test_the_total_is_the_sum_of_the_rows_and_the_floor_leaves_intermediates_out
     assert kernel.origin == f"Block, {__file__}:{Block.forward.__code__.co_firstlineno + 1}"
 
 
+def test_a_kernel_finds_the_result_of_an_aten_op_in_l2():
+    x = meta(4096, 2048)
+    cold, warm = (modelled(f, x).kernels[0] for f in (lambda x: x.amax(-1), lambda x: x.erfinv().amax(-1)))
+    assert warm.modelled_us < 0.7 * cold.modelled_us
+
+
 def test_causal_attention_counts_half():
     q, k, v = meta(3, 1, 4, 2048, 128)
     flops = 4 * 4 * 2048**2 * 128

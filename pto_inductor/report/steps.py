@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pto_inductor.chip import Chip
+from pto_inductor.report import residue
 from pto_inductor.report.extents import Extent, merged
 from pto_inductor.report.roofline import Work, floor_of_all
 
@@ -46,12 +47,16 @@ class Steps:
         self._works: list[Work] = []
         self._costed = 0
         self._timings: list[Any] = []
+        self._in_l2: tuple[residue.Resident, ...] = ()
         self._shared: dict[Hashable, Any] = {}
 
     def timings(self) -> list[Any]:
-        """One for each step, or None."""
+        """One for each step, or None. Each launch finds L2 as the steps before it left it."""
         for step in self.all[len(self._timings) :]:
-            self._timings.append(step.timing and step.timing.sharing(self._shared))
+            timing = step.timing and step.timing.after(self._in_l2, self._shared)
+            moved: Any = timing or step.work
+            self._in_l2 = residue.after(self._in_l2, (*moved.reads, *moved.writes))
+            self._timings.append(timing)
         return self._timings
 
     def estimates(self) -> dict[Hashable, float]:

@@ -19,6 +19,7 @@ from pto_inductor.errors import KernelError, Span
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.ir.types import Pipe, Side
 from pto_inductor.report.extents import Extent
+from pto_inductor.report.residue import Resident
 from pto_inductor.report.roofline import Work
 from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.timing.lockstep import Irregular, Lockstep, survey_in_lockstep
@@ -106,10 +107,11 @@ class Timing:
     arguments: Sequence[Any]  # a pointer's is the extent of its tensor
     scalar_reads: Mapping[tuple[int, int], list[Any]]  # by block and core; missing ones read as 0
     shapes: tuple[tuple[int, ...], ...]  # of its tensors
+    residue: tuple[Resident, ...] = ()  # what is in L2 at the launch
     shared: dict[Hashable, Any] = field(default_factory=dict)  # with equal launches on other tensors
 
-    def sharing(self, shared: dict[Hashable, Any]) -> Timing:
-        return replace(self, shared=shared)
+    def after(self, residue: tuple[Resident, ...], shared: dict[Hashable, Any]) -> Timing:
+        return replace(self, residue=residue, shared=shared)
 
     @property
     def total_us(self) -> float:
@@ -186,7 +188,7 @@ class Timing:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self._once((self._key, self.chip), lambda: self.replay(FITTED))
+        return self._once((self._key, self.chip, self._residue), lambda: self.replay(FITTED))
 
     @cached_property
     def _storages(self) -> dict[int, int]:
@@ -202,6 +204,11 @@ class Timing:
     @cached_property
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._renumbered, self.arguments))
+
+    @cached_property
+    def _residue(self) -> tuple[Resident, ...]:
+        own = (each for each in self.residue if each.extent.storage in self._storages)
+        return tuple(each._replace(extent=self._renumbered(each.extent)) for each in own)
 
     @cached_property
     def _key(self) -> Hashable:
@@ -253,7 +260,7 @@ class Timing:
 
     @cached_property
     def _misses(self) -> Misses:
-        return Misses(self._survey, self._together)
+        return Misses(self._survey, self._together, self._residue)
 
     def replay(self, fitted: Fitted, kind: type[Replay] = Replay) -> Timeline:
         cores, together = self.model.cores, self._together

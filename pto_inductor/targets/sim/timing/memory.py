@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pto_inductor import chip
+from pto_inductor.report.residue import Resident
 from pto_inductor.targets.sim.cores import CUBE
 from pto_inductor.targets.sim.timing.survey import Channel, Copies, Survey
 
@@ -36,6 +37,7 @@ class _Touches(NamedTuple):
     copy: np.ndarray
     cell: np.ndarray
     size: np.ndarray
+    age: np.ndarray  # the bytes that earlier launches touched after it; infinite if they did not touch it
 
 
 def _cut(low: np.ndarray, high: np.ndarray, coarseness: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -47,7 +49,7 @@ def _cut(low: np.ndarray, high: np.ndarray, coarseness: int) -> tuple[np.ndarray
 
 
 def _cells(start: np.ndarray, rows: np.ndarray, run: np.ndarray, pitch: int) -> tuple[np.ndarray, ...]:
-    """For copies of one pitch: each touch's copy, cell and size."""
+    """For copies of one pitch: each touch's copy, cell, size and address."""
     top, left = np.divmod(start, pitch)
     right = np.minimum(-(-(left + run) // LINE) * LINE, np.maximum(pitch, left + run))
     coarseness = 1
@@ -62,10 +64,22 @@ def _cells(start: np.ndarray, rows: np.ndarray, run: np.ndarray, pitch: int) -> 
     down, across = np.divmod(np.arange(len(copy)) - (np.cumsum(counts) - counts)[copy], width[copy])
     row, column = first_row[copy] + down, first_column[copy] + across
     size = np.diff(row_edges)[row] * np.diff(column_edges)[column]
-    return copy, row * len(column_edges) + column, size
+    return copy, row * len(column_edges) + column, size, row_edges[row] * pitch + column_edges[column]
 
 
-def _touches(copies: Copies, channels: Sequence[Channel]) -> Iterator[_Touches]:
+def _ages(addresses: np.ndarray, residue: Sequence[Resident]) -> np.ndarray:
+    """An earlier step is taken to have gone through each of its tensors from start to end."""
+    ages = np.full(len(addresses), np.inf)
+    for (_, start, stop, size), newest, oldest in residue:
+        inside = (start // LINE * LINE <= addresses) & (addresses < stop)
+        along = (addresses - start) / (stop - start)
+        # Of a tensor that was touched here and there, the same share is found again.
+        inside &= along <= size / (stop - start)
+        ages = np.where(inside, np.minimum(ages, oldest + along * (newest - oldest)), ages)
+    return ages
+
+
+def _touches(copies: Copies, channels: Sequence[Channel], residue: Sequence[Resident]) -> Iterator[_Touches]:
     """Views of one storage with different pitches are taken to share nothing."""
     storages, origins = np.array([each.tensor[:2] if each.tensor else (-1, 0) for each in channels]).T
     storage_of, starts = storages[copies.channel], origins[copies.channel] + copies.start
@@ -77,10 +91,11 @@ def _touches(copies: Copies, channels: Sequence[Channel]) -> Iterator[_Touches]:
         pitches = np.unique(pitch[run < pitch])
         flat = ~np.isin(pitch, pitches)
         rows, run = np.where(flat, 1, rows), np.where(flat, run + (rows - 1) * pitch, run)
+        earlier = [each for each in residue if each.extent.storage == storage]
         for plane, chosen in [(_FLAT, flat), *((each, pitch == each) for each in pitches.tolist())]:
             if chosen.any():
-                copy, cell, size = _cells(start[chosen], rows[chosen], run[chosen], plane)
-                yield _Touches(own[chosen][copy], cell + cells, size)
+                copy, cell, size, address = _cells(start[chosen], rows[chosen], run[chosen], plane)
+                yield _Touches(own[chosen][copy], cell + cells, size, _ages(address, earlier))
                 cells += cell.max() + 1
 
 
@@ -92,12 +107,14 @@ def _previous(cells: np.ndarray) -> np.ndarray:
     return previous
 
 
-def _missed_bytes(copies: Copies, channels: Sequence[Channel], handed_over: np.ndarray) -> np.ndarray:
+def _missed_bytes(
+    copies: Copies, channels: Sequence[Channel], handed_over: np.ndarray, residue: Sequence[Resident]
+) -> np.ndarray:
     """For copies in the order of time. A store goes to memory unless it replaces one that is still in L2."""
-    parts = list(_touches(copies, channels))
+    parts = list(_touches(copies, channels, residue))
     if not parts:
         return np.zeros(len(copies.start))
-    copy, cell, size = (np.concatenate(column) for column in zip(*parts, strict=True))
+    copy, cell, size, age = (np.concatenate(column) for column in zip(*parts, strict=True))
     traffic = np.cumsum(np.bincount(copy, size))
     epochs = int(min(_MOST_EPOCHS, 1 + traffic[-1] // _EPOCH_BYTES))
     epoch = np.minimum(1 + traffic * epochs // traffic[-1], epochs).astype(np.int64)[copy]
@@ -109,7 +126,8 @@ def _missed_bytes(copies: Copies, channels: Sequence[Channel], handed_over: np.n
     stores = np.flatnonzero(~np.array([each.loads for each in channels])[copies.channel[copy]])
     stored = _previous(cell[stores])
     last[stores] = np.where(stored < 0, 0, epoch[stores[stored]])
-    distance = grown[epoch, last] - grown[last, last] + np.where(last, 0, np.inf)
+    age[stores] = np.inf
+    distance = grown[epoch, last] - grown[last, last] + np.where(last, 0, age)
     gone = (distance > chip.L2_BYTES) & ~(handed_over[copy] & (last == 0))
     return np.bincount(copy, size * gone, len(copies.start))
 
@@ -131,7 +149,7 @@ class Misses:
     The `together` blocks of a wave are taken to move in step. Those that read one tile share its miss.
     """
 
-    def __init__(self, survey: Survey, together: int) -> None:
+    def __init__(self, survey: Survey, together: int, residue: Sequence[Resident]) -> None:
         self._channels, self._together = survey.channels, together
         self._cores = 1 + max(core for _, core in survey.places)
         self._shares, self._firsts = np.zeros(0), np.zeros(1, np.int64)
@@ -144,7 +162,7 @@ class Misses:
         team = teams[survey.copies.place]
         times = team // self._cores + (survey.copies.position + 0.5) / lengths[team]
         copies = survey.copies.take(np.argsort(times))
-        missed = _missed_bytes(copies, survey.channels, _handed_over(survey, copies, cores == CUBE))
+        missed = _missed_bytes(copies, survey.channels, _handed_over(survey, copies, cores == CUBE), residue)
 
         # The n-th copies of a team on one channel are averaged.
         channels = len(survey.channels)

@@ -106,6 +106,25 @@ def test_a_store_reaches_memory_once_even_where_it_was_just_read():
     assert timed(rewrite[None, 64], x, meta(64, 8192), 64).total_us == pytest.approx(passing, rel=0.04)
 
 
+@pytest.mark.parametrize(
+    ("size", "between", "rate"),
+    [(64, 0, chip.L2_BYTES_PER_US), (64, 32, chip.L2_BYTES_PER_US), (64, 128, 1.64e6), (192, 0, 1.64e6)],
+)
+def test_a_launch_finds_in_l2_what_earlier_ones_left(size, between, rate):
+    x, other = (meta(mib * MIB // 32768, 8192) for mib in (size, between or 1))
+    report = reported(lambda: [reread[None, 64](each, 1) for each in (x, other, other, other, x)])
+    first, *_, last = (timing.total_us for timing in report.kernels[0]._timings)
+    assert first - last == pytest.approx(size * MIB * (1 / 1.64e6 - 1 / rate), abs=1)
+    assert timed(reread[None, 64], x, 1).total_us == first  # another report starts cold
+
+
+def test_only_the_part_that_was_touched_is_left_in_l2():
+    x = meta(2048, 8192)
+    report = reported(lambda: [reread[None, 64](each, 1) for each in (x[:1024], x[1024:], x[512:1536])])
+    first, second, middle = (timing.total_us for timing in report.kernels[0]._timings)
+    assert first == second > 2 * middle
+
+
 @pl.jit()
 def exponentials(
     x: pl.Tensor[MATRIX, pl.DT_FP32], counts: pl.Tensor[[1, pl.DYNAMIC], pl.DT_INT32], slots: pl.DT_INT64
