@@ -186,7 +186,7 @@ CHIPS = {
     chip.name: chip
     for chip in (
         Chip("950PR_958x", 32, 1.64e6),
-        Chip("950PR_957x", 28, 1.43e6),
+        Chip("950PR_957x", 28, 1.64e6),  # its platform file implies 1.43, but streams of 1.7 are published
         Chip("950DT_957x", 28, 3.7e6),
         Chip("950DT_958x", 32, 3.2e6),
         Chip("950DT_9581", 32, 4.2e6),
