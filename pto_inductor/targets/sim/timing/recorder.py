@@ -105,8 +105,10 @@ class Recorder(DatalessCore):
         pipe: Any = site.pipe
         cycles = moved / RATES[pipe] + (chip.FIX_INSTRUCTION_CYCLES if pipe is Pipe.FIX else 0)
         shares = self._misses.get(Channel(tensor, pipe is Pipe.MTE2))
-        missed = (next(shares, 0) if shares else 0) * (moved + rows * self._fitted.memory_row_bytes)
-        instruction = self.compute(site, mutexes, max(cycles, self._fitted.copy_cycles))
+        share, fitted = next(shares, 0) if shares else 0, self._fitted
+        missed = share * (moved + rows * fitted.memory_row_bytes)
+        waiting = share * rows * fitted.missed_row_cycles if pipe is Pipe.MTE2 else 0
+        instruction = self.compute(site, mutexes, max(cycles, fitted.copy_cycles, waiting))
         instruction.traffic = Traffic(moved, missed, pipe is Pipe.MTE2)
 
     def _send(self, site: Site, channel: Hashable, delay: float = 0) -> None:

@@ -125,6 +125,22 @@ def test_only_the_part_that_was_touched_is_left_in_l2():
     assert first == second > 2 * middle
 
 
+@pytest.mark.parametrize("blocks", [4, 8])
+def test_narrow_rows_come_from_memory_at_a_fixed_rate_for_each_core(blocks):
+    @pl.jit()
+    def columns(x: pl.Tensor[MATRIX, pl.DT_FP32]):
+        strip = pl.make_tile(
+            pl.TileType(shape=[512, 32], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec), addr=0
+        )
+        with pl.section_vector():
+            for _ in pl.range(0, 2):
+                pl.load(strip, x, [0, 32 * pl.get_block_idx()])
+
+    missing, hitting = lengths(timed(columns[None, blocks], meta(512, 4096)), 1, pl.PipeType.MTE2)
+    assert missing == pytest.approx(512 * FITTED.missed_row_cycles)
+    assert hitting == pytest.approx(512 * 128 / chip.L2_READ_BYTES_PER_CYCLE)
+
+
 @pl.jit()
 def exponentials(
     x: pl.Tensor[MATRIX, pl.DT_FP32], counts: pl.Tensor[[1, pl.DYNAMIC], pl.DT_INT32], slots: pl.DT_INT64
