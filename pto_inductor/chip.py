@@ -157,6 +157,7 @@ class Fitted:
     memory_latency_cycles: float = 572
     memory_row_bytes: float = 26.2  # what each separate row costs in memory bandwidth
     missed_row_cycles: float = 5.8  # a core has only so many rows on their way from memory
+    burst_cycles: float = 600  # for which a block can save up its share of a bandwidth
     matmul_cycles: float = 5.47  # on top of one for each fractal product
     pipe_signal_cycles: float = 7.65
     core_signal_cycles: float = 242

@@ -281,7 +281,7 @@ class Timing:
         runs = {}
         for block in chosen:
             wave = sizes[block - block % together :][:together]
-            runs[block] = self._block_run(max(1 / len(wave), sizes[block] / max(1, sum(wave))))
+            runs[block] = self._block_run(max(1 / len(wave), sizes[block] / max(1, sum(wave))), fitted)
         kind(recorders, runs, fitted).run()
         heaviest = max(chosen, key=counts.__getitem__)
         per_op = runs[heaviest].cycles / max(1, counts[heaviest])
@@ -292,12 +292,12 @@ class Timing:
         end = max(start + length for start, length in zip(starts, lengths, strict=True))
         return Timeline(runs, {block: starts[block] for block in chosen}, end)
 
-    def _block_run(self, share: float) -> BlockRun:
+    def _block_run(self, share: float, fitted: Fitted) -> BlockRun:
         """A block gets the share of each bandwidth that it has of the traffic."""
         memory = self.chip.memory_bytes_per_us / CLOCK_MHZ
         return BlockRun(
-            Link(share * hardware.L2_BYTES_PER_US / CLOCK_MHZ),
-            Link(share * memory),
+            Link(share * hardware.L2_BYTES_PER_US / CLOCK_MHZ, fitted.burst_cycles),
+            Link(share * memory, fitted.burst_cycles),
             hardware.L2_BYTES / memory,
         )
 

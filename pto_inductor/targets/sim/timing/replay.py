@@ -39,14 +39,18 @@ class Wait(NamedTuple):
 
 @dataclass
 class Link:
-    """One block's share of a bandwidth. It serves copies in the order in which they start."""
+    """One block's share of a bandwidth. It serves copies in the order in which they start.
+
+    Blocks drift apart, so after a pause a block may use the share of others that are pausing now.
+    """
 
     bytes_per_cycle: float
+    burst_cycles: float
     free: float = 0
     busy: float = 0
 
     def serve(self, start: float, size: float) -> float:
-        self.free = max(self.free, start) + size / self.bytes_per_cycle
+        self.free = max(self.free, start - self.burst_cycles) + size / self.bytes_per_cycle
         self.busy += size / self.bytes_per_cycle
         return self.free
 
