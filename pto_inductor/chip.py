@@ -62,6 +62,7 @@ L2_READ_BYTES_PER_CYCLE = 100  # for one core
 # The rest of the timing model. Times are cycles. A number marked "assumed" has no published source.
 FP32_K_STEP = 8  # an fp32 matmul rounds K up to this (`mmad_perf`)
 FIX_INSTRUCTION_CYCLES = 26  # `fixpipe_perf`
+MOVE_CYCLES = 38  # for each move from L1, as the MTE1 time of the 8192³ matmul implies
 TABLE_LOAD_BYTES_PER_CYCLE = 32  # L1 to Bias, Scaling and MX scales (the table of cube rates)
 L2_BYTES_PER_US = 5.2e6  # for all cores together (`data_copy`)
 L2_WRITE_BYTES_PER_CYCLE = 100  # for one cube core (platform files)

@@ -59,14 +59,14 @@ def _copy_on_chip(op: Op) -> Cost:
         return ("src_tile",), lambda valid: valid[0] * valid[1] * size / rate + chip.FIX_INSTRUCTION_CYCLES
     if source.space is Space.Vec:
         return ("src_tile",), lambda valid: valid[0] * valid[1] * size / chip.UB_TO_L1_BYTES_PER_CYCLE
-    if target.space not in (Space.Left, Space.Right):
-        return ("dst_tile",), lambda valid: valid[0] * valid[1] * size / chip.TABLE_LOAD_BYTES_PER_CYCLE
+    is_factor = target.space in (Space.Left, Space.Right)
 
     def cycles(valid: Shape) -> float:
+        if not is_factor:
+            return valid[0] * valid[1] * size / chip.TABLE_LOAD_BYTES_PER_CYCLE + chip.MOVE_CYCLES
         rows, columns = valid if target.compact == 1 else target.shape
-        return (
-            _fractals(rows) * _fractals(columns) * chip.FRACTAL_ROWS**2 * size / chip.L1_TO_L0_BYTES_PER_CYCLE
-        )
+        moved = _fractals(rows) * _fractals(columns) * chip.FRACTAL_ROWS**2 * size
+        return moved / chip.L1_TO_L0_BYTES_PER_CYCLE + chip.MOVE_CYCLES
 
     return ("dst_tile",), cycles
 

@@ -25,7 +25,7 @@ from pto_inductor.ir.nodes import (
 )
 from pto_inductor.ir.ops import pipe_of, primitives
 from pto_inductor.ir.ops.common import scalar_list, tile_ref
-from pto_inductor.ir.ops.movement import copy_axes, copy_operands
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale
 from pto_inductor.ir.ops.record import OpRecord
 from pto_inductor.ir.rewrite import prune, rewrite, tiles_of
 from pto_inductor.ir.scalars import ZERO, binary, cast, integer
@@ -87,8 +87,11 @@ def copied_tile(op: Op) -> TileRef:
 
 def region_of(op: Op, valid: Sequence[Scalar]) -> tuple[Pointer, tuple[Scalar, ...]]:
     """The fields of a `survey.Region`, for a copy whose tile has this valid shape."""
-    tensor, (row_axis, column_axis) = copy_operands(op)[1], copy_axes(op)
+    (type_, tensor), (row_axis, column_axis) = copy_operands(op), copy_axes(op)
     rows, run = valid[:: 1 if row_axis < column_axis else -1]
+
+    if is_mx_scale(type_) and (type_.layout is Layout.NN) == (row_axis < column_axis):
+        rows, run = binary("floor_div", rows, integer(2)), binary("*", run, integer(2))  # pairs along K
 
     def wide(value: Scalar) -> Scalar:
         return cast(value, DType.INT64)

@@ -141,6 +141,24 @@ def test_narrow_rows_come_from_memory_at_a_fixed_rate_for_each_core(blocks):
     assert hitting == pytest.approx(512 * 128 / chip.L2_READ_BYTES_PER_CYCLE)
 
 
+def test_mx_scales_move_in_pairs_and_each_move_has_a_fixed_cost():
+    def scales(space, **more):
+        return pl.TileType(shape=[8, 256], dtype=pl.DT_FP8E8M0, target_memory=space, **more)
+
+    in_l1, in_l0 = scales(pl.MemorySpace.Mat, layout=pl.NN), scales(pl.MemorySpace.ScaleRight)
+
+    @pl.jit()
+    def kernel(x: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC, 2], pl.DT_FP8E8M0]):
+        with pl.section_cube():
+            staged = pl.make_tile(in_l1, addr=0)
+            pl.load(staged, x, [0, 0, 0])
+            pl.move(pl.make_tile(in_l0, addr=0), staged)
+
+    timing = timed(kernel, meta(4, 256, 2, dtype=torch.float8_e8m0fnu))
+    assert timing.reads[0][1:] == (0, 2048, 2048)
+    assert lengths(timing, 0, pl.PipeType.MTE1) == [2048 / 32 + chip.MOVE_CYCLES]
+
+
 @pl.jit()
 def exponentials(
     x: pl.Tensor[MATRIX, pl.DT_FP32], counts: pl.Tensor[[1, pl.DYNAMIC], pl.DT_INT32], slots: pl.DT_INT64
