@@ -81,6 +81,10 @@ VF_QUEUE_DEPTH = 58  # instructions that are dispatched and have not started
 VF_LOOP_ENTRY_CYCLES = 3
 VF_FORWARDING_CYCLES = 3  # how much sooner than its latency a result can be used
 VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
+# For one register, from pypto-gym's `a5-roofline-and-levers`: 20 ns, 18 ns, and 16 for a trip through UB.
+GATHER_CYCLES = 33
+SCATTER_CYCLES = 30
+VF_BARRIER_CYCLES = 11  # what the store's and the load's latencies leave of that trip
 UB_BANK_GROUPS = 8
 UB_CONFLICT_SLOWDOWN = 3.4  # of a strided access whose blocks are all in one group (`bank_conflict_3510`)
 SIMT_THREADS = 2048  # of one launch
@@ -110,6 +114,8 @@ VECTOR_INSTRUCTIONS = {
     "store": VectorInstruction(9, {"store": 1}),
     "strided_load": VectorInstruction(9, {"load": 2}),
     "strided_store": VectorInstruction(9, {"store": 2}),
+    "gather": VectorInstruction(GATHER_CYCLES, {"load": GATHER_CYCLES * VF_PORTS["load"]}),
+    "scatter": VectorInstruction(SCATTER_CYCLES, {"store": SCATTER_CYCLES}),
     # The rest are assumed, from the nearest instruction above.
     "exp_sub": VectorInstruction(18, {"compute": 1, "special": 4}),
     "ln": VectorInstruction(18, {"compute": 1, "special": 4}),
@@ -117,8 +123,6 @@ VECTOR_INSTRUCTIONS = {
     "mask": VectorInstruction(6, {"compute": 1}),
     "shuffle": VectorInstruction(8, {"compute": 1}),
     "interleave": VectorInstruction(8, {"compute": 2}),
-    "gather": VectorInstruction(20, {"load": 8}),
-    "scatter": VectorInstruction(20, {"store": 8}),
 }
 
 
@@ -141,7 +145,7 @@ TILE_LOOPS = {
     # The rest are assumed, from the instructions that each loop needs.
     "row_reduce": (TileLoop(1.87, 4.5, 66),) * 2,
     "col_reduce": (TileLoop(4, 0, 55),) * 2,  # one chain of dependent additions
-    "gather": (TileLoop(4, 2.9, 66),) * 2,
+    "gather": (TileLoop(GATHER_CYCLES, 2.9, 66),) * 2,  # a transpose too (`TTrans.hpp`)
     "strided": (TileLoop(2, 0, 55),) * 2,
     "sort": (TileLoop(16, 2.9, 66),) * 2,
 }

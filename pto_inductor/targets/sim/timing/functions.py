@@ -82,7 +82,7 @@ def _op(op: Op, live: Live) -> Step:
         tuple(effect.reads), tuple(effect.writes), tuple((effect.reads | effect.writes) - live)
     )
     if op.record.form == "vf.mem_bar":
-        return lambda unit, values: unit.drain()
+        return lambda unit, values: unit.barrier()
     if op.record.form == "vf.bit_cast":
         return lambda unit, values: unit.rename(registers)
     if op.record.cost is None and op.record.form.startswith("vf."):

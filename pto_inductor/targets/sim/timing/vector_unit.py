@@ -73,8 +73,8 @@ class VectorUnit:
     def rename(self, registers: Registers) -> None:
         self._ready[registers.writes[0]] = self._ready.get(registers.reads[0], 0)
 
-    def drain(self) -> None:
-        self.dispatched = max(self.dispatched, self.finished)
+    def barrier(self) -> None:
+        self.dispatched = max(self.dispatched, self.finished + chip.VF_BARRIER_CYCLES * bool(self.issued))
 
     def _release(self, name: str) -> None:
         if name in self._held:

@@ -235,10 +235,13 @@ def cycles_per_turn(kind, stride=1):
     def function(tile, turns: pl.DT_INT64):
         every = vf.create_mask()
         total = vf.full(0.0, every)
+        order = vf.arange(0, dtype=pl.DT_UINT32)
         for turn in pl.range(0, turns):
             x = vf.load_align(tile, turn * 64)
             if kind == "chain":
                 total = vf.add(total, x, every)
+            elif kind == "gather":
+                x = vf.gather(tile, order, every)
             elif kind == "exp":
                 x = vf.exp(x, every)
             elif kind == "arithmetic":
@@ -266,6 +269,7 @@ def cycles_per_turn(kind, stride=1):
         ("copy", 1, 1),
         ("chain", 1, 4),
         ("exp", 1, 2),
+        ("gather", 1, 33),
         ("arithmetic", 1, 1.5),
         ("strided", 9, 1 + 2),
         ("strided", 8, 1 + 7),
