@@ -79,6 +79,7 @@ VF_PHYSICAL_REGISTERS = 68  # each result holds one from its dispatch until soon
 VF_RELEASE_CYCLES = 4
 VF_QUEUE_DEPTH = 58  # instructions that are dispatched and have not started
 VF_LOOP_ENTRY_CYCLES = 3
+VF_SOFTWARE_LOOP_CYCLES = 10  # a turn, once a run-time condition rules out the hardware loop (assumed)
 VF_FORWARDING_CYCLES = 3  # how much sooner than its latency a result can be used
 VF_PORTS = {"compute": 2, "special": 2, "reduce": 1, "load": 2, "store": 1}
 # For one register, from pypto-gym's `a5-roofline-and-levers`: 20 ns, 18 ns, and 16 for a trip through UB.

@@ -145,6 +145,7 @@ def _walked(turns: range, unit: VectorUnit) -> Iterator[int]:
 def _loop(node: For | While, live: Live) -> Step:
     live |= effects_of_all(node.body).reads
     body, spills = _body(node.body, live), _spills(node, live)
+    in_software = any(isinstance(each, If | While) for each in walk((node,)))
     is_steady = isinstance(node, For) and _is_steady(node)
     bounds = [
         evaluator(each)
@@ -167,7 +168,7 @@ def _loop(node: For | While, live: Live) -> Step:
                 unit.issue(chip.VECTOR_INSTRUCTIONS[name], Registers())
             if body(unit, values) == "break":
                 break
-            unit.dispatched = max(unit.dispatched, began + 1)
+            unit.dispatched = max(unit.dispatched, began + 1) + in_software * chip.VF_SOFTWARE_LOOP_CYCLES
 
     return run
 

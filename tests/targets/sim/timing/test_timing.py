@@ -242,6 +242,9 @@ def cycles_per_turn(kind, stride=1):
                 total = vf.add(total, x, every)
             elif kind == "gather":
                 x = vf.gather(tile, order, every)
+            elif kind == "condition":
+                if turn == turns:
+                    x = vf.exp(x, every)
             elif kind == "exp":
                 x = vf.exp(x, every)
             elif kind == "arithmetic":
@@ -269,6 +272,7 @@ def cycles_per_turn(kind, stride=1):
         ("copy", 1, 1),
         ("chain", 1, 4),
         ("exp", 1, 2),
+        ("condition", 1, 1 + chip.VF_SOFTWARE_LOOP_CYCLES),
         ("gather", 1, 33),
         ("arithmetic", 1, 1.5),
         ("strided", 9, 1 + 2),
