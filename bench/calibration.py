@@ -178,7 +178,12 @@ def _quantised_rows():
         inputs = [((8192, 1024), INT8), ((8 * 32 * 1024, 256), INT8), ((8, 8192), FP32)]
         tensors = [*inputs, ((32 * slots * 256, 256), torch.int32), ((8192, 8192), FP16)]
         yield Row(
-            f"int8 experts, {slots} slot{'s' * (slots > 1)}", published, quantised.grouped(slots), 32, tensors
+            f"int8 experts, {slots} slot{'s' * (slots > 1)}",
+            published,
+            quantised.grouped(slots),
+            32,
+            tensors,
+            fitted=slots > 1,
         )
     weights = [((1792 * 5120 // 64, 64), FP8), ((1280 * 128, 256), FP8), ((20 * 128, 256, 2), E8M0)]
     tensors = [((80, 5120), FP8), *weights, ((640, 1792), FP32), ((80, 1280), FP8), ((80, 32768), BF16)]

@@ -136,8 +136,9 @@ def norm_and_quantise(fused, slots=1, rows=1, width=8192):
                     pl.mul(root, wide, gain)
                     pl.mul(root, root, 20.0)
                     pl.add(root, root, 1.0)
-                    pl.cast(x, root)
-                    pl.cast(y, x)
+                    narrow = pl.make_tile(halves, addr=free + 4 * width)
+                    pl.cast(narrow, root)
+                    pl.cast(y, narrow)
                 pl.store(out, y, [row, 0])
 
     return quantise

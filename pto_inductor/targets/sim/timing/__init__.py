@@ -151,7 +151,7 @@ class Timing:
         """The same for each kind of pipe, by the busier of two vector cores, and for the links."""
         run = self._slowest
         shares = dict.fromkeys(WORK, 0.0) | {
-            "L2": self._share(run.l2.busy),
+            "L2": self._share(max(run.l2_reads.busy, run.l2_writes.busy)),
             "memory": self._share(run.memory.busy),
         }
         for place, share in self.busy_by_core.items():
@@ -294,12 +294,9 @@ class Timing:
 
     def _block_run(self, share: float, fitted: Fitted) -> BlockRun:
         """A block gets the share of each bandwidth that it has of the traffic."""
-        memory = self.chip.memory_bytes_per_us / CLOCK_MHZ
-        return BlockRun(
-            Link(share * hardware.L2_BYTES_PER_US / CLOCK_MHZ, fitted.burst_cycles),
-            Link(share * memory, fitted.burst_cycles),
-            hardware.L2_BYTES / memory,
-        )
+        l2, memory = hardware.L2_BYTES_PER_US / CLOCK_MHZ, self.chip.memory_bytes_per_us / CLOCK_MHZ
+        reads, writes, to_memory = (Link(share * rate, fitted.burst_cycles) for rate in (l2, l2, memory))
+        return BlockRun(reads, writes, to_memory, hardware.L2_BYTES / memory)
 
 
 def _side(core: int) -> Side:

@@ -57,7 +57,8 @@ class Link:
 
 @dataclass
 class BlockRun:
-    l2: Link
+    l2_reads: Link
+    l2_writes: Link
     memory: Link
     write_back_cycles: float  # how far stores may run ahead of memory before L2 is full
     slices: dict[tuple[int, Pipe], list[Slice]] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class BlockRun:
 
     def transfer(self, traffic: Traffic, start: float, fitted: chip.Fitted) -> tuple[float, float]:
         """When the links are done with a copy, and how much later its data arrives."""
-        stop = self.l2.serve(start, traffic.l2_bytes)
+        stop = (self.l2_reads if traffic.loads else self.l2_writes).serve(start, traffic.l2_bytes)
         if not traffic.memory_bytes:
             return stop, fitted.l2_latency_cycles
         served = self.memory.serve(start, traffic.memory_bytes)
