@@ -156,17 +156,17 @@ TILE_LOOPS = {
 class Fitted:
     """The constants that `bench/calibration.py --fit` finds. docs/timing.md says on which timings."""
 
-    launch_cycles: float = 2150
-    dispatch_cycles: float = 22.9  # between the starts of two blocks
-    copy_cycles: float = 36.5  # the least that a copy to or from global memory holds its pipe
-    l2_latency_cycles: float = 74.3
-    memory_latency_cycles: float = 572
-    memory_row_bytes: float = 26.2  # what each separate row costs in memory bandwidth
-    missed_row_cycles: float = 5.8  # a core has only so many rows on their way from memory
-    burst_cycles: float = 600  # for which a block can save up its share of a bandwidth
-    matmul_cycles: float = 5.47  # on top of one for each fractal product
-    pipe_signal_cycles: float = 7.65
-    core_signal_cycles: float = 242
+    launch_cycles: float = 2140
+    dispatch_cycles: float = 23  # between the starts of two blocks
+    copy_cycles: float = 36.2  # the least that a copy to or from global memory holds its pipe
+    l2_latency_cycles: float = 96.1
+    memory_latency_cycles: float = 613
+    memory_row_bytes: float = 10.7  # what each separate row costs in memory bandwidth
+    missed_row_cycles: float = 5.44  # a core has only so many rows on their way from memory
+    burst_cycles: float = 326  # for which a block can save up its share of a bandwidth
+    matmul_cycles: float = 4.77  # on top of one for each fractal product
+    pipe_signal_cycles: float = 3.75
+    core_signal_cycles: float = 230
 
 
 FITTED = Fitted()
