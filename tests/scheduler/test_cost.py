@@ -43,7 +43,7 @@ def test_estimates_follow_modelled_times(name):
     sizes = measure(sample.form, [arg.shape for arg in args])
     plans = all_plans(sample.form, sizes, Options(order="rows"), CHIP)
     plans = [plan for plan in plans if estimate(plan) < 6 * estimate(plans[0])]
-    spread = [plans[round((len(plans) - 1) * (step / 7) ** 2)] for step in range(8)]
+    spread = [plans[round((len(plans) - 1) * (step / 15) ** 2)] for step in range(16)]
     times = [modelled_us(plan, args) for plan in spread]
     assert torch.corrcoef(torch.stack([ranks(times), ranks(list(map(estimate, spread)))]))[0, 1] > 0.8
     assert times[0] < 1.15 * min(times)

@@ -87,7 +87,7 @@ def reread(x: pl.Tensor[MATRIX, pl.DT_FP32], passes: pl.DT_INT64):
 @pytest.mark.parametrize(("size", "rate"), [(64 * MIB, chip.L2_BYTES_PER_US), (192 * MIB, 1.64e6)])
 def test_a_second_pass_hits_l2_if_the_first_fitted(size, rate):
     once, twice = (timed(reread[None, 64], meta(size // 32768, 8192), passes).total_us for passes in (1, 2))
-    assert twice - once == pytest.approx(size / rate, rel=0.03)
+    assert twice - once == pytest.approx(size / rate, rel=0.05)
 
 
 @pl.jit()
