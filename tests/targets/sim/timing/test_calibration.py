@@ -26,6 +26,14 @@ def test_timings_that_were_not_fitted(calibration):
     assert max(errors.values()) < 0.35, errors
 
 
+def test_timings_that_a_rule_of_the_model_rests_on(calibration):
+    words = ("pipe MTE1", "N tile", "4 slots", "backward", "1 KB", "1,000 registers", "Add, 8 KiB", "81920")
+    rows = [row for row in calibration.all_rows() if any(word in row.name for word in words)]
+    errors = {row.name: abs(row.measure(row.timing().timeline) / row.published - 1) for row in rows}
+    assert len(errors) == 12
+    assert max(errors.values()) < 0.15, errors
+
+
 @pytest.mark.parametrize("name", ["all via GM", "L0 double-buffered", "depth 3, fused"])
 def test_the_attention_schedules_compute_attention(calibration, name):
     tensors = [torch.randn(shape).to(dtype) for shape, dtype in calibration.attention_tensors(256, 512, 1)]
