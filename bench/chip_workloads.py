@@ -116,30 +116,29 @@ SHAPES = {
 
 
 def llama_layer(near, batch, tokens, cached=0, trains=False):
-    """With its mask and its rotary table, as the model builds them, and without the final norm."""
+    """With the mask and the rotary table that the model builds, and the norm that follows a layer."""
     import transformers
 
     batch, tokens, cached = near(batch), near(tokens), near(cached)
     config = transformers.LlamaConfig(**LLAMA_3_8B, num_hidden_layers=1)
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-    model.norm = torch.nn.Identity()
     weights = list(model.train(trains).layers[0].parameters())
     x = meta(batch, tokens, config.hidden_size).requires_grad_(trains)
-    mask, cache = meta(batch, cached or tokens, dtype=torch.int64), None
+    cache = None
     if cached:
         cache = transformers.StaticCache(config, cached)
         cache.early_initialization(batch, config.num_key_value_heads, config.head_dim, x.dtype, x.device)
 
-    def layer(x, mask):
-        return model(inputs_embeds=x, attention_mask=mask, past_key_values=cache, use_cache=bool(cached))[0]
+    def layer(x):
+        return model(inputs_embeds=x, past_key_values=cache, use_cache=bool(cached))[0]
 
     projections = 2 * batch * tokens * sum(each.numel() for each in weights if each.dim() == 2)
     scores = 4 * batch * tokens * (cached or tokens / 2) * config.hidden_size
     size = bytes_of(weights, x, x, [cache.layers[0].keys] * 2 if cache else ())
     if trains:  # attention's gradient has five matmuls for the forward pass's two
-        return Case(layer, (x, mask), 3 * projections + 3.5 * scores, 2 * size, trains)
-    return Case(layer, (x, mask), projections + scores, size)
+        return Case(layer, (x,), 3 * projections + 3.5 * scores, 2 * size, trains)
+    return Case(layer, (x,), projections + scores, size)
 
 
 LAYERS = {
