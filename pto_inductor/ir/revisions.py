@@ -113,11 +113,10 @@ _NEW_NAMES = """
     atomic_add atomic_sub atomic_max atomic_min atomic_and atomic_or atomic_xor atomic_exch atomic_cas
     atomic_inc atomic_dec atomic_load atomic_store dynamic_input_ptr dynamic_input_dim mark_stamp
     system.icache_preload system.dsb system.wait_pre_task_end system.set_next_task_start
-    set_saturation_flag get_saturation_flag set_ctrl_spr get_ctrl_spr reset_ctrl_spr get_spr get_cycle
+    set_saturation_flag get_saturation_flag set_ctrl_spr get_ctrl_spr reset_ctrl_spr get_cycle
 """
 _NEW_KEYWORDS = """
-    move(phase=) insert(phase=) insert(scale=) insert(relu_pre_mode=) dump_data(flag=)
-    dump_data(logical_order=)
+    move(phase=) insert(phase=) insert(scale=) insert(relu_pre_mode=) dump_data(logical_order=)
     load(l2_cache_mode=) load_tile(l2_cache_mode=) store(l2_cache_mode=) store_tile(l2_cache_mode=)
 """
 _NEW_VECTOR_NAMES = """
@@ -162,7 +161,11 @@ ONE_SIDED: dict[str, Only] = {
     HANDOFF_IN_PLACE: Only(LATER, "compute in a tile of the stage's own", True),
     HANDOFF_IN_ANY_OP: Only(SNAPSHOT, "move it to a tile of the stage's own, or use a vector function", True),
     SCALED_TO_UINT8_OR_BF16: Only(LATER, "scale to INT8 or FP16"),
-    SCALE_TILE_WITH_OPTIONS: Only(LATER, "use a scalar scale"),
+    SCALE_TILE_WITH_OPTIONS: Only(
+        LATER,
+        "use a scalar scale: a tile cannot be used together with relu_pre_mode, "
+        "and cannot be combined with phase or order",
+    ),
     ACC_TO_MAT: Only(LATER, "go through UB"),
     PLAIN_L1_TILE: Only(LATER, "use pl.NZ or pl.ZN"),
     FRACTAL_SLICE: Only(LATER, "pass an `offset` to pl.move"),
@@ -175,6 +178,9 @@ ONE_SIDED: dict[str, Only] = {
     ARCH_ENUM: Only(LATER),
     AUTOMATIC_MUTEXES: Only(LATER, "list the ids", True),
 }
+
+# Keywords that the vendor renamed before either revision, and that older kernels still have.
+RENAMED_KEYWORDS = {"tile_dims": "order"}
 
 
 def spelling_of(name: str, keyword: str | None = None) -> str:

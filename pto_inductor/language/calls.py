@@ -30,6 +30,7 @@ from pto_inductor.ir.revisions import (
     ADDRESS_BY_STRIDES,
     HANDOFF_IN_ANY_OP,
     HANDOFF_OPS,
+    RENAMED_KEYWORDS,
     spelling_of,
 )
 from pto_inductor.ir.rewrite import tiles_of
@@ -64,6 +65,8 @@ class KernelOnly:
             unknown = [name for name in kwargs if name not in parameters]
             if unknown and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
                 hint = did_you_mean(unknown[0], list(parameters)) or f"call it as {self!r}"
+                if (new_name := RENAMED_KEYWORDS.get(unknown[0])) in parameters:
+                    hint = f"PyPTO has renamed it: write `{new_name}=`"
                 message = f"{self.spelling} got an unexpected keyword argument `{unknown[0]}`"
                 raise KernelError(message, hint=hint) from None
             raise KernelError(f"{self.spelling}: {error}", hint=f"call it as {self!r}") from None

@@ -81,6 +81,7 @@ def vendor_modules(home: Home) -> dict[str, ModuleType]:
             "__getattr__": missing.attribute_of_pl,
         },
         "pypto_pro.language.distribute": {"__getattr__": missing.attribute_of_distribute},
+        "pypto_pro.runtime.sanitizer_replay": {"SanitizerReplayError": KernelError},
         "pypto_pro.language.parser.diagnostics": errors,
         "pypto_pro.language.parser.diagnostics._exceptions": errors,
         "pypto_pro.runtime": {"jit": jit, "make_list_tensor_desc": api.NAMES["make_list_tensor_desc"]},

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from pto_inductor import compat
+from pto_inductor import RaceError, compat
 from pto_inductor.targets.settings import Settings
 
 
@@ -137,7 +137,9 @@ def test_the_vendors_errors_and_architecture(language, arch, monkeypatch):
         from pypto.pypto_impl import NpuArch
         from pypto_pro._errors import InvalidVal
         from pypto_pro.runtime.platform import get_platform_info
+        from pypto_pro.runtime.sanitizer_replay import SanitizerReplayError
 
+        assert issubclass(RaceError, SanitizerReplayError)
         assert str(get_platform_info().arch) == arch
         pl.jit(arch=get_platform_info().arch)
         with pytest.raises(InvalidVal, match="Ascend 950"):

@@ -154,6 +154,10 @@ def test_the_snapshot_refuses_what_only_later_has(snapshot):
         kernel("out[0] = a // b", REALS).parse()
 
 
+def test_the_snapshot_has_labelled_dumps_and_the_squeeze_counter(snapshot):
+    kernel('pl.dump_data(out, flag="here"); out[0] = pl.get_spr()', REALS).parse()
+
+
 def test_the_printer_refuses_what_the_installed_revision_cannot_say():
     with pytest.raises(KernelError, match="snapshot of PyPTO does not have `//`"):
         to_source(kernel("out[0] = a // b", REALS).parse(), SNAPSHOT)

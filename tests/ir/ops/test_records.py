@@ -66,6 +66,7 @@ def test_the_simulator_runs_every_op_of_threads():
         ("pl.load(f, x, [0, 0], order=[1, 0])", "laid out as DN"),
         ("pl.load(nz, x, [0, 0])", "laid out as ND"),
         ("pl.store(x, f, [0, 0], order=[1, 0])", "cannot transpose"),
+        ("pl.store(x, f, [0, 0], tile_dims=[0, 1])", "renamed it: write `order=`"),
         ("pl.store(x, f, [0, 0], scale=2.0)", "Acc tile"),
         ("pl.set_validshape(f, [17, 32])", "17 rows"),
         ("pl.system.sync_src(set_pipe=Pipe.V, wait_pipe=Pipe.MTE3, event_id=9)", r"\[0, 8\)"),

@@ -136,6 +136,14 @@ def test_a_tail_without_compact_scrambles_and_is_reported(monkeypatch):
     assert not torch.equal(run(args, cube_tiles(M, K, N), cube=tail(17, 64, 64), check=False), expected)
 
 
+def test_a_compact_accumulator_that_shrinks_before_its_store_is_reported():
+    args, expected = operands()
+    body = PRODUCT + "pl.set_validshape(acc, [17, 64])\n" + STORE
+    with pytest.raises(PitchError, match="declare the tile with compact=0"):
+        run(args, cube_tiles(M, K, N), cube=body)
+    assert torch.equal(run(args, cube_tiles(M, K, N, compact=0), cube=body)[:17], expected[:17])
+
+
 @pytest.mark.parametrize(
     ("options", "dtype", "finish"),
     [

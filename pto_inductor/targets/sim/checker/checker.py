@@ -23,6 +23,15 @@ from pto_inductor.targets.sim.regions import Footprint, Region, Shape
 
 _FIX = Pipe.FIX  # looking up a member of an enum is slow
 
+_DECLARE_COMPACT = (
+    "declare the Left, Right, Acc and NZ staging tiles of a tail with compact=1, "
+    "and give each its valid shape before it is written"
+)
+_KEEP_VALID_SHAPE = (
+    "a compact tile's pitch follows its valid shape, so keep that from the write to the read; "
+    "or declare the tile with compact=0, which was the default in the August snapshot"
+)
+
 
 class SharedChecks:
     """What is checked across the blocks of a launch. Tensors that are only read need no history."""
@@ -183,8 +192,7 @@ class Checker:
                 f"{theirs.pitch // theirs.line_stride}\n"
                 f"    at {writer.span}: {writer.span.text}",
                 site.span,
-                "declare the Left, Right, Acc and NZ staging tiles of a tail with compact=1, "
-                "and give each its valid shape before it is written",
+                _KEEP_VALID_SHAPE if region.slot and region.slot.type.compact else _DECLARE_COMPACT,
             )
             self.fault(error, writer.span)
 
