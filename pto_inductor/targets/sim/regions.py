@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -157,6 +157,12 @@ class Region:
             ]
         values = decode(bits, self.dtype)
         return values.T if self.turned else values
+
+    def scalar(self) -> Any:
+        """The one element. A float keeps its bits, which Python's would not for a NaN."""
+        if self.dtype.is_float and self.dtype.bits >= 16:
+            return self._data_grid().get().view(self.dtype.numpy)[0, 0]
+        return self.read().item()
 
     def write(self, values: np.ndarray) -> None:
         grid = self._data or self._data_grid()

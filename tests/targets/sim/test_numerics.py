@@ -3,9 +3,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 
 from pto_inductor.ir.types import DType, Pad
 from pto_inductor.targets.sim.numerics import UNSIGNED, convert, decode, encode, pad_bits
+from tests.language.support import kernel
 
 MODES = ("CAST_RINT", "CAST_ROUND", "CAST_FLOOR", "CAST_CEIL", "CAST_TRUNC", "CAST_ODD")
 SMALL = (DType.FP16, DType.BF16, DType.FP8E4M3FN, DType.FP8E5M2, DType.HF8, DType.FP4E2M1, DType.FP4E1M2)
@@ -88,3 +90,14 @@ def test_pad_values():
         pad_bits(Pad.max, DType.INT16),
         pad_bits(Pad.zero, DType.FP32),
     ] == [0xFC00, 0x7FFF, 0]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("BF16", torch.bfloat16), ("FP16", torch.float16)])
+def test_a_scalar_copy_keeps_the_bits_of_a_nan(name, dtype):
+    bits = torch.tensor([0x7F81, 0x7FC5, -1, 0x7C01], dtype=torch.int16)
+    out = torch.zeros(4, dtype=dtype)
+    tensor = f"pl.Tensor[[4], pl.DT_{name}]"
+    kernel("for i in pl.range(4): out[i] = x[i]", f"x: {tensor}, out: {tensor}")[None, 1](
+        bits.view(dtype), out
+    )
+    assert torch.equal(out.view(torch.int16), bits)

@@ -44,13 +44,16 @@ def _read(core: Core, regions: Sequence[Region]) -> None:
                     lane, site, region.name, region.memory, region.footprint, False, slot=region.slot
                 )
                 core.checker.poison.require_defined(region, site)
-        core.results = tuple(scalar_value(region.read().item(), region.dtype) for region in regions)
+        core.results = tuple(scalar_value(region.scalar(), region.dtype) for region in regions)
 
     core.issue(action)
 
 
 def _write(core: Core, region: Region, value: Any) -> None:
-    core.execute(region, lambda: np.full((1, 1), scalar_as(value, region.dtype)))
+    needs_no_conversion = region.dtype.is_float and type(value) is region.dtype.numpy.type
+    core.execute(
+        region, lambda: np.full((1, 1), value if needs_no_conversion else scalar_as(value, region.dtype))
+    )
 
 
 def getval(op: Op) -> Run:
