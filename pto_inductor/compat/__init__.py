@@ -19,6 +19,15 @@ from pto_inductor.targets.settings import Settings
 _VENDOR_PACKAGES = ("pypto", "pypto_pro", "torch_npu")
 
 
+class _LackingModules:
+    """Python asks it for a module only if no stand-in has that name."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.partition(".")[0] in _VENDOR_PACKAGES:
+            raise ModuleNotFoundError(npu_modules.lacking(name), name=name)
+
+
 @contextlib.contextmanager
 def stand_ins(settings: Settings) -> Iterator[None]:
     """Inside the block, the vendor's imports give our modules, and "npu" tensors live on the CPU."""
@@ -36,12 +45,14 @@ def stand_ins(settings: Settings) -> Iterator[None]:
         name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in _VENDOR_PACKAGES
     }
     sys.modules.update(modules)
+    sys.meta_path.append(_LackingModules)
     token = stand_in_queue.set(streams)
     try:
         with device.mapped_to_cpu(modules["torch_npu.npu"]):
             yield
     finally:
         stand_in_queue.reset(token)
+        sys.meta_path.remove(_LackingModules)
         for name in modules:
             sys.modules.pop(name, None)
         sys.modules.update(hidden)

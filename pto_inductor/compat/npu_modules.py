@@ -82,10 +82,12 @@ def format_cast(tensor: torch.Tensor, npu_format: int) -> torch.Tensor:
     return result
 
 
+def lacking(name: str) -> str:
+    return f"`pto run` stands in only for what the hosts of kernels call, and lacks {name}"
+
+
 def _lacks(module: str, name: str) -> Any:
-    raise AttributeError(
-        f"`pto run` stands in only for what the hosts of kernels call, and lacks {module}.{name}"
-    )
+    raise AttributeError(lacking(f"{module}.{name}"))
 
 
 def contents(settings: Settings, streams: Streams) -> dict[str, dict[str, Any]]:

@@ -105,6 +105,8 @@ MULTIPLY_BY_INTEGER = "vf.muls by an integer literal"
 MERGING_ARITHMETIC = "MERGING in vf.add, vf.max and vf.min"
 ADDRESS_BY_STRIDES = "vf.create_addr_reg(stride, ...)"
 ADDRESS_BY_PAIRS = "vf.create_addr_reg(index, stride, ...)"
+WHILE_IN_VECTOR_FUNCTION = "`while` in a vector function"
+SCALAR_FROM_BRANCH = "a scalar that a run-time `if` of a vector function assigns, and that is read after it"
 ARCH_ENUM = "NpuArch"
 AUTOMATIC_MUTEXES = 'mutex_ids="auto"'
 
@@ -175,6 +177,8 @@ ONE_SIDED: dict[str, Only] = {
     THREADS_BY_SUBSCRIPT: Only(LATER, "use pl.simt.launch", printed_away=True),
     SIMT_KERNEL: Only(LATER, "launch a SIMT function from a vector section", printed_away=True),
     SIMT_OPS: Only(LATER),
+    WHILE_IN_VECTOR_FUNCTION: Only(SNAPSHOT, "loop over pl.range"),
+    SCALAR_FROM_BRANCH: Only(SNAPSHOT, "choose it outside the function, and pass it in"),
     ARCH_ENUM: Only(LATER),
     AUTOMATIC_MUTEXES: Only(LATER, "list the ids", True),
 }

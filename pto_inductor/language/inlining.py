@@ -9,9 +9,21 @@ from types import FunctionType
 from pto_inductor.errors import KernelError
 from pto_inductor.ir import revisions, scalars
 from pto_inductor.ir.names import identifier
-from pto_inductor.ir.nodes import Op, Scalar, Stage, Statement, TensorRef, TileRef, Var, VectorFunction, walk
+from pto_inductor.ir.nodes import (
+    If,
+    Op,
+    Scalar,
+    Stage,
+    Statement,
+    TensorRef,
+    TileRef,
+    Var,
+    VectorFunction,
+    While,
+    walk,
+)
 from pto_inductor.ir.ops import pipe_of
-from pto_inductor.ir.rewrite import tiles_of
+from pto_inductor.ir.rewrite import assigned_by, tiles_of, variables_read
 from pto_inductor.ir.types import DType
 from pto_inductor.language import constants, values
 from pto_inductor.language.builder import Builder, Region
@@ -45,6 +57,8 @@ def inline(builder: Builder, callee: FunctionType | Launch, args: Sequence[Value
         builder.region, builder.threads = Region.SIMT if launch else Region.VECTOR, threads or (1, 1, 1)
         with builder.block() as body:
             parse(builder, function, arguments)
+        if launch is None:
+            _admit_control_flow(builder, list(walk(tuple(body))))
         tiles = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, TileRef)))
         builder.emit(VectorFunction(identifier(name), tuple(body), span, threads=threads, tiles=tiles))
         return None
@@ -54,6 +68,21 @@ def inline(builder: Builder, callee: FunctionType | Launch, args: Sequence[Value
         raise
     finally:
         builder.span, builder.region, builder.call_path, builder.name_hint = span, region, path, hint
+
+
+def _admit_control_flow(builder: Builder, statements: Sequence[Statement]) -> None:
+    """`statements` are all those of a vector function, in the order of the source."""
+    for position, statement in enumerate(statements):
+        if isinstance(statement, While):
+            builder.revision.admit(revisions.WHILE_IN_VECTOR_FUNCTION, statement.span)
+        elif isinstance(statement, If):
+            inside = list(walk((statement,)))
+            chosen = {variable for each in inside for variable in assigned_by(each)}
+            for later in statements[position + len(inside) :] if chosen else ():
+                if not chosen.isdisjoint(variables_read(later)):
+                    builder.revision.admit(revisions.SCALAR_FROM_BRANCH, statement.span)
+                    break
+                chosen.difference_update(assigned_by(later))
 
 
 def _check_caller(builder: Builder, function: FunctionType, *, launched: bool) -> None:

@@ -293,6 +293,7 @@ def make_jit(home: Home) -> Callable[..., Any]:
 
         return decorate if function is None else decorate(function)
 
+    jit.__qualname__ = "pl.jit"  # Python's own errors name it
     return jit
 
 

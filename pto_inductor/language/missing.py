@@ -14,8 +14,8 @@ _PARTS_NOT_COVERED = {
 }
 _PART_OF = {f"pl.{name}": part for part, names in _PARTS_NOT_COVERED.items() for name in names.split()}
 _LACKING_NAMES = (
-    "DT_FP4 DT_HF4 FunctionType MemRef MemDsb SkCap parser kernel KernelDef function program parse loads "
-    "parse_program loads_program bind_crosscore_sync"
+    "DT_FP4 DT_HF4 DataType CompareMode ReduceMode FunctionType MemRef MemDsb SkCap parser kernel KernelDef "
+    "function program parse loads parse_program loads_program bind_crosscore_sync"
 )
 _LACKING = {f"pl.{name}" for name in _LACKING_NAMES.split()}
 

@@ -152,3 +152,8 @@ def test_a_name_that_the_stand_in_lacks_says_so():
         pytest.raises(AttributeError, match=r"lacks torch_npu\.npu_rms_norm"),
     ):
         sys.modules["torch_npu"].npu_rms_norm(torch.ones(2))
+
+
+def test_a_module_that_the_stand_ins_lack_says_so():
+    with compat.stand_ins(Settings("sim")), pytest.raises(ImportError, match="lacks torch_npu"):
+        import torch_npu.profiler  # noqa: F401

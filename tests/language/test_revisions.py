@@ -1,5 +1,6 @@
 """What differs between later PyPTO, which is the default, and the August snapshot."""
 
+import contextlib
 import math
 import warnings
 
@@ -152,6 +153,28 @@ def test_arithmetic_that_merges_is_the_snapshots_alone():
 def test_the_snapshot_refuses_what_only_later_has(snapshot):
     with pytest.raises(KernelError, match="snapshot of PyPTO does not have `//` and `%` on run-time floats"):
         kernel("out[0] = a // b", REALS).parse()
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"),
+    [
+        ("while n < 2: n += 1", "`while` in a vector function"),
+        ("if n < 2: n = n + 1", "that is read after it"),
+        ("if n < 2: m = n + 1; vf.store_align(tile, vf_zero, mask, m)", None),
+    ],
+)
+def test_control_flow_that_later_refuses_in_a_vector_function(lines, warning):
+    helper = f"""
+    @pl.vector_function
+    def fill(tile, n):
+        mask = vf.create_mask(pattern=pl.MaskPattern.ALL, dtype=pl.DT_FP32)
+        vf_zero = vf.full(0.0, mask, dtype=pl.DT_FP32)
+        {lines}
+        vf.store_align(tile, vf_zero, mask, n)
+    """
+    tile = "pl.TileType(shape=[8, 64], dtype=pl.DT_FP32, target_memory=pl.MemorySpace.Vec)"
+    with pytest.warns(RevisionWarning, match=warning) if warning else contextlib.nullcontext():
+        kernel(f"fill(pl.make_tile({tile}, addr=0), n)", before=helper).parse()
 
 
 def test_the_snapshot_has_labelled_dumps_and_the_squeeze_counter(snapshot):

@@ -82,6 +82,7 @@ def compare(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.filterwarnings("ignore:later PyPTO does not have a scalar")
 def test_random_functions(seed):
     compare(seed)
 
