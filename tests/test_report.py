@@ -1,6 +1,9 @@
 import functools
 import re
+import runpy
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,6 +193,43 @@ def test_rows_are_sorted_and_folded_and_trivia_take_one_line():
     assert rows[0][3:5] == ["3", "matmul_relu_kernel"]
     assert len(rows) == 2 and "aten.sort" in rows[1] and "1024×2048" in rows[1]
     assert re.search(r"^And .* in 3 calls .*aten.erfinv", text, re.MULTILINE)
+
+
+def test_a_kernel_has_a_row_for_each_line_that_uses_it():
+    def layers(x, narrow, wide):
+        first = torch.relu(x @ narrow)
+        return first, torch.relu(x @ wide)
+
+    report = modelled(layers, meta(8192, 2048), meta(2048, 2048), meta(2048, 4096))
+    rows = [line for line in str(report).splitlines() if "test_report.py" in line]
+    line = layers.__code__.co_firstlineno
+    assert "2048×4096" in rows[0] and rows[0].endswith(f":{line + 2}") and rows[1].endswith(f":{line + 1}")
+    assert "On meta" in str(report) and "On meta" not in str(run(target="sim"))
+
+
+def test_an_attention_that_is_kept_whole_counts_against_the_share():
+    def layer(q, w):
+        return torch.relu(F.scaled_dot_product_attention(q, q, q) @ w)
+
+    report = modelled(layer, torch.randn(1, 2, 8, 1088), torch.randn(1088, 48))
+    assert "attention" in report.fallbacks[0].op
+    assert report.matmul_share == pytest.approx(48 / (48 + 2 * 8))
+
+
+@pytest.mark.parametrize(("mode", "passes"), [(["--decode"], 1), (["--train"], 3)])
+def test_the_example_estimates_a_model_from_its_config(mode, passes, tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 2**16}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    arguments = [str(tmp_path / "config.json"), "--layers", "1", "--batch", "2", "--length", "2048", *mode]
+    monkeypatch.setattr(sys, "argv", ["estimate.py", *arguments, "--sources", str(tmp_path)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "estimate.py"), run_name="__main__")
+    found = re.search(r"([\d,.]+) µs modelled, and the floor is ([\d,.]+)", capsys.readouterr().out)
+    total, least = (float(each.replace(",", "")) for each in found.groups())
+    head = 2**16 * 128
+    useful = 2 * head / 1.6e6 if passes == 1 else passes * 2 * 4096 * head / (2 * 32 * 1650 * 4096)
+    assert useful < least < min(total, 1.5 * useful)
+    assert list(tmp_path.glob("*attention*.py"))
 
 
 def test_sources_are_saved_under_their_names(tmp_path):

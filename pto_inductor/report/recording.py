@@ -82,11 +82,12 @@ def current_origin() -> str | None:
     return group.origin if group else None
 
 
-def record_chip(chip: Chip) -> None:
-    """From now on, ops and copies are charged what they would take there."""
+def record_chip(chip: Chip, has_values: bool) -> None:
+    """From now on, ops and copies are charged what they would take there. `meta` tensors have no values."""
     with _lock:
         for report in _reports():
             report._steps.chip = chip
+            report._lacks_values |= not has_values
 
 
 @contextlib.contextmanager

@@ -78,6 +78,7 @@ class Report:
         self._fused_flops = 0
         self._unfused_flops = 0
         self._has_untimed_launches = False
+        self._lacks_values = False
 
     @property
     def kernels(self) -> list[KernelRecord]:

@@ -35,6 +35,7 @@ class Cost:
     floor_us: float
     shapes: tuple[tuple[int, ...], ...]
     timing: Any = None
+    origin: str | None = None  # of a fused group. One kernel may serve several lines of a model
 
 
 class Steps:
@@ -93,7 +94,8 @@ class Steps:
             floor = work.floor_us(self.chip)
             times = [timing.total_us if timing else floor for _, timing in unit]
             for (step, timing), us in zip(unit, times, strict=True):
-                costs[step.row].append(Cost(us, floor * us / sum(times), work.shapes, timing))
+                origin = step.group.origin if step.group else None
+                costs[step.row].append(Cost(us, floor * us / sum(times), work.shapes, timing, origin))
         self._costs, self._works, self._costed = dict(costs), works, len(timings)
 
 

@@ -50,6 +50,8 @@ def as_text(report: Report) -> str:
         lines.append(f"{report.matmul_share:.0%} of the matmul work ran in pl kernels")
     if total and floor:
         lines.append(f"{total:,.1f} µs modelled, and the floor is {floor:,.1f} µs")
+    if report._lacks_values:
+        lines.append("On meta, lengths and masks are taken as full, and tokens as spread evenly over experts")
     rows = sorted(_rows(report), key=lambda row: -row.us)
     timed = sum(row.us for row in rows)
     trivia = [row for row in rows if row.costs and row.us < _TRIVIAL * timed]
@@ -66,8 +68,15 @@ def _rows(report: Report) -> Iterator[_Row]:
     is_timed = report.modelled_us or any(kernel._timings for kernel in report.kernels)
     costs = report._steps.costs() if is_timed else {}
     for key, kernel in report._kernels.items():
-        own = costs.get(key, [])
-        yield _Row(kernel.name, kernel.launches, kernel.origin, _plan(kernel) + _pipes(own), own)
+        by_origin = defaultdict(list)
+        for cost in costs.get(key, ()):
+            by_origin[cost.origin or kernel.origin].append(cost)
+        if sum(map(len, by_origin.values())) == kernel.launches:  # otherwise some ran on another target
+            for origin, own in by_origin.items():
+                yield _Row(kernel.name, len(own), origin, _plan(kernel) + _pipes(own), own)
+        else:
+            own = costs.get(key, [])
+            yield _Row(kernel.name, kernel.launches, kernel.origin, _plan(kernel) + _pipes(own), own)
     for fallback, calls in report._fallbacks.items():
         # One line of a model may run ops of many sizes.
         by_shapes = defaultdict(list)

@@ -35,7 +35,7 @@ _NO_REASON = "generated kernels do not stand for this op"
 def record_target(options: Options, inputs: Sequence[Any]) -> None:
     devices = [each.device for each in inputs if isinstance(each, Tensor)]
     if target_of(options, settings.current(), devices) != "cpu":
-        report.record_chip(CHIPS[options.chip])
+        report.record_chip(CHIPS[options.chip], all(each.type != "meta" for each in devices))
 
 
 def reported_op(
