@@ -191,7 +191,9 @@ def default_partition(joint: torch.fx.GraphModule, inputs: Any, **options: Any) 
     """Splits a joint graph where autograd did, saving what crosses."""
     partitioners = _find("partitioners")
     if hasattr(partitioners, "_has_tag_is_forward") or partitioners.has_recomputable_ops(joint):
-        return partitioners.default_partition(joint, inputs, **options)
+        # Under a checkpoint, older releases would merge the backward pass's own scores with the forward's.
+        with partitioners.config.patch(cse=False):
+            return partitioners.default_partition(joint, inputs, **options)
     # In older releases the forward pass is only what its outputs need, so a node added there to be saved
     # would move to the backward pass. They also go by `tensor_meta`, which added nodes lack.
     forward: dict[torch.fx.Node, None] = {}

@@ -122,7 +122,14 @@ class AttentionCalls:
                     node.meta["stack_trace"] = traces.get(found[1])
             return backend(module, example_inputs)
 
-        return outside_fullgraph()(torch.compile(self.as_written(), backend=with_users_lines))
+        compiled = torch.compile(self.as_written(), backend=with_users_lines)
+
+        # Not by a decorator: it would copy the attribute by which torch 2.9 unwraps a compiled function.
+        def run(*args: Any) -> Any:
+            with outside_fullgraph():
+                return compiled(*args)
+
+        return run
 
     def guarded(self, fused: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
         """`fused`, except at sizes where a launch was refused. There `backend` compiles the graph again."""

@@ -47,6 +47,14 @@ def test_checkpointing(dropout):
     assert is_fused_backward(run) and run.names.count("attention") == 2
 
 
+def test_a_checkpointed_result_that_its_own_gradient_needs():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).tanh()
+
+    run = check(lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False), qkv, grad=True)
+    assert is_fused_backward(run)
+
+
 def test_sdpa_is_one_kernel_in_each_pass():
     run = check(
         lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=True).tanh(), qkv, grad=True

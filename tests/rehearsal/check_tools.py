@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 
 import pytest
 import torch
@@ -20,8 +21,8 @@ from tests.tuning.test_handwritten import WIDTH, double
 
 
 @pytest.fixture(autouse=True)
-def _no_records(monkeypatch, tmp_path):
-    monkeypatch.setattr(cache, "RECORDS", f"records-{tmp_path.name}")
+def _no_records(monkeypatch):
+    monkeypatch.setattr(cache, "RECORDS", f"records-{uuid.uuid4()}")
 
 
 def records():

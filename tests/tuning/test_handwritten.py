@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 import torch
 
@@ -27,8 +29,8 @@ def double(x: pl.Tensor[[pl.DYNAMIC, WIDTH], pl.DT_FP32]):
 
 
 @pytest.fixture(autouse=True)
-def _no_records(monkeypatch, tmp_path):
-    monkeypatch.setattr(cache, "RECORDS", f"records-{tmp_path.name}")
+def _no_records(monkeypatch):
+    monkeypatch.setattr(cache, "RECORDS", f"records-{uuid.uuid4()}")
 
 
 def launch(kernel, target, rows=512, blocks=1):
