@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -217,7 +218,8 @@ class Timing:
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self.shared:
-            self.shared[key] = compute()
+            with _without_collections():
+                self.shared[key] = compute()
         return self.shared[key]
 
     def _indices(self, block: int, core: int) -> tuple[int, ...]:
@@ -297,6 +299,18 @@ class Timing:
         l2, memory = hardware.L2_BYTES_PER_US / CLOCK_MHZ, self.chip.memory_bytes_per_us / CLOCK_MHZ
         reads, writes, to_memory = (Link(share * rate, fitted.burst_cycles) for rate in (l2, l2, memory))
         return BlockRun(reads, writes, to_memory, hardware.L2_BYTES / memory)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A replay's many short-lived objects would set off collections that walk all of torch, for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _side(core: int) -> Side:

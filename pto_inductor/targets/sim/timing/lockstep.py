@@ -225,12 +225,13 @@ def survey_in_lockstep(
 ) -> Survey:
     """`places` has the side and the indices of each core."""
     scalars = {param: value for param, value in arguments.items() if not isinstance(param, Pointer)}
+    tensors = {param.name: value for param, value in arguments.items() if isinstance(param, Pointer)}
     channels: dict[Channel, int] = {}
     ops, tables = np.zeros(len(places), np.int64), []
     for side, program in sides.items():
         cores = {number: indices for number, (own, indices) in enumerate(places.values()) if own is side}
         lanes, numbers = program.run(list(cores.values()), scalars), np.array(list(cores))
-        used = [Channel(arguments[pointer], loads) for pointer, loads in program.channels]
+        used = [Channel(tensors[pointer.name], loads) for pointer, loads in program.channels]
         renumbered = np.array([channels.setdefault(each, len(channels)) for each in used], np.int64)
         table = lanes.table()
         table[0], table[2] = numbers[table[0]], renumbered[table[2]]

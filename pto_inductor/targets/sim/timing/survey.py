@@ -69,7 +69,7 @@ class Survey:
         for number, (tensor, loads) in enumerate(self.channels):
             chosen = (copies.channel == number) & (copies.rows > 0) & (copies.run > 0)
             start, rows, run, pitch = (column[chosen] for column in copies[3:])
-            if len(start):
+            if len(start) and tensor:  # on `meta`, nothing stops a copy through a null pointer
                 order = np.argsort(start)
                 firsts = np.flatnonzero(np.diff(start[order], prepend=start.min() - 1))
                 size = np.maximum.reduceat((rows * run)[order], firsts).sum()  # the largest at each start
