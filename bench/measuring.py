@@ -41,14 +41,14 @@ def require_kernels(call):
 
 
 @contextlib.contextmanager
-def exhaustive_tuning(checks_answers):
-    """The autotuner with no budget, no pruning by cost, no early stop and no earlier record."""
+def exhaustive_tuning(checks_answers, within=math.inf):
+    """The autotuner with no budget, early stop or record, on estimates `within` times the best."""
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, PTO_CACHE_DIR=folder),
         mock.patch.object(search, "BUDGET_SECONDS", math.inf),
         mock.patch.object(search, "_OPENING", math.inf),
-        mock.patch.object(autotune, "_HOPELESS", math.inf),
+        mock.patch.object(autotune, "_HOPELESS", within),
         contextlib.nullcontext() if checks_answers else mock.patch.object(autotune._Subject, "check"),
     ):
         yield

@@ -10,6 +10,7 @@ Words choose rows by their names. `--awkward` takes nearby sizes that no tile di
 
 import argparse
 import gc
+import math
 import sys
 import time
 
@@ -118,7 +119,7 @@ def against_every_plan(arguments):
         default = shown(product, run(product.fused()), arguments)
         if not default.kernels:
             continue
-        with exhaustive_tuning(checks_answers=False):
+        with exhaustive_tuning(checks_answers=False, within=arguments.within):
             best = shown(f"{product}, the best", run(product.fused(), autotune=True), arguments)
         times = default.modelled_us, best.modelled_us
         rows.append([product, *(f"{us:,.1f}" for us in times), f"{times[0] / times[1]:.2f}"])
@@ -193,6 +194,7 @@ def main():
     parser.add_argument("--report", action="store_true", help="print each row's report")
     parser.add_argument("--count", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--within", type=float, default=math.inf, help="plans: prune by the estimate")
     arguments = parser.parse_args()
     gc.freeze()  # or every collection walks all of torch
     GROUPS[arguments.group](arguments)
