@@ -133,8 +133,8 @@ def _by_rows(epilogue, k, n):
     return product.fused().function, lambda m: (meta(m, k), meta(n, k), meta(m, n), meta(n))
 
 
-def _attend(q, k, v):
-    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+def _attend(is_causal, q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
 
 
 def _heads(queries, keys):
@@ -147,8 +147,8 @@ GROWING = {
     "Linear + softmax, by rows": _by_rows("softmax", 4096, 32000),
     "RMSNorm, by rows": (lambda x, gain: F.rms_norm(x, (4096,), gain), lambda n: (meta(n, 4096), meta(4096))),
     "Softmax, by width": (lambda x: x.softmax(-1), lambda n: (meta(256, n),)),
-    "Causal attention, by tokens": (_attend, lambda n: _heads(n, n)),
-    "Decoding, by keys": (_attend, lambda n: _heads(1, n)),
+    "Causal attention, by tokens": (lambda *heads: _attend(True, *heads), lambda n: _heads(n, n)),
+    "Decoding, by keys": (lambda *heads: _attend(False, *heads), lambda n: _heads(1, n)),
 }
 
 

@@ -11,7 +11,7 @@ from pto_inductor import chip
 
 @dataclass(frozen=True)
 class Library:
-    """What the ops cost that a kernel would replace, to within a factor of two or so."""
+    """What ATen's ops cost on a CPU, to within a factor of two or so."""
 
     call_us: float
     launch_us: float  # of one of our kernels, with all its Python
@@ -21,18 +21,27 @@ class Library:
 
 
 @dataclass(frozen=True)
+class Roofline:
+    """A library that is taken to be perfect: at the cube's peak or at memory's bandwidth, after a launch."""
+
+    call_cycles: float
+    bytes_per_cycle: float
+
+
+@dataclass(frozen=True)
 class Machine:
     """Whichever machine a kernel is planned for, it is legal on an Ascend 950."""
 
     name: str
     blocks: int  # that run at the same time
     launch_cycles: float  # what one more kernel in a row adds
+    memory_bytes_per_cycle: float  # for all blocks together
     # A block's pipes and cores work at the same time, and each instruction has a long latency. Otherwise one
     # core does their work in turn, out of order and through caches.
     has_pipes: bool
     has_banks: bool  # UB is banked, and a change of layout is a real copy
     queues_blocks: bool  # a launch may have more blocks than run at once, and a core that is free takes one
-    library: Library | None = None  # None: whatever can fuse is taken to be faster fused
+    library: Library | Roofline | None = None  # None: whatever can fuse is fused
 
     @property
     def vector_cores(self) -> int:
@@ -41,13 +50,16 @@ class Machine:
 
 
 def ascend(name: str = chip.DEFAULT_CHIP) -> Machine:
+    part = chip.CHIPS[name]
     return Machine(
         f"an Ascend {name}",
-        chip.CHIPS[name].blocks,
+        part.blocks,
         chip.FITTED.launch_cycles,
+        part.memory_bytes_per_us / chip.CLOCK_MHZ,
         has_pipes=True,
         has_banks=True,
         queues_blocks=False,
+        library=Roofline(part.launch_us * chip.CLOCK_MHZ, part.streamed_bytes_per_us / chip.CLOCK_MHZ),
     )
 
 
@@ -55,7 +67,8 @@ def processor(threads: int, library: Library | None = None) -> Machine:
     return Machine(
         "a CPU",
         threads,
-        launch_cycles=2000,
+        launch_cycles=20_000,
+        memory_bytes_per_cycle=8,
         has_pipes=False,
         has_banks=False,
         queues_blocks=True,

@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "vector": ("auto", "tile", "vf"),
     "depth": (None, 1, 2),
     "order": ("auto", "rows", "columns"),
+    "split": ("auto", "none", "columns", "depth", "product"),
     "chip": tuple(chip.CHIPS),
     "autotune": (False, True),
     "strict": (False, True),
@@ -42,6 +43,7 @@ class Options:
     tile: tuple[tuple[str, int], ...] = ()  # the pinned axes, as pairs so that options can be hashed
     depth: int | None = None
     order: str = "auto"
+    split: str = "auto"
     chip: str = chip.DEFAULT_CHIP
     autotune: bool = False
     strict: bool = False
@@ -70,6 +72,11 @@ class Options:
     def pins_plan(self) -> bool:
         """Whether the user took a choice away from the scheduler, so that a misfit is theirs to hear of."""
         return bool(self.tile) or self.preload is not None
+
+    @property
+    def pins_kernel(self) -> bool:
+        """Whether the user has said how a fused kernel is to run, and so wants it whatever it costs."""
+        return self.pins_plan or self.handoff != "auto" or self.split != "auto"
 
 
 def _parse_tile(tile: Any) -> tuple[tuple[str, int], ...]:

@@ -49,6 +49,7 @@ def test_options_and_their_defaults():
         "tile": (),
         "depth": None,
         "order": "auto",
+        "split": "auto",
         "chip": "950PR_958x",
         "autotune": False,
         "strict": False,

@@ -24,7 +24,7 @@ def kernel_names(run):
 def test_decoding_splits_the_keys_over_blocks(make):
     sample = make(6, 1543, torch.float32)
     with pto_inductor.explain() as report:
-        (actual,) = Launcher(sample.form, Options(target="sim"))(*sample.args)
+        (actual,) = Launcher(sample.form, Options(target="sim", split="columns"))(*sample.args)
     assert [kernel.name for kernel in report.kernels] == ["attention_kernel", "merge_attention_kernel"]
     assert actual.transpose(1, 2).is_contiguous()
     assert_like_eager(actual.contiguous(), *sample.expected(), *sample.expected(torch.float64))
@@ -42,7 +42,7 @@ def test_a_wide_loss_trains_in_chunks(monkeypatch, target, dtype):
     def loss(x, w, bias, labels):
         return F.cross_entropy(F.linear(x, w, bias), labels)
 
-    run = check(loss, make_inputs, grad=True, target=target)
+    run = check(loss, make_inputs, grad=True, target=target, split="none")
     assert "chunk_of_weights_kernel" in kernel_names(run) and not run.left("mm", "softmax", "chained")
     assert all(
         each.numel() != 33 * 45 for launch in run.arguments for each in launch if torch.is_tensor(each)

@@ -23,11 +23,11 @@ from pto_inductor.lowering.attention import (
     scale_of,
     softmax_in_steps,
 )
+from pto_inductor.lowering.rules.losses import MEAN, NO_REDUCTION
 from pto_inductor.torch_private import statically_known_true
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-NO_REDUCTION, MEAN = 0, 1
 
 
 def _decomposes(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -45,6 +45,7 @@ class Expr:
     | `cast`             | an integer or a float     |                                            |
     | `where`            | condition, then, else     |                                            |
     | `sum`, `max`       | an fp32 value             | the axis that is reduced                   |
+    | `cumsum`           | an fp32 value             | the axis that its running sum is along     |
     | `contract`         | two factors of one dtype  | the axis that their product is summed over |
     | one of SIGNATURES  | the operands              |                                            |
     """

@@ -52,6 +52,11 @@ def logsumexp(largest: Expr, total: Expr) -> Expr:
     return where(eq(absolute(largest), math.inf), largest, log(total) + largest)
 
 
+def is_peak(x: Expr, largest: Expr) -> Expr:
+    """Whether `x` is what a maximum came from. A NaN always is."""
+    return eq(x, largest) | ne(x, x)
+
+
 def _sign(x: Expr) -> Expr:
     return cast(gt(x, 0), x.dtype) - cast(lt(x, 0), x.dtype)
 
@@ -219,6 +224,7 @@ FLOAT_FORMULAS: dict[str, Formula] = {
     "expm1": _expm1,
     "log10": lambda x: log(x) * (1 / math.log(10)),
     "log1p": _log1p,
+    "xlogy": lambda x, y: where(eq(x, 0) & eq(y, y), 0, x * log(y)),
     "isnan": lambda x: ne(x, x),
     "isinf": lambda x: eq(absolute(x), math.inf),
     "isneginf": lambda x: eq(x, -math.inf),

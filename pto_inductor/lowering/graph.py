@@ -125,6 +125,12 @@ class Graph:
 
     def _check_tensors(self, node: fx.Node) -> None:
         results = _tensors(node.meta.get("val"))
+        picked = [
+            each
+            for user in node.users
+            if user.target is operator.getitem
+            for each in _tensors(user.meta.get("val"))
+        ]
         operands = [tensor for each in node.all_input_nodes for tensor in _tensors(each.meta.get("val"))]
         if not results or any(
             tensor.layout != torch.strided or tensor.is_nested for tensor in results + operands
@@ -134,7 +140,7 @@ class Graph:
             raise Refusal("a tensor's memory is not its value")
         if any(free_unbacked_symbols(each.meta.get("val")) for each in (node, *node.all_input_nodes)):
             raise Refusal("its sizes or numbers depend on data")
-        if any(self.size(size) == 0 for each in results + operands for size in each.shape):
+        if any(self.size(size) == 0 for each in (picked or results) + operands for size in each.shape):
             raise Refusal("a tensor is empty")
         if any(
             tensor.device != results[0].device and (tensor.dim() or not tensor.is_cpu) for tensor in operands

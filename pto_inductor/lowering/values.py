@@ -93,6 +93,13 @@ class Reduce(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Scan(Value):
+    """The source's running sum along a dimension."""
+
+    dim: int
+
+
+@dataclass(eq=False, repr=False)
 class Pick(Value):
     """The first source's element along `dim` that the second source, of labels, names."""
 

@@ -30,7 +30,7 @@ def verify_types(roots: Iterable[Expr], leaves: Collection[str]) -> None:
             fits = len(types) == 1 and {types[0], node.dtype} <= set(KERNEL_TYPES) - {torch.bool}
         elif node.op == "where":
             fits = types == [torch.bool, node.dtype, node.dtype] and node.dtype not in KERNEL_FLOATS[1:]
-        elif node.op in REDUCTIONS:
+        elif node.op in REDUCTIONS or node.op == "cumsum":
             fits = types == [torch.float32]
         elif node.op == "contract":
             fits = len(types) == 2 and types[0] == types[1] and types[0] in KERNEL_FLOATS

@@ -1,8 +1,7 @@
-"""Tunes the plan of a generated kernel."""
+"""Tunes the split and the plan of a generated kernel."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import warnings
@@ -17,13 +16,11 @@ from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
 from pto_inductor.runtime.executor import Executor
 from pto_inductor.runtime.loader import load
-from pto_inductor.scheduler.cost import estimate
-from pto_inductor.scheduler.form import Form, Operand
 from pto_inductor.scheduler.form.digest import describe
-from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.schedule import Outline, schedule
-from pto_inductor.scheduler.search import all_plans, best_plan
-from pto_inductor.scheduler.sizes import Sizes, measure
+from pto_inductor.scheduler.host import HostProgram
+from pto_inductor.scheduler.schedule import Problem, best_outline, cycles_of, outlines, schedule
+from pto_inductor.scheduler.search import all_plans
+from pto_inductor.scheduler.sizes import bucket
 from pto_inductor.targets import npu
 from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import records
@@ -43,68 +40,73 @@ _HOPELESS = 2.0  # times the best estimate
 _SMALL = 272  # on `sim`, answers are checked with no axis longer: a tail past the usual tiles
 
 
-def tuned_plan(
-    outline: Outline,
-    named: Sizes,
-    options: Options,
-    settings: Settings,
-    machine: Machine,
-    cores: int,
-    args: Sequence[Any],
-) -> Plan:
-    """The fastest plan for the outline's main kernel. Its record is kept under the sizes `named`."""
-    form, planned = outline.kernels[0]
-    key = record_key(form, planned, named, options, settings)
+def tuned_options(
+    problem: Problem, options: Options, settings: Settings, machine: Machine, cores: int, args: Sequence[Any]
+) -> Options:
+    """`options`, with the fastest split and plan pinned."""
+    name, key = problem.form.name, record_key(problem, options, settings)
 
-    def plan_of(config: Config) -> Plan:
-        return best_plan(form, planned, Options.parse(None, {**config, "chip": options.chip}), machine)
+    def pinning(config: Config) -> Options:
+        return Options.parse(None, {**config, "chip": options.chip})
+
+    def program_of(pinned: Options) -> HostProgram:
+        return schedule(best_outline(problem, pinned, machine), pinned, machine)
 
     def executor(config: Config) -> Executor:
-        return Executor(load(schedule(outline, options, machine, plan_of(config)), settings), cores)
+        return Executor(load(program_of(pinning(config)), settings), cores)
 
     if record := records.find(key):
         try:
-            return plan_of(record.config)
+            program_of(pinning(record.config))
+            return pinning(record.config)
         except (OptionError, CapacityError) as error:
             warnings.warn(
                 f"The tuning record {key.file_name} cannot be used, and is replaced: {error}", stacklevel=1
             )
 
-    default = best_plan(form, planned, options, machine)
-    if not can_time(form.name, settings.target):
-        return default
+    default = program_of(options).config
+    if not can_time(name, settings.target):
+        return options
     records.warn_of_unmatched(key)
-    sizes = measure(outline.form, [tensor.shape for tensor in args[: len(outline.form.operands)]])
-    plans = all_plans(form, planned, options, machine)
-    costs = {plan: estimate(dataclasses.replace(plan, sizes=sizes)) for plan in plans}
-    limit = _HOPELESS * min(costs.values())
-    hopeful = [plan.config for plan in sorted(plans, key=costs.__getitem__) if costs[plan] <= limit]
-    configs = [default.config, *(config for config in hopeful if config != default.config)]
+    configs = [default, *(each for each in _hopeful_configs(problem, options, machine) if each != default)]
 
     outcome = Outcome(configs)
-    subject = _Subject(outline, default.config, executor, settings.target, args)
-    search(form.name, subject, outcome, settings.target, exhaustive=False)
+    subject = _Subject(problem, default, executor, settings.target, args)
+    search(name, subject, outcome, settings.target, exhaustive=False)
     if not outcome.times:
-        warnings.warn(
-            f"{form.name} is not tuned, since every trial failed: {outcome.failures[0]}", stacklevel=1
-        )
-        return default
+        warnings.warn(f"{name} is not tuned, since every trial failed: {outcome.failures[0]}", stacklevel=1)
+        return options
     best = configs[outcome.best]
-    announce(form.name, outcome, settings.target, f"options={best!r}".replace("'", '"'))
+    announce(name, outcome, settings.target, f"options={best!r}".replace("'", '"'))
     if not outcome.interrupted:
         records.save(records.Record(key, best, round(outcome.times[outcome.best], 2)))
-    return plan_of(best)
+    return pinning(best)
 
 
-def record_key(form: Form, planned: Sizes, named: Sizes, options: Options, settings: Settings) -> records.Key:
+def _hopeful_configs(problem: Problem, options: Options, machine: Machine) -> list[Config]:
+    """The best of each split first, so that the search opens with all of them. Then the rest, by estimate."""
+    ranked = []
+    for outline in outlines(problem, options, machine):
+        plans = all_plans(outline.pieces[0].form, outline.buckets[0], options, machine)
+        costs = {plan: cycles_of(outline, problem, options, machine, main=plan) for plan in plans}
+        for rank, plan in enumerate(sorted(plans, key=costs.__getitem__)):
+            ranked.append((rank > 0, costs[plan], {**plan.config, "split": outline.split}))
+    limit = _HOPELESS * min(cost for _, cost, _ in ranked)
+    return [config for _, cost, config in sorted(ranked, key=lambda each: each[:2]) if cost <= limit]
+
+
+def record_key(problem: Problem, options: Options, settings: Settings) -> records.Key:
     """Made of plain numbers and of the options' public values, so that it outlives the classes here."""
-    axes = (form.held, form.streamed, *form.inner)
-    pinned = [options.handoff, options.preload, options.vector, options.tile, options.depth, options.order]
-    searched = json.dumps([describe(form), [planned[axis] for axis in axes], planned.large_scalars, pinned])
-    lengths = "x".join(str(power_of_two(named[axis])) for axis in axes)
-    return records.Key.here(
-        form.name, searched, f"batch<={power_of_two(named.batch)} axes<={lengths}", settings
-    )
+    form, planned = problem.form, bucket(problem.form, problem.sizes, problem.dynamic)
+    lengths = [planned[axis] for axis in (form.held, form.streamed, *form.inner)]
+    pinned = [
+        getattr(options, name) for name in ("handoff", "preload", "vector", "tile", "depth", "order", "split")
+    ]
+    traits = [planned.large_scalars, problem.excluded is not None]
+    searched = json.dumps([describe(form), lengths, traits, pinned])
+    named = "x".join(str(power_of_two(length)) for length in lengths)
+    batch = power_of_two(planned.batch * planned.parts)
+    return records.Key.here(form.name, searched, f"batch<={batch} axes<={named}", settings)
 
 
 class _Subject:
@@ -112,19 +114,18 @@ class _Subject:
 
     def __init__(
         self,
-        outline: Outline,
+        problem: Problem,
         default: Config,
         executor: Callable[[Config], Executor],
         target: str,
         args: Sequence[Any],
     ) -> None:
         self._executor, self._target, self._device = executor, target, args[0].device
-        self._names = [output.name for output in outline.form.outputs]
+        self._names = [output.name for output in problem.form.outputs]
         self._checked = self._timed = args
         if target == "sim":
             self._checked = [_shrunk(arg) if torch.is_tensor(arg) else arg for arg in args]
-            span = outline.kernels[0][0].span
-            if not (span and isinstance(span.first, Operand)):  # then its loops depend on values
+            if problem.excluded is None:  # else its loops depend on values
                 self._timed = [_meta(arg) if torch.is_tensor(arg) else arg for arg in args]
         with report.aside():
             self._expected = executor(default)(*self._checked)

@@ -20,6 +20,7 @@ from pto_inductor.runtime.wrapper import find_symbols, write_wrapper
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.joining import join_prologues
 from pto_inductor.scheduler.recognition.sweep import Grouping, group
+from pto_inductor.scheduler.recognition.turning import turn_shared_operands
 from pto_inductor.torch_private import dual_level, has_storage
 
 Wrapper = Callable[[list[Any]], Any]
@@ -62,9 +63,10 @@ class CompiledGraph:
         return self._by_bucket.setdefault(_bucket(sizes), wrapper)
 
     def _group(self, symbols: Mapping[sympy.Symbol, int]) -> Grouping:
-        costs = Costs(self._graph, self._machine, symbols)
+        costs = Costs(self._graph, self._machine, symbols, self._options)
         grouping = group(costs)
-        join_prologues(grouping, costs, self._options)
+        join_prologues(grouping, costs)
+        turn_shared_operands(grouping, costs)
         return grouping
 
     def _wrapper(self, grouping: Grouping) -> Wrapper:

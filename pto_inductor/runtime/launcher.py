@@ -14,10 +14,9 @@ from pto_inductor.options import Options
 from pto_inductor.runtime.executor import Executor
 from pto_inductor.runtime.loader import load
 from pto_inductor.runtime.machines import budget_for, machine_for, settings_for
-from pto_inductor.scheduler.form import Form
-from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.schedule import Outline, outline_for, schedule
-from pto_inductor.scheduler.sizes import are_large, measure
+from pto_inductor.scheduler.form import Axis, Form
+from pto_inductor.scheduler.schedule import Outline, Problem, best_outline, schedule
+from pto_inductor.scheduler.sizes import are_large
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
 
@@ -28,14 +27,18 @@ class Launcher:
     """Called with one tensor per operand, then the scalars. It changes none of them, whatever it raises."""
 
     def __init__(
-        self, form: Form, options: Options, static_length: bool = True, origins: tuple[str, ...] = ()
+        self,
+        form: Form,
+        options: Options,
+        dynamic: frozenset[Axis] = frozenset(),
+        origins: tuple[str, ...] = (),
     ) -> None:
-        """`static_length` says that the streamed axis is as long at every launch."""
-        self.form, self.options, self.static_length, self.origins = form, options, static_length, origins
+        """`dynamic` are the axes whose lengths may change from launch to launch."""
+        self.form, self.options, self.dynamic, self.origins = form, options, dynamic, origins
         self._tensors = len(form.operands)
         self._takes_integers = any(scalar.dtype == torch.int64 for scalar in form.scalars)
         self._prepared: dict[Any, Executor] = {}
-        self._tuned: dict[tuple[Outline, Settings], Plan] = {}
+        self._tuned: dict[tuple[Outline, Settings], Options] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
         tensors = list(args[: self._tensors])
@@ -63,17 +66,19 @@ class Launcher:
         # The plan and its source are for the whole chip. A stream's budget only changes the blocks.
         machine = machine_for(settings.target, self.options)
         cores, shapes = budget or machine.blocks, [tensor.shape for tensor in tensors]
-        outline = outline_for(self.form, shapes, scalars, cores, self.static_length, not tensors[0].is_meta)
-        sizes = measure(self.form, shapes)
-        # Only the first call of a bucket tunes, so a new length never stalls a running model.
-        if self.options.autotune and (outline, settings) not in self._tuned:
-            from pto_inductor.runtime.autotune import tuned_plan
+        problem = Problem.of(self.form, shapes, scalars, self.dynamic, not tensors[0].is_meta)
+        options, outline = self.options, best_outline(problem, self.options, machine)
+        if options.autotune:
+            # Only the first call of a bucket tunes, so a new length never stalls a running model.
+            if (outline, settings) not in self._tuned:
+                from pto_inductor.runtime.autotune import tuned_options
 
-            named = sizes if self.static_length else outline.kernels[0][1]
-            self._tuned[outline, settings] = tuned_plan(
-                outline, named, self.options, settings, machine, cores, args
-            )
-        program = schedule(outline, self.options, machine, self._tuned.get((outline, settings)))
+                self._tuned[outline, settings] = tuned_options(
+                    problem, options, settings, machine, cores, args
+                )
+            options = self._tuned[outline, settings]
+            outline = best_outline(problem, options, machine)
+        program = schedule(outline, options, machine)
         return Executor(load(program, settings, self.origins), cores)
 
 

@@ -32,7 +32,7 @@ def load(program: HostProgram, settings: Settings, origins: tuple[str, ...] = ()
     written = templates.render(program, origins)
     module = _modules.get((written.source, settings))
     if module is None:
-        config = {"target": settings.target, "chip": settings.chip, **program.main.config}
+        config = {"target": settings.target, "chip": settings.chip, **program.config}
         module = _modules[written.source, settings] = load_module(
             written.source, settings, config, reroute=False
         )

@@ -22,12 +22,11 @@ def target_of(options: Options, ambient: Settings, devices: list[torch.device]) 
 
 
 def machine_for(target: str, options: Options) -> Machine:
-    """A pinned plan is fused whatever it costs."""
-    if target != "cpu":
-        return machine.ascend(options.chip)
-    return machine.processor(
-        torch.get_num_threads(), None if options.pins_plan else _aten_on_this_processor()
-    )
+    if target == "cpu":
+        found = machine.processor(torch.get_num_threads(), _aten_on_this_processor())
+    else:
+        found = machine.ascend(options.chip)
+    return dataclasses.replace(found, library=None) if options.pins_kernel else found
 
 
 @functools.cache

@@ -36,12 +36,13 @@ from pto_inductor.options import Options
 from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form import Axis, Form
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Result, Window
 from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
 from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)
+_Shared = tuple[Form, frozenset[Axis]]
 
 
 def write_wrapper(
@@ -113,8 +114,8 @@ class _Writer:
         self.temporaries: set[str] = set()
         self.begun: set[fx.Node | Fusion] = set()
         self.checked: set[fx.Node] = set()  # the tensors that are known to have the traced strides
-        self.launchers: dict[tuple[Form, bool], Launcher] = {}
-        self.origins: dict[tuple[Form, bool], dict[str, None]] = {}  # the user's lines that each computes
+        self.launchers: dict[_Shared, Launcher] = {}
+        self.origins: dict[_Shared, dict[str, None]] = {}  # the user's lines that each computes
         for fusion in dict.fromkeys(grouping.kernels.values()):
             lines = (source_line(node) for node in fusion.nodes if not is_alias(node))
             self.origins.setdefault(_shared_by(fusion), {}).update(
@@ -335,9 +336,9 @@ class _Writer:
         )
 
 
-def _shared_by(fusion: Fusion) -> tuple[Form, bool]:
-    """Fusions share a launcher if they have one form, and agree on whether its streamed axis is static."""
-    return fusion.form, isinstance(fusion.streamed, int)
+def _shared_by(fusion: Fusion) -> _Shared:
+    """Fusions share a launcher if they have one form, and agree on which of its axes are dynamic."""
+    return fusion.form, fusion.dynamic
 
 
 def _label(node: fx.Node) -> str:

@@ -7,6 +7,7 @@ the weight.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -17,7 +18,7 @@ import sympy
 import torch
 
 from pto_inductor.lowering.expr import FALSE, REDUCTIONS, Expr, const, find, postorder, rewrite, where
-from pto_inductor.scheduler.form import Axis, Form, axes_of, computed_factor
+from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Operand, axes_of, computed_factor, loads
 from pto_inductor.scheduler.ranges import Ranges
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, extent, length, symbol
 
@@ -32,6 +33,7 @@ _POLYNOMIAL: dict[str, Callable[..., sympy.Expr]] = {
     "mul": operator.mul,
 }
 
+OFFSETS_HOLD = symbol("offsets_hold")  # 1 if every offset that a kernel read is in range, else 0
 Interval = tuple[Size | None, Size | None]  # inclusive; None is unbounded
 _EVERYTHING: Interval = (None, None)
 
@@ -84,7 +86,24 @@ def without_masks(
                 return kept
         return node
 
-    return rewrite(roots, unmask), list(guards)
+    unmasked = rewrite(roots, unmask)
+    return unmasked, [*guards, *[(OFFSETS_HOLD, sympy.S.One)] * bool(guards and form.offsets)]
+
+
+def offset_symbol(operand: Operand) -> sympy.Symbol:
+    return symbol(f"{operand.name}_offset")
+
+
+@functools.lru_cache(maxsize=256)
+def with_offsets(form: Form, large_scalars: bool) -> Form:
+    """The form with the single integers that move its live range as its `offsets`."""
+    read = loads(map(computed_factor, form.stages.late))
+    single = [each for each in read if each.dtype in (torch.int32, torch.int64) and not any(form.plane(each))]
+    if not single:
+        return form
+    live = live_range(dataclasses.replace(form, offsets=tuple(single)), large_scalars)
+    used = {each for end in (live.first, live.last) if end is not None for each in end.free_symbols}
+    return dataclasses.replace(form, offsets=tuple(each for each in single if offset_symbol(each) in used))
 
 
 def dead_where(scores: Expr) -> Expr:
@@ -145,7 +164,12 @@ def _is_positive(value: Expr) -> bool:
 
 class _Prover:
     def __init__(self, form: Form, roots: Sequence[Expr], large_scalars: bool) -> None:
-        self.form, self.ranges = form, Ranges(roots, large_scalars)
+        # A kernel skips nothing where an offset is out of this range.
+        self.read = {each.value: offset_symbol(each) for each in form.offsets}
+        self.form, self.ranges = (
+            form,
+            Ranges(roots, large_scalars, dict.fromkeys(self.read, (0, LONGEST_AXIS))),
+        )
         self.positions = {axis: symbol(axis.name) for axis in (form.held, form.streamed)}
         self.offsets: dict[str, sympy.Expr] = {}
         self.interval = functools.cache(self._interval)
@@ -255,6 +279,8 @@ class _Prover:
                 forms[node] = sympy.Symbol(node.detail.name)
             elif not is_exact:
                 return None
+            elif node in self.read:
+                forms[node] = self.read[node]
             elif node.op == "const":
                 forms[node] = sympy.Integer(int(node.detail))
             elif node.op in ("index", "size") and node.detail in self.positions:

@@ -31,7 +31,6 @@ from pto_inductor.scheduler.buffers import (
 from pto_inductor.scheduler.design import Design, Style
 from pto_inductor.scheduler.form import Axis, Form, Output, Tensor, axes_of, computed_factor, loads
 from pto_inductor.scheduler.form.carry import State, carried
-from pto_inductor.scheduler.sizes import Sizes
 from pto_inductor.scheduler.symbols import Extent, Size, ceil_div, extent, round_up, tile_size
 from pto_inductor.scheduler.traits import lanes_along_held, sums_on_cube
 from pto_inductor.scheduler.vector.routines import Frame, Side, Tile, Varies, sweeps_before
@@ -43,8 +42,11 @@ _PASSED_ON = {
 }  # names for what one vector stage leaves to the next
 
 
-def design_for(form: Form, sizes: Sizes, style: Style, machine: Machine) -> Design:
-    return _Designer(Design(form, style, machine, sizes.large_scalars), sizes).run()
+def design_for(
+    form: Form, widths: Sequence[int], large_scalars: bool, style: Style, machine: Machine
+) -> Design:
+    """`widths` are the padded lengths of the axes that stay on chip whole."""
+    return _Designer(Design(form, style, machine, large_scalars), widths).run()
 
 
 def _elements_per_block(tensors: Iterable[Tensor]) -> int:
@@ -53,12 +55,12 @@ def _elements_per_block(tensors: Iterable[Tensor]) -> int:
 
 
 class _Designer:
-    def __init__(self, design: Design, sizes: Sizes) -> None:
+    def __init__(self, design: Design, widths: Sequence[int]) -> None:
         self.design, self.form, self.style = design, design.form, design.style
         self.spans: dict[Axis, Size] = {}  # the physical extents of a block's tile
         self.frame = self.plane_frame()
-        for axis in self.form.whole:
-            self.spans[axis] = design.define(axis.name.upper(), sizes[axis], "all of that axis, padded")
+        for axis, width in zip(self.form.whole, widths, strict=True):
+            self.spans[axis] = design.define(axis.name.upper(), width, "all of that axis, padded")
             design.limits[axis] = self.spans[axis]
         self.leaves: dict[Expr, Tile] = {}  # where contractions and states are
 
@@ -88,15 +90,16 @@ class _Designer:
         roots = [*form.values, *map(computed_factor, form.stages.late)]
         stored = [each for each in form.outputs if set(each.dims).isdisjoint(form.inner)]
         moved: list[Tensor] = [*loads(roots), *stored]
+        lines, lanes = (form.streamed, form.held) if transposed else (form.held, form.streamed)
+        lanes_align = max(_elements_per_block(moved), chip.FRACTAL_ROWS)
+        lines_align = _elements_per_block(each for each in moved if form.plane(each) == (lanes, lines))
         if transposed:
-            held_align = streamed_align = max(_elements_per_block(moved), chip.FRACTAL_ROWS)
+            held_align, streamed_align = lanes_align, lanes_align if form.stages.early else lines_align
         else:
-            held_align = _elements_per_block(
-                each for each in moved if form.plane(each) == (form.streamed, form.held)
-            )
-            streamed_align = _elements_per_block(moved)
+            held_align, streamed_align = lines_align, lanes_align
         held, streamed = tile_size(form.held), tile_size(form.streamed)
-        if streamed_align > chip.FRACTAL_ROWS:
+        is_whole_fractals = form.stages.early or not transposed  # the search sees to that
+        if streamed_align > (chip.FRACTAL_ROWS if is_whole_fractals else 1):
             streamed = self.padded(form.streamed, streamed_align)
         valid = extent(form, form.held)
         if form.stages.early:

@@ -10,6 +10,16 @@ def even_step(length: int, limit: int, grain: int, repeats: int, cores: int) -> 
     return min(-(-length // (tiles * grain)) * grain, limit)
 
 
+def even_parts(works: int, most: int, cores: int) -> int:
+    """Into how many parts to split each piece of work, up to `most`, so that the cores end together."""
+
+    def time(parts: int) -> float:
+        rounds = -(-works * parts // cores)
+        return rounds / parts * (1 + rounds / 8)  # each round has a cost of its own
+
+    return min(range(1, max(min(most, 2 * cores // works, cores), 1) + 1), key=time)
+
+
 def mask_offset(offset: float) -> int:
     """Rounded up, and kept far from the ends of a kernel's 64-bit counters."""
     far = 2**40

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 
 from pto_inductor.errors import CapacityError
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.expr import rewrite
+from pto_inductor.lowering.expr import find, rewrite
 from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
-from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.form import Form, Operand, loads, renamed
-from pto_inductor.scheduler.search import best_plan
-from pto_inductor.scheduler.sizes import Sizes, bucket
+from pto_inductor.scheduler.schedule import Problem, least_cycles
 from pto_inductor.scheduler.traits import lanes_along_held
 
 
@@ -36,6 +34,8 @@ def with_prologue(producer: Form, consumer: Form) -> Form | None:
     is_whole = not others and output.dims == (*consumer.batch, consumer.held, producer.streamed)
     if factor is None or producer.stages.early or not is_whole or not gives_lengths:
         return None
+    if producer.joined or find(producer.values, "cumsum"):
+        return None
     (depth,) = (axis for axis in consumer.inner if axis in factor.dims)
     early = renamed(producer, {producer.streamed: depth}, prefix="early_")
     values = rewrite(consumer.values, known={factor.value: early.values[0]})
@@ -47,16 +47,11 @@ def with_prologue(producer: Form, consumer: Form) -> Form | None:
     )
 
 
-def is_faster_joined(
-    joined: tuple[Form, Sizes], apart: Sequence[tuple[Form, Sizes]], options: Options, machine: Machine
-) -> bool:
+def is_faster_joined(joined: Problem, apart: Sequence[Problem], options: Options, machine: Machine) -> bool:
     """A prologue hands over on chip only."""
-
-    def cycles(form: Form, sizes: Sizes) -> float:
-        plan = best_plan(form, bucket(form, sizes, True), options, machine)
-        return estimate(dataclasses.replace(plan, sizes=sizes)) + machine.launch_cycles
-
+    written = frozenset(each.name for each in [held_factor(apart[-1].form)] if each)
     try:
-        return options.handoff != "workspace" and cycles(*joined) < sum(cycles(*each) for each in apart)
+        separately = sum(least_cycles(each, options, machine, written) for each in apart)
+        return options.handoff != "workspace" and least_cycles(joined, options, machine) < separately
     except (Refusal, CapacityError, OptionError):  # the launch of the parts reports a pinned option
         return False

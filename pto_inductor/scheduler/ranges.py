@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -22,12 +22,12 @@ def within(inner: Range, outer: Range) -> bool:
 class Ranges:
     """An fp32 value has a range too, if it is a whole number that nothing rounded."""
 
-    def __init__(self, roots: Iterable[Expr], large_scalars: bool) -> None:
+    def __init__(self, roots: Iterable[Expr], large_scalars: bool, known: Mapping[Expr, Range] = {}) -> None:
         self.of: dict[Expr, Range] = {}
         self.may_wrap: set[Expr] = set()
         self._large_scalars = large_scalars
         for node in postorder(roots):
-            found = self._unwrapped(node)
+            found = known.get(node) or self._unwrapped(node)
             if node.dtype in INTEGERS:
                 if found and not within(found, limits(node.dtype)):
                     self.may_wrap.add(node)
@@ -40,7 +40,7 @@ class Ranges:
             is_whole = node.dtype in INTEGERS or float(node.detail).is_integer()
             return (int(node.detail), int(node.detail)) if is_whole else None
         if node.op in ("index", "size"):
-            return 0, LONGEST_AXIS - 1
+            return 0, LONGEST_AXIS - 1 if node.op == "index" else INT32[1]
         if node.op == "scalar" and node.dtype in INTEGERS and not self._large_scalars:
             return -LONGEST_AXIS, LONGEST_AXIS
         operands = [self.of.get(arg) for arg in node.args[node.op == "where" :]]

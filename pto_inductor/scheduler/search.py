@@ -10,18 +10,20 @@ from pto_inductor import chip
 from pto_inductor.errors import CapacityError
 from pto_inductor.lowering import Refusal
 from pto_inductor.machine import Machine
-from pto_inductor.options import TILE_AXES, OptionError, Options
+from pto_inductor.options import OptionError, Options
 from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.design import Style
 from pto_inductor.scheduler.designer import design_for
 from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.sizes import LONGEST_RESIDENT_ROW, Sizes
+from pto_inductor.scheduler.sizes import Sizes, round_up
 from pto_inductor.scheduler.traits import lanes_along_held
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
+_LONGEST_VECTOR_SIDE = 16384
 _design = functools.lru_cache(maxsize=1024)(design_for)
 
 
@@ -43,11 +45,17 @@ def _ranked(form: Form, sizes: Sizes, options: Options, machine: Machine, widely
             f"Option 'preload' cannot be {options.preload}: an event counts at most {limit} tiles."
         )
     plans: list[Plan] = []
+    # These are all the sizes that a design depends on, so launches of other sizes share it.
+    widths = tuple(
+        round_up(sizes[axis], chip.FRACTAL_ROWS if form.stages.late else 64) for axis in form.whole
+    )
     # Single buffers and a serial order fit where nothing else does, so they are the last resort.
     for wide in (True,) if widely else (False, True):
         for style, order, tile in _candidates(form, sizes, options, machine, wide):
             try:
-                plans.append(Plan.fit(_design(form, sizes, style, machine), sizes, order, tile))
+                plans.append(
+                    Plan.fit(_design(form, widths, sizes.large_scalars, style, machine), sizes, order, tile)
+                )
             except CapacityError as error:
                 misfit = error  # the last one asks for the least
         if plans:
@@ -68,7 +76,7 @@ def _candidates(
     mixed, late = bool(form.stages.early), bool(form.stages.late)
     may_take_passes = form.streamed in form.reduced and not late
     preloads = [*((3, 2) if late else (1,)), 0] if machine.has_pipes else [0]
-    handoffs = ["onchip", "workspace"] if may_take_passes else ["onchip"]
+    handoffs = ["onchip", "workspace"] if may_take_passes and carried(form).passes > 1 else ["onchip"]
     for tile, handoff, preload, vector, depth, order in itertools.product(
         _tiles(form, sizes, dict(options.tile), wide),
         choices(options.handoff, handoffs, ["workspace"]) if mixed else ["onchip"],
@@ -79,9 +87,10 @@ def _candidates(
     ):
         length = sizes[form.streamed]
         # A workspace that holds whole rows grows with them, so it is for rows that stay in L2.
-        if may_take_passes and handoff == "workspace" != options.handoff and length > LONGEST_RESIDENT_ROW:
+        is_cached = tile[str(form.held.tile)] * length * 4 * chip.CHIPS[options.chip].blocks <= chip.L2_BYTES
+        if may_take_passes and handoff == "workspace" != options.handoff and not is_cached:
             continue
-        single_tile = may_take_passes and tile[str(form.streamed.tile)] >= length
+        single_tile = may_take_passes and not form.span and tile[str(form.streamed.tile)] >= length
         whole_depth = all(tile.get(str(axis.tile), sizes[axis]) >= sizes[axis] for axis in form.inner)
         sharers = _sharers(form, tile[str(form.held.tile)], machine)
         yield Style(handoff, preload, vector, depth, single_tile, whole_depth, sharers), order, tile
@@ -94,29 +103,41 @@ def _sharers(form: Form, held: int, machine: Machine) -> int:
 
 
 def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iterator[dict[str, int]]:
-    mixed, length = bool(form.stages.early), sizes[form.streamed]
-    sides = sorted({*_SIDES, *((192, 96, 48, 16) if wide else ())}, reverse=True)
-    # A prologue's result stays whole, but the cube still takes the other factor in chunks.
-    deepest = max(
-        (sizes[axis] for axis in form.inner if form.stages.prologue or axis not in form.whole), default=0
-    )
-    if form.stages.late:
-        held, streamed = [side for side in sides if side <= max(sizes[form.held], 32)], sides
-        depths = [deepest] if deepest <= 256 else [deepest, 128]
+    mixed, late, turned = bool(form.stages.early), bool(form.stages.late), lanes_along_held(form)
+    held, streamed = sizes[form.held], sizes[form.streamed]
+    sides = [*_SIDES, *((192, 96, 48, 16) if wide else ())]
+    if late:
+        options = {"m": _up_to(max(held, 32), sides), "n": _up_to(streamed, sides)}
+    elif mixed:
+        whole = [round_up(streamed, chip.FRACTAL_ROWS)] * (streamed <= _LONGEST_MATMUL_SIDE)
+        options = {
+            "m": _up_to(held, [*sides, 512, 384, 192, 96, 48, 16]),
+            "n": _up_to(streamed, [*sides, 512, *whole]),
+        }
     else:
-        held = sorted(
-            {*sides, 512, 384, 192, 96, 48, 16} if mixed else {*sides, 16, 8, 4, 2, 1}, reverse=True
-        )
-        whole_row = [length] if length <= (_LONGEST_MATMUL_SIDE if mixed else LONGEST_RESIDENT_ROW) else []
-        streamed = [
-            *whole_row,
-            *(side for side in [*(() if mixed else [1024]), 512, *sides] if side < length),
-        ]
-        depths = [k for k in (256, 128, 64) if k <= deepest] + [32] * wide
-    options = {form.held.tile: held, form.streamed.tile: streamed} | ({"k": depths} if deepest else {})
+        lines, lanes = [*sides, 16, 8, 4, 2, 1], [64 * 2**power for power in range(9)]
+        whole = [streamed if turned else round_up(streamed, 64)] * (streamed <= _LONGEST_VECTOR_SIDE)
+        options = {
+            "m": _up_to(held, lanes if turned else lines),
+            "n": _up_to(streamed, [*(lines if turned else lanes), *whole]),
+        }
+    # A prologue's result stays whole, but the cube still takes the other factor in chunks.
+    depths = [sizes[axis] for axis in form.inner if form.stages.prologue or axis not in form.whole]
+    if depths:
+        depth = round_up(max(depths), 64 if form.stages.prologue else chip.FRACTAL_ROWS)
+        chunks = [128] * (depth > 256) if late else [1024, 512, 256, 128, 64, *[32] * wide]
+        options["k"] = _up_to(depth, [*chunks, *[depth] * (late or depth <= 512)])
     for key, size in pinned.items():
-        if size % chip.FRACTAL_ROWS and (mixed or key == form.streamed.tile):
+        if size % chip.FRACTAL_ROWS and (mixed or (key == "n" and not turned)):
             raise OptionError(f"Tile size {key!r} cannot be {size}. Give a multiple of {chip.FRACTAL_ROWS}.")
-    keys = [key for key in TILE_AXES if key in options]
-    for tile in itertools.product(*([pinned[key]] if key in pinned else options[key] for key in keys)):
-        yield dict(zip(keys, tile, strict=True))
+    tiles = itertools.product(*([pinned[key]] if key in pinned else options[key] for key in options))
+    candidates = [dict(zip(options, tile, strict=True)) for tile in tiles]
+    # The last is the smallest. It is tried even if it cannot fit, so that there is an error to report.
+    room = chip.CAPACITY["Acc"] // 4 if mixed else chip.CAPACITY["Vec"]
+    yield from (tile for tile in candidates if tile["m"] * tile["n"] <= room or tile is candidates[-1])
+
+
+def _up_to(length: int, sides: Sequence[int]) -> list[int]:
+    """Largest first. A side that is longer than the first to hold all of `length` would only take room."""
+    enough = min((side for side in sides if side >= length), default=max(sides))
+    return sorted({side for side in sides if side <= enough}, reverse=True)

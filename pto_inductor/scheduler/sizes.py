@@ -1,29 +1,34 @@
-"""The sizes of one launch, and the few buckets that plans are made for."""
+"""The sizes of one launch, and the few buckets that dynamic sizes are planned for."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from pto_inductor import chip
 from pto_inductor.lowering import Refusal
-from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Operand
+from pto_inductor.lowering.expr import find
+from pto_inductor.scheduler.form import LONGEST_AXIS, PART, Axis, Form, Operand
 from pto_inductor.scheduler.traits import sums_on_cube
 
 WIDEST_HEAD = 1024
-FEW_ROWS = 16  # up to here, attention is decoding
-LONGEST_RESIDENT_ROW = 4096
-_SEQUENCE, _MATRIX = 2048, 8192  # the lengths that a plan assumes for an axis that does not change it
+FEW_QUERIES = 16  # up to here, attention is decoding
+_FEW_ROWS = 64  # up to here, a matmul only streams its weights
+_SEQUENCE, _MATRIX, _ENTRIES = 2048, 8192, 32  # what a plan assumes of a dynamic size that is large
+_UNINDEXED_AXIS = 2**31  # the longest, where no position on it is computed with
 
 
 @dataclass(frozen=True)
 class Sizes:
-    batch: int
+    batch: int  # without the parts
     lengths: tuple[tuple[Axis, int], ...]
     large_scalars: bool = False  # an integer scalar is beyond LONGEST_AXIS, so that all take 64 bits
+    parts: int = 1  # the length of the batch axis PART
+    repeats: tuple[tuple[str, int], ...] = ()  # how many entries of the batch share each broadcast operand
 
     def __getitem__(self, axis: Axis) -> int:
         return next(length for each, length in self.lengths if each == axis)
@@ -41,10 +46,15 @@ def measure(form: Form, shapes: Sequence[Sequence[int]], scalars: Sequence[float
         return max((shape[operand][dim] for operand, dim in sources_of(form, axis)), default=1)
 
     lengths = tuple((axis, length(axis)) for axis in (form.held, form.streamed, *form.inner))
-    batch = [length(axis) for axis in form.batch]
-    return Sizes(
-        0 if any(0 in each for each in shapes) else math.prod(batch), lengths, are_large(form, scalars)
-    )
+    batch_axes = [axis for axis in form.batch if axis != PART]
+    batch = math.prod(map(length, batch_axes))
+    is_empty = any(0 in each for each in shapes)
+    own = {
+        each: math.prod(n for axis, n in zip(each.dims, shape[each], strict=True) if axis in batch_axes)
+        for each in form.operands
+    }
+    repeats = tuple((each.name, batch // count) for each, count in own.items() if 0 < count < batch)
+    return Sizes(0 if is_empty else batch, lengths, are_large(form, scalars), length(PART), repeats)
 
 
 def are_large(form: Form, scalars: Sequence[float]) -> bool:
@@ -62,11 +72,12 @@ def flops(form: Form, sizes: Sizes) -> int:
     return 2 * sizes.batch * sizes[form.held] * sizes[form.streamed] * sum(depths)
 
 
-def require_launchable(sizes: Sizes) -> None:
+def require_launchable(form: Form, sizes: Sizes) -> None:
     if not sizes.batch:
         raise Refusal("a tensor is empty, so there is nothing to launch")
-    if max(sizes.batch, *(length for _, length in sizes.lengths)) >= LONGEST_AXIS:
-        raise Refusal(f"an axis has {LONGEST_AXIS} or more elements")
+    limit = LONGEST_AXIS if form.stages.late or find(form.values, "index") else _UNINDEXED_AXIS
+    if max(sizes.batch, sizes.parts * sizes[form.streamed], *(size for _, size in sizes.lengths)) >= limit:
+        raise Refusal(f"an axis has {limit} or more elements")
 
 
 def require_narrow_heads(form: Form, sizes: Sizes) -> None:
@@ -75,37 +86,38 @@ def require_narrow_heads(form: Form, sizes: Sizes) -> None:
             raise Refusal(f"a head is {sizes[axis]} wide, and at most {WIDEST_HEAD} columns stay on chip")
 
 
-def bucket(form: Form, sizes: Sizes, static_length: bool) -> Sizes:
-    """The sizes to plan for. That plan's kernel is right for every size in the bucket.
+def bucket(form: Form, sizes: Sizes, dynamic: Collection[Axis]) -> Sizes:
+    """The sizes to plan for. A static one is itself, and a `dynamic` one stands for all of its bucket.
 
-    `static_length` says that the streamed axis has this length at every launch.
+    Where a tile holds a whole axis, the plan is right up to that axis's length here, and for no more.
     """
-    require_launchable(sizes)
     if form.stages.late:
         require_narrow_heads(form, sizes)
-        is_decoding = sizes[form.held] <= FEW_ROWS and not sums_on_cube(form)
-        lengths = {form.held: FEW_ROWS if is_decoding else _SEQUENCE, form.streamed: _SEQUENCE}
-        lengths |= {axis: _round_up(sizes[axis], chip.FRACTAL_ROWS) for axis in form.inner}
-        return Sizes(32, tuple(lengths.items()), sizes.large_scalars)
-    lengths = {form.held: _MATRIX, form.streamed: _streamed_bucket(form, sizes[form.streamed], static_length)}
-    for axis in form.inner:
-        rough = _first_above(sizes[axis], (64, 128, 1024, 2048), _MATRIX)
-        lengths[axis] = _round_up(sizes[axis], 64) if axis in form.whole else rough
-    return Sizes(1, tuple(lengths.items()), sizes.large_scalars)
+    lengths = tuple(
+        (axis, _assumed(form, axis, length) if axis in dynamic else length) for axis, length in sizes.lengths
+    )
+    if not any(axis in dynamic for axis in form.batch):
+        return dataclasses.replace(sizes, lengths=lengths)
+    fills_the_cores = form.stages.late or PART in form.batch or form.held not in dynamic
+    return Sizes(_ENTRIES if fills_the_cores else 1, lengths, sizes.large_scalars)
 
 
-def _streamed_bucket(form: Form, length: int, static: bool) -> int:
-    if form.streamed not in form.reduced:
-        narrow = static and not form.stages.early
-        return _first_above(length, (64, 256) if narrow else (), _MATRIX)
-    if (
-        not form.stages.early
-        and all(form.streamed not in output.dims for output in form.outputs)
-        and not static
-    ):
+def _assumed(form: Form, axis: Axis, length: int) -> int:
+    if form.stages.late:
+        if axis in form.inner:
+            return round_up(length, chip.FRACTAL_ROWS)
+        is_decoding = axis == form.held and length <= FEW_QUERIES and not sums_on_cube(form)
+        return FEW_QUERIES if is_decoding else _SEQUENCE
+    if axis == form.held:
+        return _first_above(length, [_FEW_ROWS] if form.stages.early else [], _MATRIX)
+    if axis in form.whole:
+        return round_up(length, 64)
+    if axis in form.inner:
+        return _first_above(length, (64, 128, 1024, 2048), _MATRIX)
+    if axis not in form.reduced:
+        return _MATRIX
+    if form.span or (not form.stages.early and all(axis not in output.dims for output in form.outputs)):
         return LONGEST_AXIS  # it streams as well as it sits, so one kernel does for all lengths
-    if static and length <= LONGEST_RESIDENT_ROW:
-        return _round_up(length, 64)
     return _first_above(length, (256, 1024), LONGEST_AXIS)
 
 
@@ -113,5 +125,5 @@ def _first_above(size: int, limits: Sequence[int], otherwise: int) -> int:
     return next((limit for limit in limits if size <= limit), otherwise)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -35,17 +35,16 @@ class Extent:
 
 
 def extent(form: Form, axis: Axis | None) -> Extent:
-    """That of a task: one entry of a batch axis, one tile of the plane's axes, and all of an inner one."""
+    """That of a task: one entry of a batch axis, one tile of the plane's, and an inner one's span."""
     if axis is None:
         return Extent("1", "0", "1")
     name = axis.name
     if axis in form.batch:
         return Extent(f"{name}_count", name, "1")
-    return (
-        Extent(name, "0", name)
-        if axis in form.inner
-        else Extent(f"{name}_count", f"{name}_start", f"{name}s")
-    )
+    if axis not in form.inner:
+        return Extent(f"{name}_count", f"{name}_start", f"{name}s")
+    is_split = form.span and form.span.axis == axis
+    return Extent(name, f"{name}_start", f"{name}s") if is_split else Extent(name, "0", name)
 
 
 def length(form: Form, axis: Axis | None) -> Size:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+from pto_inductor.lowering.expr import find
 from pto_inductor.scheduler.form import Form
 
 
@@ -13,21 +16,22 @@ def sums_on_cube(form: Form) -> bool:
     return len(form.stages.late) > 1 or form.held in form.reduced
 
 
+@functools.lru_cache(maxsize=512)
 def lanes_along_held(form: Form) -> bool:
     """Whether a register holds 64 positions of the held axis, so that reductions need no work across lanes.
 
-    Otherwise it runs along the streamed axis, which is how a result over both is usually stored.
+    Otherwise it runs along the streamed axis, which is how a result over both is usually stored. With no
+    such result, it runs along the operands, so that a sum over the middle of a tensor turns nothing.
     """
-    planes = [form.plane(output) for output in form.outputs]
-    return bool(form.stages.late) or (form.streamed, form.held) in planes
+    plain, turned = (form.held, form.streamed), (form.streamed, form.held)
+    stored, loaded = (list(map(form.plane, tensors)) for tensors in (form.outputs, form.operands))
+    if form.stages.late or turned in stored or find(form.values, "cumsum"):
+        return True
+    return not form.stages.early and plain not in stored and loaded.count(turned) > loaded.count(plain)
 
 
+@functools.lru_cache(maxsize=512)
 def owns_streamed_axis(form: Form) -> bool:
     """Whether one piece of work takes all the tiles along the streamed axis. Otherwise each is its own."""
     is_stored_once = any(form.streamed not in output.dims for output in form.outputs)
-    return (
-        form.streamed in form.reduced
-        or bool(form.stages.prologue)
-        or lanes_along_held(form)
-        or is_stored_once
-    )
+    return form.streamed in form.reduced or bool(form.stages.prologue or form.stages.late) or is_stored_once

@@ -60,7 +60,7 @@ def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] =
         if product.chunked:
             code.let("k_count", f"pl.min({chunk}, {depth.count} - k_start)")
             extents[product.summed], first = (
-                Extent(depth.length, "k_start", "k_count"),
+                Extent(depth.length, plus(depth.start, "k_start"), "k_count"),
                 [*first, "k_start == 0"],
             )
         for factor in (each for each in (product.left, product.right) if each.operand):
@@ -103,7 +103,8 @@ def _multiply_in_steps(
             offset = [skipped if axis == product.summed else 0 for axis in factor.axes]
             scope.pick(code, tile, slot)
             code.valid_shape(tile, *valid)
-            code.call("pl.move", tile, factor.buffer, offset=None if skipped == "0" else listed(*offset))
+            is_part = skipped != "0" or holds_all
+            code.call("pl.move", tile, factor.buffer, offset=listed(*offset) if is_part else None)
         with code.when(" and ".join(first) or None):
             code.call("pl.matmul", product.acc, *product.l0)
         if first:

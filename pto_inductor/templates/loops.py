@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pto_inductor.scheduler.form import Axis, Operand
+from pto_inductor.scheduler.bounds import OFFSETS_HOLD, offset_symbol
+from pto_inductor.scheduler.buffers import words_of
+from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Operand
+from pto_inductor.scheduler.grid import BAND, step_of
 from pto_inductor.scheduler.symbols import Size, tile_size, to_source
-from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
+from pto_inductor.scheduler.traits import owns_streamed_axis
 from pto_inductor.templates.declarations import strides_of
-from pto_inductor.templates.scope import Scope, plus
-from pto_inductor.templates.tree import Code
-
-_BAND = 8  # tiles of the held axis that run side by side, and so share the other factor while it is in L2
+from pto_inductor.templates.scope import Scope, plus, times
+from pto_inductor.templates.tree import Code, call
 
 
 @dataclass
@@ -26,8 +27,7 @@ class Loops:
 
 def write_loops(scope: Scope) -> Loops:
     form, loops = scope.design.form, Loops()
-    # The host evens out the tiles, unless a shorter one would only leave lanes idle.
-    step = str(tile_size(form.held)) if lanes_along_held(form) else f"{form.held.name}_step"
+    step = str(step_of(form, form.held))
     tiles = _count_tiles(scope, loops.before, form.held, step)
     if not owns_streamed_axis(form):
         _take_single_tiles(scope, loops, tiles, step)
@@ -71,19 +71,23 @@ def _split_batch(scope: Scope, code: Code, flat: str) -> None:
 
 def _take_single_tiles(scope: Scope, loops: Loops, held_tiles: str, held_step: str) -> None:
     form, code = scope.design.form, loops.per_work
-    step = f"{form.streamed.name}_step"
+    step = str(step_of(form, form.streamed))
     tiles = _count_tiles(scope, loops.before, form.streamed, step)
     _split_batch(scope, code, f"work // ({held_tiles} * {tiles})")
     code.let("tile", f"work % ({held_tiles} * {tiles})")
     if scope.plan.order == "columns":
         held, streamed = f"tile // {tiles}", f"tile % {tiles}"
     else:
-        code.let("band_start", f"tile // ({_BAND} * {tiles}) * {_BAND}")
-        code.let("band_rows", f"pl.min({_BAND}, {held_tiles} - band_start)")
+        code.let("band_start", f"tile // ({BAND} * {tiles}) * {BAND}")
+        code.let("band_rows", f"pl.min({BAND}, {held_tiles} - band_start)")
         code.let("in_band", f"tile - band_start * {tiles}")
         held, streamed = "band_start + in_band % band_rows", "in_band // band_rows"
     _enter_tile(scope, code, form.held, held, held_step)
     _enter_tile(scope, code, form.streamed, streamed, step)
+    if form.span:
+        part = scope.extent(form.span.axis)
+        code.let(part.start, to_source(form.span.first))
+        code.let(part.count, f"{to_source(form.span.end)} - {part.start}")
 
 
 def _deal(scope: Scope, loops: Loops, tiles: str) -> tuple[str, str]:
@@ -135,15 +139,47 @@ def _live_part(scope: Scope, code: Code) -> tuple[str, str]:
         end = _end_of_span(scope, code, "span_end", form.span.end, "max", "1")
     if live:
         code.comment("What is wholly masked is skipped. One tile always runs, so that a result is stored.")
+    _read_offsets(scope, code)
+
+    def proved(bound: Size, otherwise: str) -> str:
+        return (
+            f"{to_source(bound)} if {OFFSETS_HOLD} == 1 else {otherwise}"
+            if form.offsets
+            else to_source(bound)
+        )
+
     if live.last is not None:
-        last = f"pl.min({to_source(live.last + 1)}, {end})"
+        last = f"pl.min({proved(live.last + 1, end)}, {end})"
         code.let("live_end", f"pl.max({last}, {start} + 1)" if form.span else last)
         end = "live_end"
     if live.first is not None:
-        first = f"pl.max({start}, {to_source(live.first)})" if form.span else to_source(live.first)
+        first = f"pl.max({start}, {proved(live.first, '0')})" if form.span else proved(live.first, "0")
         code.let("live_start", f"pl.min({first}, {end} - 1)")
         start = "live_start"
     return start, end
+
+
+def _read_offsets(scope: Scope, code: Code) -> None:
+    """What is proved of a mask holds for offsets from 0 to LONGEST_AXIS. An int64 is read as two words."""
+    conditions = []
+    for operand in scope.design.form.offsets:
+        name, words = offset_symbol(operand).name, words_of(operand.dtype)
+        place = times(_start_of_entry(scope, operand), words)
+        code.let(f"{name}_low", call("pl.getval", scope.view(operand), place))
+        code.let(f"{name}_high", call("pl.getval", scope.view(operand), plus(place, "1")))
+        code.let(name, f"pl.max({name}_low, 0)")
+        conditions += [
+            f"{name}_low >= 0",
+            f"{name}_low <= {LONGEST_AXIS}",
+            *[f"{name}_high == 0"] * (words - 1),
+        ]
+    if conditions:
+        code.let(OFFSETS_HOLD.name, f"1 if {' and '.join(conditions)} else 0")
+
+
+def _start_of_entry(scope: Scope, operand: Operand) -> str:
+    entries = zip(scope.batch_of(operand), strides_of(scope, operand), strict=True)
+    return plus(*(f"{scope.extent(axis).start} * {stride}" for axis, stride in entries))
 
 
 def _end_of_span(scope: Scope, code: Code, name: str, given: Operand | Size, pick: str, beyond: str) -> str:
@@ -152,8 +188,7 @@ def _end_of_span(scope: Scope, code: Code, name: str, given: Operand | Size, pic
         code.let(name, to_source(given))
         return name
     held = scope.extent(scope.design.form.held)
-    entries = zip(scope.batch_of(given), strides_of(scope, given), strict=True)
-    offset = plus(*(f"{scope.extent(axis).start} * {stride}" for axis, stride in entries), "position")
+    offset = plus(_start_of_entry(scope, given), "position")
     code.assign(name, beyond)
     with code.loop("position", held.start, f"{held.start} + {held.count}"):
         code.assign(name, f"pl.{pick}({name}, pl.getval({scope.view(given)}, {offset}))")

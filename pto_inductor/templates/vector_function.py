@@ -57,6 +57,7 @@ class _Writer:
         self.registers = Registers(self.frame, self.is_one_chunk, scope.design.buffers)
         self.emit = self.registers.emit
         self.saved: dict[Expr, Tile] = {}  # kept values that an earlier sweep has stored
+        self.running: dict[Expr, str] = {}  # the registers of the running sums of the sweep at hand
         self.function, self.outer = Level(Code()), Level(Code())
 
     def write(self) -> Code:
@@ -82,6 +83,11 @@ class _Writer:
         nodes = swept(sweep.roots(self.routine.stores), self.varies, self.saved)
         saving = {
             node: self.routine.kept[node] for node in nodes if node in self.routine.kept.keys() - self.saved
+        }
+        self.running = {
+            node: self.emit(self.outer, "running", "full", "0.0", self.outer.mask, dtype=FP32)
+            for node in nodes
+            if node.op == "cumsum"
         }
         ways = self.ways(sweep, len(nodes))
         totals = {}
@@ -217,6 +223,9 @@ class _Writer:
             operands = self.register(args[0], inner, op), str(self.scalars.number(args[1], op))
             return self.emit(level, op, _WITH_SCALAR.get(op, op), *operands, level.mask)
         registers = [self.register(arg, inner, op) for arg in args]
+        if op == "cumsum":  # its frame is transposed, so each lane has a sum of its own
+            level.code.assign(self.running[node], call("vf.add", self.running[node], *registers, level.mask))
+            return self.running[node]
         if op == "where":
             return self.emit(level, "chosen", "select", registers[1], registers[2], registers[0])
         if op in ROUND_MODES or op in ("cast", "bit_cast", "round_to"):

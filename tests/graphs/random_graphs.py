@@ -45,6 +45,9 @@ ALONG_A_DIMENSION = (
     "{0}.amax({1}, {2})",
     "{0} - {0}.mean({1}, True)",
     "{0}.cumsum({1})",
+    "{0}.var({1}, correction=0, keepdim={2})",
+    "{0}.amin({1}, {2})",
+    "{0} - {0}.mean(list(range(0, {0}.dim(), 2)), True)",
 )
 # These give eager's very bits, so a step may follow them.
 EXACT = (
@@ -75,6 +78,14 @@ ON_INTEGERS = (
     "{0} * ({1} > 100)",
 )
 HOOKS = ("gradient * 0.5", "gradient.clamp(-0.5, 0.5)", "gradient + 1", "-gradient")
+# Sizes this small would never be split, and most would fit one tile.
+PINS = (
+    {},
+    {},
+    {},
+    {"tile": {"m": 16, "n": 16}},
+    *({"split": each} for each in ("columns", "depth", "product")),
+)
 # A pinned option has even small kernels built on cpu.
 TARGETS = {"sim": {"target": "sim"}, "cpu": {"target": "cpu", "preload": 1}}
 
@@ -102,7 +113,7 @@ class Program:
     def check(self, **options):
         namespace = {"torch": torch, "F": F}
         exec(self.source, namespace)
-        dynamic = self.dynamic or None
+        dynamic, options = self.dynamic or None, options | PINS[self.seed % len(PINS)]
         return check(namespace["program"], self._make_inputs, grad=self.grad, dynamic=dynamic, **options)
 
     def _make_inputs(self):
@@ -208,6 +219,12 @@ class Program:
             norm = self.random.choice(["layer_norm", "rms_norm"])
             return f"F.{norm}({x}, {shape[-1:]}, {self._input(shape[-1:])}, eps=0.1)"
         dim = -1 if self.random.random() < 0.6 else self.random.randrange(len(shape))
+        if self.random.random() < 0.15:  # indices are a step, so they are taken of exact values
+            extreme = self._let(
+                f"{self._exact(shape)}.expand({shape}).{self.random.choice(['max', 'min'])}({dim}, True)"
+            )
+            self.also_returned.append(f"{extreme}.indices")
+            return f"{x} + {extreme}.values"
         return self.random.choice(ALONG_A_DIMENSION).format(x, dim, self.random.random() < 0.5)
 
     def _view(self, x, shape):

@@ -108,6 +108,14 @@ def test_collectives_keep_their_order():
     assert run.names == ["attention"] and calls == ["first", "second", "third", "last"]
 
 
+def test_a_factor_that_is_the_last_step_of_another_op():
+    def function(x, k, v):
+        return (x.var(-1, keepdim=True) @ k.mT).square().softmax(-1) @ v
+
+    run = check(function, lambda: (torch.randn(20, 9), torch.randn(30, 1), torch.randn(30, 8)), grad=True)
+    assert "attention" in run.names
+
+
 def test_dynamic_lengths():
     assert is_fused_backward(check(capped, qkv, grad=True, dynamic=True))
 

@@ -7,7 +7,7 @@ import pto_inductor
 from pto_inductor.options import Options
 from pto_inductor.runtime.loader import load
 from pto_inductor.scheduler.cost import estimate
-from pto_inductor.scheduler.schedule import outline_for, schedule
+from pto_inductor.scheduler.schedule import Problem, best_outline, schedule
 from pto_inductor.scheduler.search import all_plans
 from pto_inductor.scheduler.sizes import measure
 from pto_inductor.targets.settings import Settings
@@ -28,8 +28,9 @@ CASES = {
 
 def modelled_us(plan, args):
     with pto_inductor.explain() as report:
-        outline = outline_for(plan.design.form, [arg.shape for arg in args], (), CHIP.blocks, True)
-        load(schedule(outline, Options(), CHIP, plan), Settings("sim")).module.launch(*args)
+        options = Options.parse(None, {**plan.config, "split": "none"})
+        outline = best_outline(Problem.of(plan.design.form, [arg.shape for arg in args]), options, CHIP)
+        load(schedule(outline, options, CHIP), Settings("sim")).module.launch(*args)
     return report.kernels[0].modelled_us
 
 

@@ -5,14 +5,14 @@ from pto_inductor import CapacityError, chip
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import OptionError
 from tests.templates import samples
-from tests.templates.running import CHIP, CPU, plan_for, source_for
+from tests.templates.running import CHIP, CPU, plan_for, program_for, source_for
 
 
 @pytest.mark.parametrize("machine", [CHIP, CPU], ids=["chip", "cpu"])
 @pytest.mark.parametrize("make", samples.SAMPLES)
 def test_the_config_leads_back(make, machine):
     sample = make(200, 300, torch.bfloat16)
-    assert source_for(sample, machine, **plan_for(sample, machine).config) == source_for(sample, machine)
+    assert source_for(sample, machine, **program_for(sample, machine).config) == source_for(sample, machine)
 
 
 def test_the_halves_of_a_double_buffer_are_in_different_banks_of_l1():
@@ -52,7 +52,6 @@ def test_sizes_that_no_kernel_takes_give_a_reason():
 
 
 def test_a_deep_wide_row_is_read_again_from_the_workspace_and_a_shallow_one_is_recomputed():
-    assert (
-        plan_for(samples.matmul_softmax(64, 4096, torch.float16, depth=2048)).config["handoff"] == "workspace"
-    )
-    assert plan_for(samples.matmul_softmax(64, 9000, torch.float16, depth=64)).config["handoff"] == "onchip"
+    for columns, depth, handoff in (4096, 2048, "workspace"), (9000, 32, "onchip"):
+        sample = samples.matmul_softmax(2048, columns, torch.float16, depth=depth)
+        assert plan_for(sample, split="none").config["handoff"] == handoff

@@ -41,6 +41,11 @@ def loss_inputs(hidden):
     return [*(tensor(rows, hidden, trained=True) for rows in (300, 1000)), tensor(300, dtype=torch.int64)]
 
 
+def after_a_cache(q, seen):
+    positions = torch.arange(q.shape[2], device=q.device)
+    return F.scaled_dot_product_attention(q, q, q, positions <= positions[:, None] + seen)
+
+
 # Each has its function, its inputs, and a text that shows it to be of its kind.
 GRAPHS = {
     "integers": (integers, [[tensor(5, 70, dtype=each)] * 2 for each in test_integers.WIDTHS], "vf.xor"),
@@ -56,7 +61,15 @@ GRAPHS = {
     "loss": (loss, loss_inputs(128), "@pl.pipeline.stage"),
     "chunked loss": (loss, loss_inputs(1024), "matmul_of_chunk"),
     "matmul summed over rows": (lambda x, w: (x @ w).sum(0), [tensor(300, 70), tensor(70, 500)], "pl.matmul"),
+    "split depth": (lambda x, w: (x @ w).relu(), [tensor(20, 4096), tensor(4096, 70)], "depth_start"),
+    "stored product": (lambda x, w: (x @ w).softmax(-1), [tensor(20, 70), tensor(70, 9000)], "between_0"),
+    "split row": (lambda x: F.layer_norm(x, x.shape[1:]), [tensor(2, 2**20)], "moments_0_count"),
+    "columns": (lambda x: (x.max(0), x.cumsum(0)), [tensor(300, 5000)], "running_0 = vf.add"),
+    "two reduced axes": (lambda x: F.batch_norm(x, None, None, training=True), [tensor(4, 6, 900)], "merge"),
+    "offset": (after_a_cache, [tensor(1, 2, 300, 64), tensor(1, dtype=torch.int64)], "offsets_hold"),
 }
+SPLITS = {"split depth": "depth", "stored product": "product", "matmul summed over rows": "none"}
+SPLITS |= dict.fromkeys(("loss", "chunked loss"), "none")  # or the library takes these small matmuls
 
 
 @functools.cache
@@ -64,7 +77,7 @@ def sources(name):
     function, inputs, sign = GRAPHS[name]
     torch.compiler.reset()
     with pto_inductor.explain() as report:
-        result = compiled(lambda *args: function(*args))(*inputs)
+        result = compiled(lambda *args: function(*args), split=SPLITS.get(name, "auto"))(*inputs)
         if torch.is_tensor(result) and result.requires_grad:
             result.backward(torch.empty_like(result))
     found = list(dict.fromkeys(kernel.source for kernel in report.kernels))

@@ -6,7 +6,7 @@ import pto_inductor
 from pto_inductor import machine, templates
 from pto_inductor.language import load_module
 from pto_inductor.options import Options
-from pto_inductor.scheduler.schedule import outline_for, schedule
+from pto_inductor.scheduler.schedule import Problem, best_outline, schedule
 from pto_inductor.targets.settings import Settings
 from tests.graphs.harness import assert_like_eager
 
@@ -17,8 +17,9 @@ CHIP, CPU = machine.ascend(), machine.processor(threads=2)
 def program_for(sample, machine=CHIP, **options):
     count = len(sample.form.operands)
     shapes, scalars = [each.shape for each in sample.args[:count]], sample.args[count:]
-    outline = outline_for(sample.form, shapes, scalars, machine.blocks, True, has_values=sample.searches)
-    return schedule(outline, Options.parse(None, options), machine)
+    problem = Problem.of(sample.form, shapes, scalars, has_values=sample.searches)
+    parsed = Options.parse(None, options)
+    return schedule(best_outline(problem, parsed, machine), parsed, machine)
 
 
 def plan_for(sample, machine=CHIP, **options):

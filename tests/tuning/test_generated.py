@@ -13,7 +13,7 @@ from pto_inductor.cli import main
 from pto_inductor.options import Options
 from pto_inductor.runtime import autotune
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.scheduler.sizes import measure
+from pto_inductor.scheduler.schedule import Problem
 from pto_inductor.targets.settings import Settings
 from pto_inductor.tuning import search
 from tests.templates import samples
@@ -33,9 +33,9 @@ def _no_records(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "RECORDS", str(tmp_path / "records"))  # the built libraries stay shared
 
 
-def run(sample, static_length=True, **options):
+def run(sample, **options):
     with pto_inductor.explain() as report:
-        (result,) = Launcher(sample.form, Options.parse(None, options), static_length)(*sample.args)
+        (result,) = Launcher(sample.form, Options.parse(None, options))(*sample.args)
     torch.testing.assert_close(result, *sample.expected())
     (kernel,) = report.kernels
     assert kernel.launches == 1  # trials stay out of the user's report
@@ -80,8 +80,9 @@ def test_on_cpu_a_wrong_candidate_is_dropped_and_a_later_length_does_not_tune(ca
     monkeypatch.setattr("pto_inductor.templates.render", sabotaged)
     monkeypatch.setattr(autotune, "all_plans", lambda *args, every=autotune.all_plans: every(*args)[:2])
     options = Options.parse(None, {**PINNED, "target": "cpu", "autotune": True})
-    kernel = Launcher(samples.linear_gelu(1, 1, torch.float32).form, options, static_length=False)
-    for rows in (2000, 7):
+    form = samples.linear_gelu(1, 1, torch.float32).form
+    kernel = Launcher(form, options, dynamic=frozenset([form.held]))
+    for rows in (2000, 70):
         sample = samples.linear_gelu(rows, 90, torch.float32)
         torch.testing.assert_close(*kernel(*sample.args), *sample.expected())
     printed = capfd.readouterr().err
@@ -102,11 +103,11 @@ def test_ctrl_c_keeps_the_best_so_far_and_saves_no_record(capfd, monkeypatch):
 def test_the_key_of_a_record_is_pinned():
     """Users' records are filed under it. It may change only with a new format, and a migration."""
     sample = samples.causal_attention(40, 200, torch.bfloat16)
-    sizes = measure(sample.form, [arg.shape for arg in sample.args])
-    key = autotune.record_key(sample.form, sizes, sizes, Options(), Settings("sim"))
-    assert (key.digest, key.bucket) == ("bf6d682c281e527a7abb86ef", "batch<=2 axes<=64x256x32x64")
+    shapes = [arg.shape for arg in sample.args]
+    key = autotune.record_key(Problem.of(sample.form, shapes), Options(), Settings("sim"))
+    assert (key.digest, key.bucket) == ("3ecf0b5d483093e8d63cbdcb", "batch<=2 axes<=64x256x32x64")
     renamed = dataclasses.replace(sample.form, outputs=(dataclasses.replace(*sample.form.outputs, name="y"),))
-    assert autotune.record_key(renamed, sizes, sizes, Options(), Settings("sim")) == key
+    assert autotune.record_key(Problem.of(renamed, shapes), Options(), Settings("sim")) == key
 
 
 def test_a_record_of_the_first_release_says_that_it_cannot_serve(capsys, monkeypatch, tmp_path):

@@ -46,6 +46,7 @@ class Axis:
 
 ROW, COLUMN = Axis("row", "m"), Axis("column", "n")
 DEPTH, WIDTH = Axis("depth", "k"), Axis("width")
+PART = Axis("part")  # a batch axis that counts the parts of a reduced one
 Dims = tuple[Axis | None, ...]  # the axis along each dimension of a tensor; None where its size is 1
 
 
@@ -106,12 +107,13 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Span:
-    """The part of the streamed axis that counts, where that is not all of it.
+    """The part of a reduced axis that counts, where that is not all of it.
 
     Each end is an int32 operand with a number for each held position, or a SymPy expression of the batch
     positions and the axes' lengths.
     """
 
+    axis: Axis
     first: Any
     end: Any
 
@@ -135,6 +137,10 @@ class Form:
     scalars: tuple[Scalar, ...]
     outputs: tuple[Output, ...]
     span: Span | None = None
+    # Each reduction also runs over the batch axis PART, as one over (N, H, W) does over N.
+    joined: bool = False
+    # Single integers in tensors, such as a cache's length, that the kernel reads to find the tiles to skip.
+    offsets: tuple[Operand, ...] = ()
 
     @property
     def values(self) -> list[Expr]:
@@ -180,7 +186,7 @@ class Form:
     @functools.cached_property
     def reduced(self) -> frozenset[Axis]:
         """Every other axis is parallel."""
-        return frozenset(map(reduced_axis, find(self.values, "contract", *REDUCTIONS)))
+        return frozenset(map(reduced_axis, find(self.values, "contract", "cumsum", *REDUCTIONS)))
 
     def plane(self, tensor: Tensor) -> tuple[Axis | None, Axis | None]:
         """The axes of a tensor's tiles, as they lie in memory: that of the lines, and that within a line."""
@@ -230,6 +236,8 @@ def axes_of(roots: Iterable[Expr]) -> dict[Expr, frozenset[Axis]]:
             axes[node] = frozenset().union(*(axes[arg] for arg in node.args))
             if node.op == "contract" or node.op in REDUCTIONS:
                 axes[node] -= {reduced_axis(node)}
+            elif node.op == "cumsum":
+                axes[node] |= {node.detail}
         else:
             axes[node] = frozenset(filter(None, getattr(node.detail, "dims", ())))
     return axes

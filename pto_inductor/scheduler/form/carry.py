@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from pto_inductor.lowering.expr import Expr, cast, find, postorder, reduce, substitute, uncast, where
-from pto_inductor.lowering.formulas import absolute, eq, exp, lt, maximum
-from pto_inductor.scheduler.form import Axis, Dims, Form, axes_of, computed_factor, reductions_of, with_factor
+from pto_inductor.lowering.expr import Expr, cast, const, find, postorder, reduce, substitute, uncast, where
+from pto_inductor.lowering.formulas import absolute, eq, exp, is_peak, lt, maximum
+from pto_inductor.scheduler.form import (
+    PART,
+    Axis,
+    Dims,
+    Form,
+    axes_of,
+    computed_factor,
+    reductions_of,
+    with_factor,
+)
+from pto_inductor.scheduler.form.patterns import Moment, central_moment, peak_that_picks, softmax_weight
 
 LOWEST = torch.finfo(torch.float32).min
-PART = Axis("part")  # counts the pieces that a reduced axis is split into
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Carry:
     sweep: int  # which pass over the axis computes it
     updates: Mapping[State, Expr]  # a reduction in these covers only the tile at hand
     result: Expr  # from the states after the last tile
-    merge: Expr  # from `part(...)`, the results for each piece of the axis, reduced over PART
+    merge: Expr  # from `part(...)`, which is a value for each part of the axis alone, reduced over PART
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,11 @@ def carried(form: Form) -> Carried:
         term = uncast(computed_factor(node)) if node.op == "contract" else node.args[0]
         weight = None if node.op == "max" else softmax_weight(term, form.streamed)
         peak = weight and carries[weight.args[0].args[1]]
-        if weight and peak and passes_before(substitute(term, {weight: part(weight)})) <= peak.sweep:
+        if moment := None if node.op != "sum" else central_moment(term, form.streamed):
+            carries[node] = _carry_moment(form, node, moment, carries, finished)
+        elif node.op == "max" and (top := peak_that_picks(term, form.streamed)):
+            carries[node] = _carry_pick(node, State(name, dims, -math.inf), carries[top], finished)
+        elif weight and peak and passes_before(substitute(term, {weight: part(weight)})) <= peak.sweep:
             ((before, after),) = peak.updates.items()
             # A row may be all -inf so far, and -inf less -inf would be NaN.
             shift = maximum(after, LOWEST)
@@ -89,10 +102,20 @@ def carried(form: Form) -> Carried:
             updates, result = _add_up(form, name, dims, _on_tile(node, finished(term)), None)
             carries[node] = Carry(node, passes_before(term), updates, result, reduce("sum", part(node), PART))
 
-    ready = tuple(map(passes_before, form.values))
+    ready = list(map(passes_before, form.values))
     stored = (at for at, output in zip(ready, form.outputs, strict=True) if form.streamed in output.dims)
     passes = 1 + max((*stored, *(carry.sweep for carry in carries.values())), default=0)
-    return Carried(tuple(carries.values()), tuple(map(finished, form.values)), ready, passes)
+    # A running sum goes through the tiles once, so it waits for the last pass.
+    for number, node in enumerate(find(form.values, "cumsum")):
+        term = finished(node.args[0])
+        updates, so_far = _add_up(
+            form, f"carried_{number}", (form.held,), reduce("sum", term, node.detail), None
+        )
+        carries[node] = Carry(node, passes - 1, updates, so_far + node.with_args([term]), node)
+    ready = [
+        passes - 1 if find([value], "cumsum") else at for value, at in zip(form.values, ready, strict=True)
+    ]
+    return Carried(tuple(carries.values()), tuple(map(finished, form.values)), tuple(ready), passes)
 
 
 def _dims(form: Form, axes: frozenset[Axis]) -> Dims:
@@ -127,49 +150,50 @@ def _merge_rescaled(reduction: Expr, peak: Carry) -> Expr:
     return reduce("sum", rescaled, PART) + (overall - overall)
 
 
-def softmax_weight(term: Expr, axis: Axis) -> Expr | None:
-    """The `exp(x - max(x))` that `term` is a multiple of. Their sum can share a pass with the maximum."""
-    for node in reversed(postorder([term])):
-        if node.op == "exp" and node.args[0].op == "sub":
-            scores, shift = node.args[0].args
-            if shift is reduce("max", scores, axis) and is_multiple(term, node):
-                return node
-    return None
+def _carry_pick(node: Expr, state: State, peak: Carry, finished: Callable[[Expr], Expr]) -> Carry:
+    """What was picked so far counts only while the maximum stays the same."""
+    ((before, after),) = peak.updates.items()
+    x, picked = finished(peak.reduction.args[0]), node.args[0].args[1]
+    tile = node.with_args([where(is_peak(x, after), picked, -math.inf)])
+    update = maximum(where(is_peak(before.value, after), state.value, -math.inf), tile)
+    merge = reduce("max", where(is_peak(part(peak.reduction), peak.merge), part(node), -math.inf), PART)
+    return Carry(node, peak.sweep, {state: update}, state.value, merge)
 
 
-def has_softmax(form: Form) -> bool:
-    return any(softmax_weight(each.args[0], form.streamed) for each in find(form.values, "sum"))
+def _carry_moment(
+    form: Form, node: Expr, moment: Moment, carries: Mapping[Expr, Carry], finished: Callable[[Expr], Expr]
+) -> Carry:
+    """Sums about the mean so far, and moves the sums as that moves. So a variance needs no second pass."""
+    axis, total = form.streamed, moment.mean.args[0]
+    x, one, dims = finished(moment.x), reduce("sum", const(1), form.streamed), (form.held,)
+    stem = f"moments_{list(carries).index(total)}"
+    count, centre = State(f"{stem}_count", dims, 0.0), State(f"{stem}_centre", dims, 0.0)
+    moved = centre.value + (reduce("sum", x, axis) - one * centre.value) / (count.value + one)
+    updates = {count: count.value + one, centre: moved}
+    results: list[Expr] = []
+    for power, about_moved in enumerate(_sums_of_gaps(x - moved, axis), 1):
+        first = State(f"{stem}_1", dims, 0.0).value
+        growth = _growth(power, centre.value - moved, count.value, first) + about_moved
+        added, result = _add_up(form, f"{stem}_{power}", dims, growth, None)
+        updates, results = updates | added, [*results, result]
+    shift = centre.value - finished(moment.mean)
+    result = results[moment.power - 1] + _growth(moment.power, shift, count.value, results[0])
+
+    own = _sums_of_gaps(moment.x - total / one, axis)
+    shift = part(total) / part(one) - substitute(
+        moment.mean, {each: carry.merge for each, carry in carries.items()}
+    )
+    merge = part(own[moment.power - 1]) + _growth(moment.power, shift, part(one), part(own[0]))
+    merge = reduce("sum", merge, PART)
+    if moment.power == 2:  # rounding must not take a sum of squares below 0
+        result, merge = maximum(result, 0), maximum(merge, 0)
+    return Carry(node, carries[total].sweep, updates, result, merge)
 
 
-def softmax_scores(form: Form) -> Expr | None:
-    """The scores, if every sum over the streamed axis is weighted by their softmax."""
-    peak, *sums = reductions_of(form.values, form.streamed)
-    terms = (uncast(computed_factor(node)) if node.op == "contract" else node.args[0] for node in sums)
-    weights = [softmax_weight(term, form.streamed) for term in terms]
-    is_softmax = peak.op == "max" and all(each and each.args[0].args[1] is peak for each in weights)
-    return peak.args[0] if is_softmax else None
+def _sums_of_gaps(gap: Expr, axis: Axis) -> tuple[Expr, Expr]:
+    return reduce("sum", gap, axis), reduce("sum", gap * gap, axis)
 
 
-def is_multiple(node: Expr, factor: Expr) -> bool:
-    """Whether `node` is `factor` times something that does not hold `factor`."""
-    multiples, holders = {factor}, {factor}
-    for each in postorder([node], lambda each: each is factor):
-        if each is factor or holders.isdisjoint(each.args):
-            continue
-        holders.add(each)
-        multiple = [arg in multiples or arg.is_const(0) for arg in each.args]
-        free = [arg not in holders for arg in each.args]
-        match each.op:
-            case "mul":
-                kept = (multiple[0] and free[1]) or (multiple[1] and free[0])
-            case "div":
-                kept = multiple[0] and free[1]
-            case "add" | "sub" | "neg":
-                kept = all(multiple)
-            case "where":
-                kept = free[0] and all(multiple[1:])
-            case _:
-                kept = False
-        if kept:
-            multiples.add(each)
-    return node in multiples
+def _growth(power: int, shift: Expr, count: Expr, sum_of_gaps: Expr) -> Expr:
+    """What the sum of `gap ** power` gains when each gap grows by `shift`."""
+    return count * shift if power == 1 else shift * (sum_of_gaps * 2 + count * shift)

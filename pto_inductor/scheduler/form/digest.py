@@ -40,5 +40,6 @@ def describe(form: Form) -> str:
             "nodes": [[n.op, label(n.dtype), [nodes[arg] for arg in n.args], detail(n)] for n in nodes],
             "outputs": [[nodes[output.value], *layout(output)] for output in form.outputs],
             "span": form.span is not None,
+            "joined": form.joined,
         }
     )

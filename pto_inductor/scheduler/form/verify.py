@@ -22,6 +22,7 @@ def verify_form(form: Form) -> None:
         tiled = [axis for axis in tensor.dims if axis and axis not in form.batch]
         fits = len(tiled) <= 2 and (not tiled or tensor.dense in tiled)
         require(fits, "a tile has at most two axes, and stride 1 along one", tensor.name)
+    require(not form.joined, "a reduction over two axes is split before it is planned", form.name)
 
     axes = axes_of(form.values)
     for output in form.outputs:
@@ -32,6 +33,8 @@ def verify_form(form: Form) -> None:
         )
     for node in find(form.values, *REDUCTIONS):
         require(node.detail != form.held, "only a contraction reduces the held axis", node)
+    for node in find(form.values, "cumsum", "contract", *REDUCTIONS):
+        require(not find(node.args, "cumsum"), "a running sum is not summed again", node)
     plane = {form.held, form.streamed}
     for node in form.stages.early:
         require(axes[node] - set(form.batch) == plane, "an early contraction fills the plane of tiles", node)

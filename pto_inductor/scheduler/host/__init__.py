@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -93,6 +94,12 @@ class HostProgram:
     form: Form
     steps: tuple[Step, ...]
     main: Plan  # of the kernel that does most of the work
+    split: str  # the value of that option
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The options that lead to this program."""
+        return {**self.main.config, "split": self.split}
 
     @property
     def launches(self) -> list[Launch]:

@@ -17,6 +17,7 @@ from pto_inductor.scheduler.form import (
     COLUMN,
     DEPTH,
     ROW,
+    Axis,
     Contraction,
     Form,
     Operand,
@@ -27,9 +28,11 @@ from pto_inductor.scheduler.form import (
 )
 from pto_inductor.scheduler.host import Allocate, Copy, Let, Repeat, Step, View, Zero
 from pto_inductor.scheduler.host.launches import allocate, launch, measured
+from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Smaller, symbol
+from pto_inductor.scheduler.symbols import length as length_of
 from pto_inductor.scheduler.traits import sums_on_cube
 
 WIDEST_UNCHUNKED = 512  # beyond it, the running output leaves UB room for only very small tiles
@@ -61,6 +64,7 @@ def weights_form(form: Form) -> Form:
         operands=tuple(dict.fromkeys(node.detail for node in find([weights], "load"))),
         scalars=(*form.scalars, *starts.values(), *lengths.values()),
         outputs=(Output("weights", weights, (*form.batch, *plane), form.streamed),),
+        offsets=(),
     )
 
 
@@ -78,7 +82,17 @@ def product_form(form: Form) -> Form:
     return Form("matmul_of_chunk", form.batch, ROW, COLUMN, (weights, value, so_far), (), (total,))
 
 
-def chunk_steps(form: Form, plans: Sequence[Plan]) -> list[Step]:
+def pieces_of(form: Form) -> tuple[Piece, Piece]:
+    lengths = ((COLUMN, length_of(form, form.outputs[0].dense)), (DEPTH, length_of(form, form.streamed)))
+    return Piece(weights_form(form)), Piece(product_form(form), lengths)
+
+
+def changing_axes(form: Form) -> set[Axis]:
+    """Of either kernel, those whose lengths are a chunk's or may be."""
+    return {*form.batch, form.held, form.streamed, *form.inner}
+
+
+def chunk_steps(form: Form, _: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
     steps, lengths = measured(form)
     (output,), held, streamed, loaded = form.outputs, form.held, form.streamed, _loaded_factor(form)
     height, length, top, left, rows, columns = map(

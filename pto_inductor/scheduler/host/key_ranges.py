@@ -17,11 +17,12 @@ from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, whe
 from pto_inductor.lowering.formulas import eq, le
 from pto_inductor.scheduler.bounds import dead_where
 from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads
-from pto_inductor.scheduler.form.carry import has_softmax, softmax_scores
+from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import measured, with_results
+from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.plan import Plan
-from pto_inductor.scheduler.sizes import FEW_ROWS, Sizes
+from pto_inductor.scheduler.sizes import FEW_QUERIES, Sizes
 from pto_inductor.scheduler.symbols import symbol
 
 _FLOOR = -1e38
@@ -33,7 +34,7 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
     """The condition to search for, or None if no tensor is worth searching."""
     scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
     # A dynamic length always searches, so that short and long inputs share their kernels.
-    if scores is None or sizes[form.held] <= FEW_ROWS or (static and sizes[form.streamed] < _FEWEST_KEYS):
+    if scores is None or sizes[form.held] <= FEW_QUERIES or (static and sizes[form.streamed] < _FEWEST_KEYS):
         return None
     batches = {
         operand: shape[: len(form.batch)] for operand, shape in zip(form.operands, shapes, strict=True)
@@ -91,16 +92,20 @@ def search_form(form: Form, excluded: Expr) -> Form:
         Output(name, cast(each, torch.int32), dims, form.held) for name, each in zip(_ENDS, ends, strict=True)
     )
     return dataclasses.replace(
-        form, name="find_key_ranges", operands=tuple(loads([excluded])), outputs=tuple(outputs)
+        form, name="find_key_ranges", operands=tuple(loads([excluded])), outputs=tuple(outputs), offsets=()
     )
 
 
 def ranged_form(form: Form) -> Form:
     ends = [Operand(name, torch.int32, (*form.batch, form.held, None), form.held) for name in _ENDS]
-    return dataclasses.replace(form, operands=(*form.operands, *ends), span=Span(*ends))
+    return dataclasses.replace(form, operands=(*form.operands, *ends), span=Span(form.streamed, *ends))
 
 
-def ranged_steps(form: Form, plans: Sequence[Plan]) -> list[Step]:
+def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
+    return [Piece(ranged_form(form)), Piece(search_form(form, excluded))]
+
+
+def ranged_steps(form: Form, _: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
     """Entries of the batch that share their mask share one search."""
     steps, lengths = measured(form)
     searched, masks = dict(lengths), plans[1].design.form.operands

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import sympy
 import torch
 
-from pto_inductor import chip
 from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Output
+from pto_inductor.scheduler.grid import ENTRIES, WORKERS, grid
 from pto_inductor.scheduler.host import CORES, Allocate, Copy, Launch, Let, Measure, Require, Step, Zero
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import sources_of
-from pto_inductor.scheduler.symbols import Larger, Size, Smaller, ceil_div, extent, length, symbol, tile_size
-from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
+from pto_inductor.scheduler.symbols import Larger, Size, Smaller, extent, length, symbol
 
 Lengths = Mapping[Axis, Size]
-_even_step, _mask_offset = sympy.Function("even_step"), sympy.Function("mask_offset")
+_mask_offset = sympy.Function("mask_offset")
 
 
 def measured(form: Form) -> tuple[list[Step], dict[Axis, Size]]:
@@ -35,12 +34,9 @@ def allocate(output: Output, lengths: Lengths, name: str = "", dtype: torch.dtyp
     return Allocate(name or output.name, dtype or output.dtype, shape, output.nesting)
 
 
-def single(form: Form, plans: Sequence[Plan]) -> list[Step]:
-    steps, lengths = measured(form)
-    return steps + with_results(plans[0], lengths)
-
-
-def with_results(plan: Plan, lengths: Lengths, prefix: str = "") -> list[Step]:
+def with_results(
+    plan: Plan, lengths: Lengths, prefix: str = "", scalars: Mapping[str, Size] = {}
+) -> list[Step]:
     """Allocates a kernel's outputs under their names, and launches it."""
     form = plan.design.form
     before: list[Step] = []
@@ -55,7 +51,7 @@ def with_results(plan: Plan, lengths: Lengths, prefix: str = "") -> list[Step]:
         before.append(allocate(output, lengths, name, torch.float32 if output.name in on_cube else None))
         if output.name in on_cube and on_cube[output.name].summed == form.held:
             before.append(Zero(name))
-    return [*before, *launch(plan, lengths, prefix, tensors), *after]
+    return [*before, *launch(plan, lengths, prefix, tensors, scalars), *after]
 
 
 def launch(
@@ -93,7 +89,9 @@ def launch(
         let(f"{name}_behind", Larger(-rounded, 0))
 
     cores = CORES * (1 if design.products else design.machine.vector_cores // design.machine.blocks)
-    works = let("works", _count_works(plan, cores, let))
+    entries = math.prod((lengths[axis] for axis in form.batch), start=sympy.S.One)
+    outside |= {ENTRIES: entries, WORKERS: cores}
+    *_, works = [let(name, value) for name, value in grid(form).items()]
     queues = design.machine.queues_blocks and design.on_chip  # a workspace has a region for each block
     blocks = let("blocks", works if queues else Smaller(works, cores)).xreplace(outside)
     named = {each.name: tensors.get(each.name, each.name) for each in form.tensors}
@@ -102,25 +100,3 @@ def launch(
         shape = tuple(each.xreplace(outside) for each in design.workspace_shape(handoff))
         steps.append(Allocate(named[handoff.name], getattr(torch, handoff.dtype.label), shape))
     return [*steps, Launch(plan, prefix, blocks, named, numbers)]
-
-
-def _count_works(plan: Plan, cores: Size, let: Callable[[str, Size], Size]) -> Size:
-    """Also defines the steps between tiles, where those are evened out over the cores."""
-    form = plan.design.form
-    batch = math.prod((length(form, axis) for axis in form.batch), start=sympy.S.One)
-    if form.held in form.reduced:
-        return batch
-    held, streamed = length(form, form.held), length(form, form.streamed)
-    if lanes_along_held(form):  # a shorter tile would only leave lanes idle
-        return batch * ceil_div(held, tile_size(form.held))
-    grain = chip.FRACTAL_ROWS if plan.design.products else 1
-    filling = (batch, cores) if owns_streamed_axis(form) else (1, 1)
-    strips = batch * ceil_div(
-        held, let(f"{form.held.name}_step", _even_step(held, tile_size(form.held), grain, *filling))
-    )
-    if owns_streamed_axis(form):
-        return strips
-    step = _even_step(
-        streamed, tile_size(form.streamed), chip.REGISTER_BYTES // 4, let("strips", strips), cores
-    )
-    return symbol("strips") * ceil_div(streamed, let(f"{form.streamed.name}_step", step))

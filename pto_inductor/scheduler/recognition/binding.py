@@ -13,9 +13,10 @@ from torch import fx
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, rewrite
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, Loop
+from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product
 from pto_inductor.lowering.values import Concat, Iota, Pick, Value, read_as
-from pto_inductor.scheduler.form import Axis, Contraction, Form, Operand, Output, Scalar, batch_axes
+from pto_inductor.scheduler.form import PART, Axis, Contraction, Form, Operand, Output, Scalar, batch_axes
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
 from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
@@ -73,11 +74,22 @@ class Binder:
     """Collects a form's operands, scalars and outputs. Names follow from structure alone."""
 
     def __init__(
-        self, reader: Reader, graph: Graph, batch: Sequence[Run], plane: tuple[Along, Along], streamed: Along
+        self,
+        reader: Reader,
+        graph: Graph,
+        batch: Sequence[Run],
+        plane: tuple[Along, Along],
+        streamed: Along,
+        joined: Run = (),
     ) -> None:
-        """The vector cores' operands have the axes of `plane` as their last two dimensions."""
+        """The vector cores' operands have the axes of `plane` as their last two dimensions.
+
+        Reductions run over the loops of `streamed`, and over those of `joined` too.
+        """
         self.reader, self.graph, self.plane, self.streamed = reader, graph, plane, streamed
         self.batch = [Along(*each) for each in zip(batch_axes(len(batch)), batch, strict=True)]
+        self.batch += [Along(PART, joined)] * bool(joined)
+        self.joined = joined
         self._operands: dict[Operand, Argument] = {}
         self._scalars: dict[tuple[Size | Value, torch.dtype], Scalar] = {}
         self._outputs: dict[Output, Result] = {}
@@ -103,7 +115,7 @@ class Binder:
         self, name: str, value: Expr, elements: Elements, first: Along, second: Along | None
     ) -> Result:
         """Adds an output over two axes, or over `first` alone."""
-        dims = [*self.batch, first, second]
+        dims = [*self._batch_of(elements.index), first, second]
         runs = [each.run if each else () for each in dims]
         steps = [stride(elements.index, run) for run in runs]
         nesting = list(range(len(dims)))
@@ -136,6 +148,7 @@ class Binder:
             tuple(self._operands),
             tuple(self._scalars.values()),
             tuple(self._outputs),
+            joined=bool(self.joined),
         )
 
     def fusion(self, form: Form) -> Fusion:
@@ -143,6 +156,14 @@ class Binder:
         nodes = dict.fromkeys(
             node for each in region.ordered(Value) for node in (each.origin, each.node) if node
         )
+        # Indexing by ranges reads no index, so the nodes that make those are only for ATen to fall back on.
+        waiting = [each for node in nodes if op_name(node) == "index" for each in node.all_input_nodes[1:]]
+        while waiting:
+            node = waiting.pop()
+            if node not in nodes and isinstance(node.meta.get("val"), torch.Tensor):
+                nodes[node] = None
+                waiting += node.all_input_nodes
+        nodes = dict.fromkeys(sorted(nodes, key=self.graph.position.__getitem__))
         inputs = dict.fromkeys(
             each
             for node in nodes
@@ -158,11 +179,14 @@ class Binder:
             self._spanning_arguments(),
             tuple(number for number, _ in self._scalars),
             tuple(self._outputs.values()),
-            length(self.streamed.run),
             tuple(labels),
             tuple(nodes),
             tuple(inputs),
         )
+
+    def _batch_of(self, index: Index) -> list[Along | None]:
+        """What is the same for all that is reduced lacks PART, so that a merge of the parts can take it."""
+        return [None if each.axis == PART and not varies(index, each.run) else each for each in self.batch]
 
     def _name(self, stem: str) -> str:
         self._names[stem] += 1
@@ -177,7 +201,9 @@ class Binder:
                 return self._number(node.detail, node.dtype)
             case "position":
                 return self._position(node.detail)
-            case op if op in ("size", *REDUCTIONS):
+            case "size" if self.joined:
+                return self._number(length(node.detail), node.dtype)
+            case op if op in ("size", "cumsum", *REDUCTIONS):
                 return Expr(op, node.dtype, node.args, self.streamed.axis)
         return node
 
@@ -236,7 +262,7 @@ class Binder:
             argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
         else:
             argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
-        axes = [each.axis if each else None for each in (*self.batch, *last)]
+        axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
         operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None)
         self._operands[operand] = argument
         return operand.value

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
+import torch
+
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, find, postorder
@@ -23,8 +25,9 @@ from pto_inductor.lowering.values import (
     is_view,
 )
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
-from pto_inductor.scheduler.form.carry import carried, has_softmax
+from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.online import in_one_pass
+from pto_inductor.scheduler.form.patterns import has_softmax
 from pto_inductor.scheduler.recognition.binding import (
     Along,
     Binder,
@@ -63,6 +66,8 @@ def fuse_chain(
         return _only_reduced(outsiders(value, region), weights, side, flow)
 
     def is_excluded(value: Value) -> bool:
+        if value.dtype == torch.bool and value.numel != weights.numel and _tests_stored_integers(value, flow):
+            return True  # a mask of padding is narrowed once, and not again for each score
         return value in stored or (isinstance(value, Reduce | Pick) and not (reduces and flow.matmuls[value]))
 
     policy = Policy(
@@ -85,6 +90,11 @@ def fuse_chain(
 
     unrounded = [each for each in product.users if _is_unrounded(each) and each is not root]
     return with_cuts([root, *unrounded], flow, policy, build)
+
+
+def _tests_stored_integers(value: Value, flow: Dataflow) -> bool:
+    bases = [flow.base[each] for each in value.sources]
+    return len(bases) == 1 and isinstance(bases[0], Opaque) and bases[0].dtype == torch.int64
 
 
 def copies_of(value: Value, flow: Dataflow) -> list[Value]:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sympy
 import torch
 from torch import fx
 
+from pto_inductor import chip
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.lowering.sizes import Size
-from pto_inductor.lowering.values import Matmul, Pick, Pointwise, Reduce, Value, is_copy
-from pto_inductor.machine import Library, Machine
-from pto_inductor.scheduler.form.carry import has_softmax
+from pto_inductor.lowering.values import Matmul, Pick, Pointwise, Reduce, Scan, Value, is_copy
+from pto_inductor.machine import Library, Machine, Roofline
+from pto_inductor.options import Options
+from pto_inductor.scheduler.cuts import without_matmuls
+from pto_inductor.scheduler.form.patterns import has_softmax
+from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.region import Cut, Region
-from pto_inductor.scheduler.sizes import Sizes, measure, require_narrow_heads
+from pto_inductor.scheduler.schedule import Problem, least_cycles
+from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, require_narrow_heads
 
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
 FEW_ROWS = 16  # with fewer, packing the weights takes longer than multiplying by them
@@ -27,6 +32,14 @@ CACHED_WEIGHT_BYTES = 2**18
 LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
 DEEP_MATMUL = 256
 ROW_PASS_IN_PACKS = 2  # one more pass over an element of the result takes as long as packing two weights
+
+# On the chip.
+DOUBT = 1.04  # the estimate of a kernel is about this far off, and a tie goes to the library
+LATENCY_CYCLES = (
+    3000  # of a short kernel's loads and stores. A real library has it too, and a roofline does not
+)
+SHORTEST_LIBRARY_CALL = 10_000  # about the least that the vendor has published for one of its ops
+PASSES_OF_A_LIBRARY = 2  # a real one also reads a wide row twice
 
 NARROW_CHAIN, WIDEST_CHAIN = 128, 512
 SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"})
@@ -41,12 +54,16 @@ class Costs:
     graph: Graph
     machine: Machine
     symbols: Mapping[sympy.Symbol, int]  # as the launch has them
+    options: Options = field(default_factory=Options)
 
     def size(self, size: Size) -> int:
         return max(self.graph.hint(size, self.symbols), 1)
 
     def sizes(self, fusion: Fusion) -> Sizes:
         return measure(fusion.form, [list(map(self.size, each.shape)) for each in fusion.arguments])
+
+    def problem(self, fusion: Fusion) -> Problem:
+        return Problem(fusion.form, self.sizes(fusion), fusion.dynamic)
 
     def require_something_to_fuse(self, region: Region) -> None:
         if any(map(self._beats_library, region.ordered(Matmul))):
@@ -70,8 +87,51 @@ class Costs:
         """Raises `Cut` for a matmul that ATen does better, and `Refusal` if the whole kernel would lose."""
         library = self.machine.library
         nodes = [node for node in dict.fromkeys(each.origin for each in region.owned) if not is_alias(node)]
-        if library is None or any(op_name(node) in SOFTMAXES for node in nodes):
+        if isinstance(library, Roofline):
+            self._require_gain_over_roofline(fusion, region, nodes, library)
+        elif library and not any(op_name(node) in SOFTMAXES for node in nodes):
+            self._require_gain_on_cpu(fusion, region, nodes, library)
+
+    def _require_gain_over_roofline(
+        self, fusion: Fusion, region: Region, nodes: list[fx.Node], library: Roofline
+    ) -> None:
+        problem, matmuls = self.problem(fusion), region.ordered(Matmul)
+        require_launchable(problem.form, problem.sizes)
+        fused = least_cycles(problem, self.options, self.machine)
+        if not matmuls:
+            apart = sum(
+                library.call_cycles + self._bytes_moved(node) / library.bytes_per_cycle for node in nodes
+            )
+            if fused > PASSES_OF_A_LIBRARY * apart + SHORTEST_LIBRARY_CALL:
+                raise Refusal("the library should do these ops in half of a kernel's time, at these sizes")
             return
+        rest = Piece(without_matmuls(problem.form))
+        products = frozenset(node.detail.name for node in problem.form.stages.early)
+        sizes = rest.sizes(problem.form, problem.sizes, self.machine)
+        apart = least_cycles(Problem(rest.form, sizes, problem.dynamic), self.options, self.machine, products)
+        if self._is_only_bias(region):  # which the library adds on its way
+            apart = min(apart, LATENCY_CYCLES)
+        apart += sum(self._roofline(each, library) for each in matmuls)
+        if fused * DOUBT > apart:
+            raise Cut(
+                matmuls[0], "at these sizes the library's matmul and a kernel after it should be faster"
+            )
+
+    def _roofline(self, matmul: Matmul, library: Roofline) -> float:
+        work = self.size(matmul.numel) * self.size(matmul.source.shape[-1])
+        peak = chip.CUBE_MACS_PER_CYCLE[8 * matmul.source.dtype.itemsize] * self.machine.blocks
+        moved = (
+            sum(self.size(each.numel) for each in (matmul, *matmul.sources)) * matmul.source.dtype.itemsize
+        )
+        return library.call_cycles + max(work / peak, moved / library.bytes_per_cycle)
+
+    def _is_only_bias(self, region: Region) -> bool:
+        origins = {each.origin for each in region.ordered(Matmul)}
+        return all(each.origin in origins for each in filter(_is_work, region.owned))
+
+    def _require_gain_on_cpu(
+        self, fusion: Fusion, region: Region, nodes: list[fx.Node], library: Library
+    ) -> None:
         if region.ordered(Matmul):
             self._require_matmul_gain(fusion, region, library)
             return
@@ -91,12 +151,10 @@ class Costs:
             )
 
     def _require_matmul_gain(self, fusion: Fusion, region: Region, library: Library) -> None:
-        matmuls = region.ordered(Matmul)
-        matmul, origins = matmuls[0], {each.origin for each in matmuls}
-        epilogue = list(filter(_is_work, region.owned))
+        matmul = region.ordered(Matmul)[0]
         if matmul.source.dtype in library.fast_matmuls and self._is_deep(matmul):
             raise Cut(matmul, "ATen multiplies this type with instructions that the cpu target does not use")
-        if all(each.origin in origins for each in epilogue) and not self._beats_library(matmul):
+        if self._is_only_bias(region) and not self._beats_library(matmul):
             raise Cut(
                 matmul, "a matmul with nothing to fuse but its bias, which ATen adds as fast on the CPU"
             )
@@ -114,7 +172,7 @@ class Costs:
     def _beats_library(self, matmul: Matmul) -> bool:
         """Whether a kernel is faster even at the bare matmul."""
         library = self.machine.library
-        if library is None or matmul.source.dtype not in library.slow_matmuls:
+        if not isinstance(library, Library) or matmul.source.dtype not in library.slow_matmuls:
             return False
         *batch, rows, columns = map(self.size, matmul.shape)
         depth = self.size(matmul.source.shape[-1])
@@ -142,4 +200,4 @@ class Costs:
 
 
 def _is_work(value: Value) -> bool:
-    return isinstance(value, Pointwise | Reduce | Pick) and not is_copy(value)
+    return isinstance(value, Pointwise | Reduce | Pick | Scan) and not is_copy(value)

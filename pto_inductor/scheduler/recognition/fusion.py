@@ -9,7 +9,7 @@ from torch import fx
 
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Value
-from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form import Axis, Form
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,13 @@ class Fusion:
     arguments: tuple[Argument, ...]
     scalars: tuple[Size | Value, ...]  # numbers made of sizes, or tensors of one element on the host
     results: tuple[Result, ...]
-    streamed: Size  # the length of that axis
     labels: tuple[Labels, ...]
     nodes: tuple[fx.Node, ...]  # the ATen nodes that compute the same results ...
     inputs: tuple[fx.Node, ...]  # ... from these tensors
+
+    @property
+    def dynamic(self) -> frozenset[Axis]:
+        """The axes whose lengths are symbolic."""
+        given = zip(self.form.operands, self.arguments, strict=True)
+        sizes = (pair for operand, each in given for pair in zip(operand.dims, each.shape, strict=True))
+        return frozenset(axis for axis, size in sizes if axis and not isinstance(size, int))

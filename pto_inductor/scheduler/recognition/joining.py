@@ -10,14 +10,13 @@ from torch import fx
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import is_alias
 from pto_inductor.lowering.sizes import contiguous_strides
-from pto_inductor.options import Options
 from pto_inductor.scheduler.prologues import held_factor, is_faster_joined, with_prologue
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion
 from pto_inductor.scheduler.recognition.sweep import Grouping
 
 
-def join_prologues(grouping: Grouping, costs: Costs, options: Options) -> None:
+def join_prologues(grouping: Grouping, costs: Costs) -> None:
     graph, fusions = grouping.graph, dict.fromkeys(grouping.kernels.values())
     inputs = [fusion.inputs for fusion in fusions] + [node.all_input_nodes for node in grouping.unfused]
     readers = Counter(base for nodes in inputs for base in {_views(node)[-1] for node in nodes})
@@ -30,8 +29,8 @@ def join_prologues(grouping: Grouping, costs: Costs, options: Options) -> None:
         producer = grouping.kernels.get(graph.value_of[base]) if base and readers[base] == 1 else None
         joined = producer and _join(producer, consumer, left, graph)
         if producer and joined:
-            whole, *parts = ((each.form, costs.sizes(each)) for each in (joined, producer, consumer))
-            if is_faster_joined(whole, parts, options, costs.machine):
+            whole, *parts = map(costs.problem, (joined, producer, consumer))
+            if is_faster_joined(whole, parts, costs.options, costs.machine):
                 del grouping.kernels[producer.results[0].value]
                 grouping.kernels.update((result.value, joined) for result in joined.results)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pto_inductor.lowering.expr import Expr, find
 from pto_inductor.lowering.nodes import op_name
-from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Value, is_copy
-from pto_inductor.scheduler.form.carry import softmax_weight
+from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Scan, Value, is_copy
+from pto_inductor.scheduler.form.patterns import softmax_weight
 from pto_inductor.scheduler.recognition.region import CASTS, Region
 
 _TOO_PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "pow", "where", "addmm", "baddbmm"})
@@ -14,18 +14,24 @@ _CONSTANTS = ("scalar_tensor", "full", "zeros", "ones")
 
 def name_of(region: Region, values: list[Expr]) -> str:
     computed = [
-        each for each in region.ordered(Value) if isinstance(each, Pointwise | Reduce) and not is_copy(each)
+        each
+        for each in region.ordered(Value)
+        if isinstance(each, Pointwise | Reduce | Scan) and not is_copy(each)
     ]
     floats = [each for each in computed if each.dtype.is_floating_point] or computed
     ops = [
         op for op in dict.fromkeys(op_name(each.origin) for each in floats) if op not in CASTS + _CONSTANTS
     ]
     telling = [op for op in ops if op not in _TOO_PLAIN] or ops
-    words = ["bias" if op.endswith("mm") else op.strip("_").removeprefix("native_") for op in telling[-2:]]
+    words = ["bias" if op.endswith("mm") else _plain(op) for op in telling[-2:]]
     pattern = _pattern(region, values, ops)
-    if pattern and not any(pattern in word for word in words):
+    if pattern and not any(pattern in word or word.endswith("_norm") for word in words):
         words = [pattern]
     return "_".join(["matmul"] * bool(region.ordered(Matmul)) + words) or "cast"
+
+
+def _plain(op: str) -> str:
+    return op.strip("_").removeprefix("native_").partition("_legit")[0]
 
 
 def _pattern(region: Region, values: list[Expr], ops: list[str]) -> str | None:

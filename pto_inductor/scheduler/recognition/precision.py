@@ -35,7 +35,7 @@ from pto_inductor.lowering.expr import (
 )
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import Matmul, Opaque, Pointwise, Value, is_view
-from pto_inductor.scheduler.form.carry import softmax_weight
+from pto_inductor.scheduler.form.patterns import softmax_weight
 
 _HALVES = frozenset(KERNEL_FLOATS[1:])
 _STEPS = frozenset(

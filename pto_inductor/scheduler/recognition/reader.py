@@ -27,6 +27,7 @@ from pto_inductor.lowering.expr import (
     Expr,
     cast,
     contract,
+    find,
     postorder,
     reduce,
     rewrite,
@@ -55,6 +56,7 @@ from pto_inductor.lowering.values import (
     Reduce,
     Reindex,
     Reshape,
+    Scan,
     Value,
     read_as,
 )
@@ -143,10 +145,10 @@ class Reader:
         """Refuses to compute a matmul or a reduction more often than eager does."""
         rows = [loop for loop in self.loops if loop not in (self.columns or ())]
         for value, places in self.readings.items():
-            if isinstance(value, Matmul | Reduce | Pick) and value not in self.chained:
-                loops = self.loops if isinstance(value, Matmul) else rows
+            if isinstance(value, Matmul | Reduce | Pick | Scan) and value not in self.chained:
+                loops = self.loops if isinstance(value, Matmul | Scan) else rows
                 work = len(places) * product(loop.size for loop in loops)
-                is_trivial = not isinstance(value, Matmul) and value.source.numel == value.numel
+                is_trivial = isinstance(value, Reduce | Pick) and value.source.numel == value.numel
                 if not is_trivial and not at_most(work, value.numel):
                     raise Cut(self.reread() or value, "its result is used many times over")
 
@@ -177,6 +179,8 @@ class Reader:
                 return self._concatenation(value, place)
             case Reduce():
                 return self._reduce(value, place)
+            case Scan():
+                return self._scan(value, place)
             case Pick():
                 return self._pick(value, place)
             case Matmul():
@@ -209,14 +213,35 @@ class Reader:
         if value.source.shape[value.dim] == 1 and self.columns != ():
             return widened(self.read(value.source, place))
         loops = self.reduced_loops(value, place)
-        row = widened(self.read(value.source, replaced(place, value.dim, flat_index(loops))))
+        row = widened(self._row(value, place, loops))
         if value.op == "mean":
             return reduce("sum", row, loops) / cast(Expr("size", torch.int64, detail=loops), torch.float32)
         return reduce(value.op, row, loops)
 
+    def _row(self, value: Reduce | Pick | Scan, place: Place, loops: Run) -> Expr:
+        row = self.read(value.source, replaced(place, value.dim, flat_index(loops)))
+        if find([row], "cumsum"):
+            inner = [each for each in self.region.ordered(Scan) if each.order < value.order]
+            raise Cut(inner[-1], "a running sum is stored before it is summed again")
+        return row
+
+    def _scan(self, value: Scan, place: Place) -> Expr:
+        loops = tuple(loop for loop in self.loops if loop in place[value.dim].loops)
+        others = {loop for dim, index in enumerate(place) if dim != value.dim for loop in index.loops}
+        is_whole = product(loop.size for loop in loops) == value.shape[value.dim] and others.isdisjoint(loops)
+        if (
+            self.chained
+            or not is_whole
+            or place[value.dim] != flat_index(loops)
+            or self.columns not in (None, loops)
+        ):
+            raise Cut(value, "the kernel would not go through its running sum in order")
+        self.columns = loops
+        return Expr("cumsum", torch.float32, (widened(self._row(value, place, loops)),), loops)
+
     def _pick(self, value: Pick, place: Place) -> Expr:
         loops = self.reduced_loops(value, place)
-        row = self.read(value.source, replaced(place, value.dim, flat_index(loops)))
+        row = self._row(value, place, loops)
         # Picking from the logits, and subtracting afterwards, spares a second pass over a wide row.
         rounded_to, terms = row.dtype, []
         row = row.args[0] if row.op == "cast" and row.args[0].dtype == torch.float32 else widened(row)
@@ -281,4 +306,5 @@ def varies_along(node: Expr, loops: Run) -> bool:
 
 def is_uniform(node: Expr) -> bool:
     parts = postorder([node])
-    return not any(index.steps for index in indices_of(parts)) and all(n.op != "contract" for n in parts)
+    is_flat = not any(index.steps for index in indices_of(parts))
+    return is_flat and all(node.op not in ("contract", "cumsum") for node in parts)

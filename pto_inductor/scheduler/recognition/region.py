@@ -128,8 +128,10 @@ class _Growth:
             return unshared if is_scale or (is_copy(value) and not is_rounding(value)) else Role.LOADED
         if self.flow.is_generated(value) or unshared is Role.OWNED or policy.may_recompute(value, region):
             return unshared
+        if value.node is None:  # a step of an op with several results, which each of their kernels takes
+            return Role.SHARED
         has_room = sum(each.numel == value.numel for each in region.outputs) < MAX_OUTPUTS
-        return Role.STORED if is_settled and value.node and has_room else Role.LOADED
+        return Role.STORED if is_settled and has_room else Role.LOADED
 
     def is_scaling(self, value: Value) -> bool:
         """Whether a value is one tensor times one number, which can be applied after a matmul instead."""

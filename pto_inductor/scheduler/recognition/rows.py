@@ -42,9 +42,9 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
     if len(contractions) > MAX_MATMULS:
         raise Cut(region.ordered(Matmul)[0], f"a kernel holds at most {MAX_MATMULS} matmuls")
 
-    batch, row_loops, column_loops = _choose_axes(reader, values, list(stores.values()), graph)
-    rows, columns = Along(ROW, row_loops), Along(COLUMN, column_loops)
-    binder = Binder(reader, graph, batch, (rows, columns), streamed=columns)
+    batch, row_loops, column_loops, joined = _choose_axes(reader, values, list(stores.values()), graph)
+    rows, columns = Along(ROW, row_loops), Along(COLUMN, column_loops[len(joined) :])
+    binder = Binder(reader, graph, batch, (rows, columns), columns, joined)
     depths = list(dict.fromkeys(node.detail for node in contractions))
     for number, node in enumerate(contractions):
         depth = Along(Axis("other_depth", DEPTH.tile) if depths.index(node.detail) else DEPTH, node.detail)
@@ -57,7 +57,7 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
         per_row = bool(column_loops) and not varies(elements.index, column_loops)
         # A matmul's result that is summed over its rows is stored the other way round: it runs along `rows`.
         is_turned = not per_row and stride(elements.index, row_loops) == 1 != stride(
-            elements.index, column_loops
+            elements.index, columns.run
         )
         first, second = (columns, rows) if is_turned else (rows, None if per_row else columns)
         result = binder.output("out", formula, elements, first, second)
@@ -82,8 +82,8 @@ def _oriented(contraction: Expr, columns: Run) -> tuple[Elements, Elements]:
 
 def _choose_axes(
     reader: Reader, values: list[Expr], stores: list[Elements], graph: Graph
-) -> tuple[list[Run], Run, Run]:
-    """The loops of the batch, the rows and the columns."""
+) -> tuple[list[Run], Run, Run, Run]:
+    """The loops of the batch, the rows and the columns, and those of the columns that are joined."""
     nodes, contractions = postorder(values), find(values, "contract")
     loaded = indices_of(node for node in nodes if node.op == "load")
     indices = [*indices_of(nodes), *(each.index for each in stores)]
@@ -114,8 +114,16 @@ def _choose_axes(
         and not any(varies(right.index, run) for _, right in factors)
     ]
     by_vector_cores = indices_of(n for n in postorder(values, contractions.__contains__) if n.op == "load")
-    rows = min(candidates, key=lambda run: _row_cost(run, columns, by_vector_cores, graph), default=())
-    return [run for run in runs if run != rows], rows, columns
+    # Reduced loops that are two evenly spaced runs, and not one, would otherwise take a copy.
+    outer, *inner = merge(columns, indices) or [()]
+    is_pair = len(inner) == 1 and all(any(varies(index, run) for index in loaded) for run in (outer, *inner))
+    joined = outer if is_pair and not find(values, "contract", "cumsum") else ()
+    costs = {
+        run: _row_cost(run, columns[len(joined) :], by_vector_cores, graph, bool(joined))
+        for run in candidates
+    }
+    rows = min(costs, key=costs.__getitem__, default=())
+    return [run for run in runs if run != rows], rows, columns, joined
 
 
 def _matmul_of(reader: Reader, factor: Elements) -> Matmul:
@@ -140,11 +148,17 @@ def _before_reduction(region: Region, matmul: Value) -> Value:
     return matmul
 
 
-def _row_cost(rows: Run, columns: Run, loads: Sequence[Index], graph: Graph) -> tuple[int, int, int]:
-    """Ranks choices of rows: enough of them, then few operands to copy, then the most."""
+def _row_cost(
+    rows: Run, columns: Run, loads: Sequence[Index], graph: Graph, is_joined: bool
+) -> tuple[int, ...]:
+    """Ranks choices of rows: enough of them, then few operands to copy, then the most.
+
+    Joined loops spread over the cores too, so with them any number of rows is enough.
+    """
 
     def is_copied(index: Index) -> bool:
-        return varies(index, columns) and stride(index, columns) != 1 and stride(index, rows) != 1
+        steps = [stride(index, run) for run in (rows, columns) if varies(index, run)]
+        return bool(steps) and 1 not in steps
 
     count = graph.hint(length(rows))
-    return -min(count, GOOD_ROWS), sum(map(is_copied, loads)), -count
+    return 0 if is_joined else -min(count, GOOD_ROWS), sum(map(is_copied, loads)), -count

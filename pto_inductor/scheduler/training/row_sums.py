@@ -120,6 +120,7 @@ class RowSums:
             is_unary = isinstance(value, Pointwise) and len(value.sources) == 1
             is_step = is_backward(value.origin) and (is_square or is_unary)
             is_inside = is_step or value in behind or value.origin in self.chain.nodes
+            is_inside |= value.node is None  # a step of an op is in no memory
             is_read_through = (is_inside or is_view(value) or is_copy(value)) and not isinstance(
                 value, Opaque
             )

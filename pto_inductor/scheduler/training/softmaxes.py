@@ -18,7 +18,7 @@ _GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_da
 
 
 def separate_maxima(graph: fx.Graph) -> None:
-    """Autograd keeps the indices of `max`, which no kernel gives. Its values alone are an `amax`."""
+    """Autograd keeps the indices of `max`, which attention cannot give. Its values alone are an `amax`."""
     for node in graph.find_nodes(op="call_function", target=aten.max.dim):
         picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if (

@@ -137,6 +137,8 @@ def variation(roots: Iterable[Expr]) -> dict[Expr, Varies]:
             varies[node] = node.detail.varies
         elif node.op in REDUCTIONS:
             varies[node] = Varies.HELD
+        elif node.op == "cumsum":
+            varies[node] = Varies.BOTH
         else:
             varies[node] = Varies(0)
             for arg in node.args:

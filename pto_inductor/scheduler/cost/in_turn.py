@@ -1,0 +1,47 @@
+"""The time on a CPU, where one core does a block's work in turn, out of order and through caches.
+
+The figures are for a core with two 16-lane FMA ports. Narrower ones rank plans alike.
+"""
+
+from __future__ import annotations
+
+import math
+
+from pto_inductor import chip
+from pto_inductor.scheduler.cost.workload import Workload
+from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.traits import sums_on_cube
+
+_LANES = chip.REGISTER_BYTES // 4
+_ROWS_FOR_ALL_THREADS = 1024
+_NEAR_ELEMENTS = 2**14  # a larger tile of scores pushes the keys and values out of L2
+_CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
+
+
+def cycles(plan: Plan, work: Workload) -> float:
+    design, form = plan.design, plan.design.form
+    sharers = design.style.sharers if design.products else 1
+    task = 300.0 * len(design.stages) * design.style.sharers
+    lanes = work.vector[0].lanes
+    narrow = 1 + 0.4 * (math.ceil(lanes / _LANES) * _LANES / lanes - 1)  # the micro-kernel is a register wide
+    for matmul in work.matmuls:
+        arithmetic = matmul.m * matmul.n * (matmul.k + 8) / 32 * narrow
+        # The right factor is packed unless a vector stage wrote it. The left is read where it lies.
+        right = matmul.product.right
+        cached = plan.sizes[form.streamed] * matmul.k <= _CACHED_ELEMENTS
+        packing = matmul.n * matmul.k * (0.15 if cached else 0.6) * bool(right.operand and not right.resident)
+        spilled = 0 if design.on_chip else matmul.m * matmul.n * design.passes
+        loading = sum(each.size for each in matmul.loads) * matmul.chunks / 64
+        if form.stages.late and not sums_on_cube(form):  # each vector core's part is multiplied by itself
+            loading = loading * sharers + max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) / 8
+        task += (arithmetic + packing + spilled + loading) * matmul.share
+    for routine in filter(None, (*work.vector, work.prologue)):
+        vectors = routine.lines * math.ceil(routine.lanes / 16)
+        each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)
+        each += routine.tile_instructions
+        rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
+        copies = (sum(copy.size for copy in (*routine.loads, *routine.stores)) + routine.handed_bytes) / 24
+        task += (vectors * each + rows + copies) * routine.share * sharers
+    # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
+    idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[form.held], 1) if design.prologue else 1
+    return math.ceil(work.works / work.workers) * work.tasks * task * idle
