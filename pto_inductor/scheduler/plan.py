@@ -11,6 +11,8 @@ from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.placement import Place, count_slots, place
 from pto_inductor.scheduler.sizes import Sizes
 from pto_inductor.scheduler.symbols import Size, evaluate
+from pto_inductor.scheduler.vector.routines import Tile
+from pto_inductor.scheduler.vector.shuffles import Shuffles, shuffles_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,13 @@ class Plan:
 
     def value(self, size: Size | int) -> int:
         return evaluate(size, self.constants)
+
+    def shuffles(self, tile: Tile) -> Shuffles | None:
+        """How to turn a tile, where that is faster than `pl.transpose`."""
+        if not self.design.machine.has_pipes or self.design.style.vector != "vf":
+            return None
+        lines, lanes = map(self.value, self.design.buffers[tile.name].shape)
+        return shuffles_for(lines, lanes, tile.dtype.bits)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pto_inductor.templates import handoffs
 from pto_inductor.templates.scope import Scope, times
 from pto_inductor.templates.tile_ops import write_tile_program
 from pto_inductor.templates.tree import Code
+from pto_inductor.templates.turning import write_turn
 from pto_inductor.templates.vector_function import write_vector_function
 
 _CONDITIONS = {When.ALWAYS: None, When.FIRST: "step == 0", When.LAST: "step == steps - 1"}
@@ -82,7 +83,7 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
     for output in outputs:
         place = _set_shapes(scope, code, output, frame)
         if output.computed != output.moved:
-            code.call("pl.transpose", output.moved.name, output.computed.name)
+            write_turn(scope, code, output.moved, output.computed)
         code.call("pl.store", scope.view(output.tensor), output.moved.name, place)
 
 
@@ -92,7 +93,7 @@ def _load_inputs(scope: Scope, code: Code, routine: str) -> None:
         place = _set_shapes(scope, code, source, scope.design.routines[routine].frame)
         code.call("pl.load", source.moved.name, scope.view(source.tensor), place)
         if source.computed != source.moved:
-            code.call("pl.transpose", source.computed.name, source.moved.name)
+            write_turn(scope, code, source.computed, source.moved)
 
 
 def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> ast.List:

@@ -66,9 +66,7 @@ def test_a_large_mask_that_heads_share_is_turned_once():
     for heads, is_turned in (64, True), (1, False):
         with recording() as run:
             compiled(sdpa)(*make(heads, 1024, "meta"))
-        assert (
-            ("pl.transpose(mask_turned" not in run.report.kernels[0].source) == is_turned == bool(run.unfused)
-        )
+        assert ("mask_turned" not in run.report.kernels[0].source) == is_turned == bool(run.unfused)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pto_inductor.scheduler.recognition.turning.SHORTEST_LIBRARY_CALL", -math.inf)
         assert check(sdpa, lambda: make(2, 70)).unfused == {"copy_"}

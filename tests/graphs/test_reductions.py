@@ -58,7 +58,7 @@ def test_it_runs_in_kernels_with_no_copy(name, target):
 )
 def test_lanes_run_along_the_dense_axis(name):
     (kernel,) = check(*ANY_AXIS[name]).report.kernels
-    assert "pl.transpose" not in kernel.source
+    assert "_turned" not in kernel.source
 
 
 @pytest.mark.parametrize("name", ["mse", "huber", "smooth l1", "max with indices"])

@@ -18,6 +18,7 @@ from pto_inductor.scheduler.form import PART, Output, Tensor
 from pto_inductor.scheduler.grid import BAND
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes
+from pto_inductor.scheduler.vector.shuffles import Shuffles
 
 _LANES = chip.REGISTER_BYTES // 4
 _FITTED = chip.FITTED
@@ -52,7 +53,8 @@ class _Links:
             is_load = not isinstance(copy.tensor, Output)
             missed = copy.size * self.misses[copy.tensor] if copy.tensor and is_load else 0
             shared = max(_moved(copy) / _L2_BYTES_PER_CYCLE, missed / self.memory_bytes_per_cycle)
-            cycles += max(_moved(copy) / rate, shared * self.rivals * cores, _FITTED.copy_cycles)
+            rows = missed / copy.line_bytes * _FITTED.missed_row_cycles
+            cycles += max(_moved(copy) / rate, rows, shared * self.rivals * cores, _FITTED.copy_cycles)
         return cycles
 
     def latency(self, copies: Iterable[Copy]) -> float:
@@ -81,7 +83,7 @@ def cycles(plan: Plan, work: Workload, cached: Collection[str]) -> float:
     )
     behind = max(1 - 1.5 / tasks, 0) * bool(loaded)
     in_memory = max(loaded + stored * behind, stored - _KEPT_BYTES / work.works / work.tasks)
-    in_l2 = sum(_moved(copy) * count for copy, count in copies)
+    in_l2 = sum(_moved(copy) * count for copy, count in copies if not isinstance(copy.tensor, Output))
     shared = links.rivals * max(in_l2 / _L2_BYTES_PER_CYCLE, in_memory / links.memory_bytes_per_cycle)
 
     cube, vector = _cube(plan, work, links), _vector(plan, work.vector, links)
@@ -164,6 +166,7 @@ def _cube(plan: Plan, work: Workload, links: _Links) -> _Stage:
         multiply = matmul.m * matmul.n * depth / chip.CUBE_MACS_PER_CYCLE[product.dtype.bits]
         multiply += _FITTED.matmul_cycles * steps
         move = (matmul.m + matmul.n) * depth * width / chip.L1_TO_L0_BYTES_PER_CYCLE
+        move += 2 * chip.MOVE_CYCLES * steps
         load = links.time(matmul.loads, chip.L2_READ_BYTES_PER_CYCLE)
         once = links.time(matmul.resident, chip.L2_READ_BYTES_PER_CYCLE) / work.tasks
         is_split = design.on_chip and product.name in design.handoffs
@@ -224,10 +227,7 @@ def _vector(plan: Plan, routines: Iterable[VectorWork], links: _Links) -> _Stage
 
 def _arithmetic(routine: VectorWork) -> float:
     chunks = math.ceil(routine.lanes / _LANES)
-    turn = chip.TILE_LOOPS["gather"][0]
-    turning = routine.turned * (
-        (turn.per_register * math.ceil(routine.lines / _LANES) + turn.per_row) * routine.lanes + turn.fixed
-    )
+    turning = sum(_turning(routine, each) for each in routine.turned)
     if routine.tile_instructions:
         loop = chip.TILE_LOOPS["binary"][0]
         each = routine.lines * (loop.per_register * chunks + loop.per_row) + loop.fixed
@@ -247,6 +247,15 @@ def _arithmetic(routine: VectorWork) -> float:
     exposed = 1.1 if routine.has_barrier else 0.85 * instructions / (instructions + chip.VF_QUEUE_DEPTH)
     waits = any(loop.reductions for loop in routine.loops) * exposed * ends
     return turning + _VECTOR_START + ends + outer * each + (outer - 1) * waits
+
+
+def _turning(routine: VectorWork, shuffles: Shuffles | None) -> float:
+    if shuffles:
+        return _VECTOR_START + sum(
+            shuffles.registers * max(each / 2, 1) + _VECTOR_START for each in shuffles.passes
+        )
+    loop = chip.TILE_LOOPS["gather"][0]
+    return (loop.per_register * math.ceil(routine.lanes / _LANES) + loop.per_row) * routine.lines + loop.fixed
 
 
 def _issue_cycles(loop: Loop, makes_masks: bool) -> float:

@@ -19,7 +19,8 @@ from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import round_up
 from pto_inductor.scheduler.symbols import evaluate, extent
 from pto_inductor.scheduler.traits import owns_streamed_axis
-from pto_inductor.scheduler.vector.routines import SLOW_OPS, Varies, sweeps, swept, variation
+from pto_inductor.scheduler.vector.routines import SLOW_OPS, Tile, Varies, sweeps, swept, variation
+from pto_inductor.scheduler.vector.shuffles import Shuffles
 
 _LEAVES = ("tile", "tile_high", "const", "scalar")
 _LATENCY, _SLOW_LATENCY = 5, 14  # until the next op can start
@@ -72,7 +73,7 @@ class VectorWork(NamedTuple):
     row_ops: int
     has_barrier: bool  # a sweep reads what an earlier one stored
     tile_instructions: int  # on whole tiles; 0 for a vector function
-    turned: int  # tiles that it transposes
+    turned: tuple[Shuffles | None, ...]  # for each tile that it transposes
     loads: tuple[Copy, ...]
     stores: tuple[Copy, ...]
     handed_bytes: float  # to L1
@@ -202,7 +203,7 @@ def _vector_work(plan: Plan, name: str, extents: Extents, share: float) -> Vecto
         counts.row_ops,
         bool(design.routines[name].kept),
         counts.tile_instructions,
-        counts.turned,
+        tuple(map(plan.shuffles, counts.turned)),
         tuple(loads),
         tuple(stores),
         lines * lanes * counts.handed_bytes * design.on_chip,
@@ -214,7 +215,7 @@ class _Counts(NamedTuple):
     loops: tuple[Loop, ...]
     row_ops: int
     tile_instructions: int
-    turned: int
+    turned: tuple[Tile, ...]
     loaded: tuple[Tensor, ...]
     stored: tuple[Tensor, ...]
     received: int  # tiles from the cube
@@ -258,7 +259,10 @@ def _count(design: Design, name: str) -> _Counts:
         tuple(loops),
         row_ops,
         instructions,
-        sum(each.moved != each.computed for each in (*inputs, *outputs)),
+        (
+            *(each.moved for each in inputs if each.moved != each.computed),
+            *(each.computed for each in outputs if each.moved != each.computed),
+        ),
         tuple(each.tensor for each in inputs),
         tuple(each.tensor for each in outputs),
         sum(tile.name in design.handoffs for tile in design.reads(name)),
