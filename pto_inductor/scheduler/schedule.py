@@ -98,6 +98,7 @@ def best_outline(problem: Problem, options: Options, machine: Machine) -> Outlin
     return min(costs, key=costs.__getitem__)
 
 
+@functools.lru_cache(maxsize=1024)
 def least_cycles(
     problem: Problem, options: Options, machine: Machine, cached: frozenset[str] = frozenset()
 ) -> float:

@@ -335,6 +335,7 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
             backend.Compiler(Options(strict=True), machine.ascend()).compile_aten(module, [])
         return sum(each.callcount for each in profile.getstats())
 
+    calls_to_compile(40)  # each distinct kernel is planned once, whatever the depth
     assert calls_to_compile(2500) < 11 * calls_to_compile(250)  # a layer is four nodes
 
 
