@@ -109,7 +109,7 @@ def test_launch_refuses_a_head_that_is_too_large_for_its_tiles():
         launch(*samples.attention(8, 8, torch.float32, width=49).args)
 
 
-@pytest.mark.parametrize(("width", "rows"), [(64, 128), (80, 64), (128, 32), (48, 32)])
+@pytest.mark.parametrize(("width", "rows"), [(64, 128), (80, 64), (128, 32), (96, 32)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tile_is_turned_by_shuffles(width, rows, dtype):
     sample = samples.attention(150, 40, dtype, width=width)
