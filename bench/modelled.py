@@ -60,7 +60,7 @@ def row(name, call, flops, only=""):
 
 def generated(function, *inputs, **options):
     torch._dynamo.reset()
-    compiled = ours(function, target="sim", **options)
+    compiled = ours(function, target="sim", split="none", **options)  # one kernel, and never the library
     return lambda: compiled(*inputs)
 
 
@@ -100,7 +100,8 @@ def vendor_attention_rows(path):
 
 def guide_rows(path):
     a, b, flops = meta(48, 128), meta(128, 1024), 2 * 48 * 128 * 1024 * BLOCKS
-    (kernel,), _ = model(generated(lambda a, b: (a @ b).float().softmax(-1), a, b))
+    for_all_blocks = meta(48 * BLOCKS, 128)  # so that it is planned for 48 rows in a block
+    (kernel,), _ = model(generated(lambda a, b: (a @ b).float().softmax(-1), for_all_blocks, b))
     one_block = load_module(kernel.source, Settings("sim"), kernel.config)
     one_block.BLOCKS = 1
     yield row("matmul + softmax, one block", lambda: one_block.launch(a, b), flops)

@@ -155,8 +155,9 @@ class Program:
     def _maybe_hooked(self, name, chance):
         if self.grad and self.random.random() < chance:
             # A copy: eager sees a view and its base as two tensors to hook, but `contiguous()` as one.
-            name = self._let(f"{name} * 1")
-            self.lines.append(f"{name}.register_hook(lambda gradient: {self.random.choice(HOOKS)})")
+            name, hook = self._let(f"{name} * 1"), self.random.choice(HOOKS)
+            # Older torch calls the hook of an unused value too, with no gradient.
+            self.lines.append(f"{name}.register_hook(lambda gradient: None if gradient is None else {hook})")
         return name
 
     def _broadcast_input(self, shape, dtype=None):

@@ -36,7 +36,7 @@ ANY_AXIS = {
     "argmin": (lambda x: x.argmin(1), randn((4, 11, 70), dtype=torch.float16)),
     "cumsum of rows": (lambda x: x.softmax(-1).cumsum(-1), randn((9, 130))),
     "cumsum of columns": (lambda x: x.cumsum(0) * 2, randn((70, 90), dtype=torch.bfloat16)),
-    "mse": (F.mse_loss, randn((30, 70), (30, 70))),
+    "mse": (lambda x, y: F.mse_loss(x, y), randn((30, 70), (30, 70))),
     "huber": (lambda x, y: F.huber_loss(x, y, "sum", 0.7), randn((30, 70), (30, 70))),
     "smooth l1": (lambda x, y: F.smooth_l1_loss(x, y, reduction="none", beta=0.5), randn(99, 99)),
     "kl": (
@@ -78,6 +78,10 @@ def _norm(y, gain):
     return F.layer_norm(y, gain.shape, gain)
 
 
+def _attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v)
+
+
 def _with_residual(x, w, skip):
     y = x @ w + skip
     return y, y * y.square().mean(-1, True).add(1e-6).rsqrt()
@@ -92,7 +96,7 @@ SPLIT = {
     "argmax": ("columns", 2, lambda x, w: (x @ w).argmax(-1), randn((3, 16), (16, 1100))),
     "logsumexp": ("columns", 2, lambda x, w: (x @ w).logsumexp(-1), randn((3, 16), (16, 1100))),
     "tiles of columns": ("columns", 3, lambda x, w: F.gelu(x @ w).softmax(-1), randn((3, 16), (16, 1100))),
-    "keys": ("columns", 2, F.scaled_dot_product_attention, randn((1, 1, 40, 16), *[(1, 1, 1100, 16)] * 2)),
+    "keys": ("columns", 2, _attend, randn((1, 1, 40, 16), *[(1, 1, 1100, 16)] * 2)),
     "depth": ("depth", 2, lambda x, w, b: (x @ w + b).relu(), randn((20, 1100), (1100, 40), 40)),
     "depth of two": (
         "depth",
@@ -143,7 +147,7 @@ def test_a_variance_takes_one_pass_with_its_mean():
         (lambda x: x.square().mean(), [(2**26,)], "columns"),
         (_norm, [(16, 2**22), (2**22,)], "columns"),
         (_norm, [(4096, 4096), (4096,)], "none"),
-        (F.scaled_dot_product_attention, [(1, 8, 32, 128), *[(1, 8, 32768, 128)] * 2], "columns"),
+        (_attend, [(1, 8, 32, 128), *[(1, 8, 32768, 128)] * 2], "columns"),
     ],
 )
 def test_the_sizes_choose_the_split(function, shapes, split):
