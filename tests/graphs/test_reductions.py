@@ -166,3 +166,12 @@ def test_a_matmul_is_left_to_the_library_where_fusing_would_lose(rows, depth, is
             *(torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
         )
     assert report.kernels and report.matmul_share == is_fused
+
+
+def test_the_logits_of_a_large_loss_are_not_stored():
+    x, w = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (4096, 128256))
+    labels = torch.empty(4096, dtype=torch.int64, device="meta")
+    torch._dynamo.reset()
+    with pto_inductor.explain() as report:
+        compiled(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels))(x, w, labels)
+    assert report.matmul_share == 1 and report.kernels[0].config["split"] != "product"

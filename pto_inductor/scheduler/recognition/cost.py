@@ -112,7 +112,10 @@ class Costs:
         if self._is_only_bias(region):  # which the library adds on its way
             apart = min(apart, LATENCY_CYCLES)
         apart += sum(self._roofline(each, library) for each in matmuls)
-        if fused * DOUBT > apart:
+        # Logits that are only reduced can take gigabytes, so for those a tie goes to the kernel.
+        is_stored = any(problem.form.streamed in output.dims for output in problem.form.outputs)
+        spares_memory = not is_stored and self.size(matmuls[0].numel) * 2 > chip.L2_BYTES
+        if (fused / DOUBT if spares_memory else fused * DOUBT) > apart:
             raise Cut(
                 matmuls[0], "at these sizes the library's matmul and a kernel after it should be faster"
             )
