@@ -18,7 +18,8 @@ from pto_inductor.runtime.executor import Executor
 from pto_inductor.runtime.loader import load
 from pto_inductor.scheduler.form.digest import describe
 from pto_inductor.scheduler.host import HostProgram
-from pto_inductor.scheduler.schedule import Problem, best_outline, cycles_of, outlines, schedule
+from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.schedule import Outline, Problem, best_outline, cycles_of, outlines, schedule
 from pto_inductor.scheduler.search import all_plans
 from pto_inductor.scheduler.sizes import bucket
 from pto_inductor.targets import npu
@@ -36,7 +37,9 @@ from pto_inductor.tuning.search import (
     search,
 )
 
-_HOPELESS = 2.0  # times the best estimate
+# Times the best estimate. Estimates follow the timing model far more closely than they follow a clock.
+_HOPELESS = {"sim": 1.12, "cpu": 2.0, "npu": 2.0}
+_STYLE_GAIN = 1.2  # the most that a seldom used style is taken to gain over the usual one
 _SMALL = 272  # on `sim`, answers are checked with no axis longer: a tail past the usual tiles
 
 
@@ -68,7 +71,8 @@ def tuned_options(
     if not can_time(name, settings.target):
         return options
     records.warn_of_unmatched(key)
-    configs = [default, *(each for each in _hopeful_configs(problem, options, machine) if each != default)]
+    hopeful = _hopeful_configs(problem, options, machine, _HOPELESS[settings.target])
+    configs = [default, *(each for each in hopeful if each != default)]
 
     outcome = Outcome(configs)
     subject = _Subject(problem, default, executor, settings.target, args)
@@ -83,16 +87,32 @@ def tuned_options(
     return pinning(best)
 
 
-def _hopeful_configs(problem: Problem, options: Options, machine: Machine) -> list[Config]:
+def _hopeful_configs(problem: Problem, options: Options, machine: Machine, within: float) -> list[Config]:
     """The best of each split first, so that the search opens with all of them. Then the rest, by estimate."""
-    ranked = []
+
+    @functools.cache
+    def cycles(outline: Outline, plan: Plan) -> float:
+        return cycles_of(outline, problem, options, machine, main=plan)
+
+    # Thousands of plans fit. Those with the same tiles and handoff are first judged by the usual one.
+    families: dict[tuple[Outline, str, str], list[Plan]] = {}
     for outline in outlines(problem, options, machine):
-        plans = all_plans(outline.pieces[0].form, outline.buckets[0], options, machine)
-        costs = {plan: cycles_of(outline, problem, options, machine, main=plan) for plan in plans}
-        for rank, plan in enumerate(sorted(plans, key=costs.__getitem__)):
-            ranked.append((rank > 0, costs[plan], {**plan.config, "split": outline.split}))
-    limit = _HOPELESS * min(cost for _, cost, _ in ranked)
-    return [config for _, cost, config in sorted(ranked, key=lambda each: each[:2]) if cost <= limit]
+        for plan in all_plans(outline.pieces[0].form, outline.buckets[0], options, machine):
+            families.setdefault((outline, str(plan.config["tile"]), plan.design.style.handoff), []).append(
+                plan
+            )
+    limit = within * min(cycles(outline, usual) for (outline, *_), (usual, *_) in families.items())
+    hopeful = [
+        (outline, plan)
+        for (outline, *_), plans in families.items()
+        if cycles(outline, plans[0]) <= _STYLE_GAIN * limit
+        for plan in plans
+        if cycles(outline, plan) <= limit
+    ]
+    hopeful.sort(key=lambda each: cycles(*each))
+    leaders = dict(reversed(hopeful))
+    hopeful.sort(key=lambda each: leaders[each[0]] is not each[1])
+    return [{**plan.config, "split": outline.split} for outline, plan in hopeful]
 
 
 def record_key(problem: Problem, options: Options, settings: Settings) -> records.Key:

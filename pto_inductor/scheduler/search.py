@@ -1,4 +1,4 @@
-"""Lists the plans that fit the chip and the user's options, cheapest first."""
+"""Lists the plans that fit the chip and the user's options, and picks the cheapest."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ _LONGEST_VECTOR_SIDE = 16384
 _design = functools.lru_cache(maxsize=1024)(design_for)
 
 
+@functools.lru_cache(maxsize=1024)
 def best_plan(form: Form, sizes: Sizes, options: Options, machine: Machine) -> Plan:
-    return _ranked(form, sizes, options, machine, False)[0]
+    return min(_fitting(form, sizes, options, machine, False), key=estimate)
 
 
 def all_plans(form: Form, sizes: Sizes, options: Options, machine: Machine) -> list[Plan]:
-    """Also those in styles that are seldom best, for the autotuner to measure."""
-    return _ranked(form, sizes, options, machine, True)
+    """Also those in styles that are seldom best, for the autotuner. Of each tile, the usual style is first."""
+    return _fitting(form, sizes, options, machine, True)
 
 
-@functools.lru_cache(maxsize=256)
-def _ranked(form: Form, sizes: Sizes, options: Options, machine: Machine, widely: bool) -> list[Plan]:
+def _fitting(form: Form, sizes: Sizes, options: Options, machine: Machine, widely: bool) -> list[Plan]:
     verify_form(form)
     if (options.preload or 0) > chip.CROSS_CORE_COUNTER_LIMIT:
         limit = chip.CROSS_CORE_COUNTER_LIMIT
@@ -59,7 +59,7 @@ def _ranked(form: Form, sizes: Sizes, options: Options, machine: Machine, widely
             except CapacityError as error:
                 misfit = error  # the last one asks for the least
         if plans:
-            return sorted(plans, key=estimate)
+            return plans
     if options.pins_plan:
         raise misfit
     raise Refusal(f"even the smallest tiles do not fit the chip: {misfit.message}")

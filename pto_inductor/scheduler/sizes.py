@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,11 @@ class Sizes:
     repeats: tuple[tuple[str, int], ...] = ()  # how many entries of the batch share each broadcast operand
 
     def __getitem__(self, axis: Axis) -> int:
-        return next(length for each, length in self.lengths if each == axis)
+        return self._by_axis[axis]
+
+    @functools.cached_property
+    def _by_axis(self) -> dict[Axis, int]:
+        return dict(self.lengths)
 
 
 def sources_of(form: Form, axis: Axis) -> list[tuple[Operand, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -47,6 +48,7 @@ def _start(trial: Trial) -> tuple[int, Connection]:
     pid = os.fork()
     if pid == 0:
         try:
+            gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
             torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
             reply.send(_attempt(trial))
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import statistics
 import sys
@@ -59,7 +60,10 @@ class Outcome:
 
 
 def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustive: bool) -> None:
-    """Unless `exhaustive`, it stops once nothing untried differs from the best in just one choice."""
+    """Unless `exhaustive`, it stops once nothing untried differs from the best in just one choice.
+
+    And on `sim`, where an answer takes longer than a time, it then checks only candidates that would win.
+    """
     from rich.console import Console
     from rich.progress import Progress
     from rich.text import Text
@@ -75,7 +79,8 @@ def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustiv
         try:
             batch = outcome.untried()[:1]
             while batch:
-                _try(subject, outcome, batch, target, patience)
+                to_beat = math.inf if exhaustive else min(outcome.times.values(), default=math.inf)
+                _try(subject, outcome, batch, target, patience, to_beat)
                 spent = time.monotonic() - start
                 patience = min(patience, TRIAL_SECONDS + 5 * spent)
                 if target == "npu":  # one build of the vendor's could take the whole budget
@@ -109,8 +114,10 @@ def _choices(config: Config) -> set[tuple[str, Any]]:
     return {(name, value) for name, value in config.items() if name != "tile"} | config["tile"].items()
 
 
-def _try(subject: Subject, outcome: Outcome, batch: list[int], target: str, patience: float) -> None:
-    trials = [functools.partial(_trial, subject, outcome.configs[index], target) for index in batch]
+def _try(
+    subject: Subject, outcome: Outcome, batch: list[int], target: str, patience: float, to_beat: float
+) -> None:
+    trials = [functools.partial(_trial, subject, outcome.configs[index], target, to_beat) for index in batch]
     start = time.monotonic()
     results = attempt_all(trials, target, patience)
     outcome.seconds_in_trials += time.monotonic() - start
@@ -131,15 +138,17 @@ def _try(subject: Subject, outcome: Outcome, batch: list[int], target: str, pati
     outcome.times |= {index: times[index] * scale for index in sound}
 
 
-def _trial(subject: Subject, config: Config, target: str) -> float | None:
+def _trial(subject: Subject, config: Config, target: str, to_beat: float) -> float | None:
     """The modelled time on `sim`. Elsewhere None: a clock is read only once the machine is idle again."""
-    with report.aside():
-        subject.check(config)
-    if target != "sim":
-        return None
-    with report.aside() as launches:
-        subject.launcher(config)()
-    return sum(kernel.modelled_us or 0.0 for kernel in launches.kernels)
+    modelled = None
+    if target == "sim":
+        with report.aside() as launches:
+            subject.launcher(config)()
+        modelled = sum(kernel.modelled_us or 0.0 for kernel in launches.kernels)
+    if modelled is None or modelled <= to_beat:
+        with report.aside():
+            subject.check(config)
+    return modelled
 
 
 def _play_off(subject: Subject, outcome: Outcome) -> None:

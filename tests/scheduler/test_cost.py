@@ -42,7 +42,7 @@ def ranks(values):
 def test_estimates_follow_modelled_times(name):
     sample, args = CASES[name]
     sizes = measure(sample.form, [arg.shape for arg in args])
-    plans = all_plans(sample.form, sizes, Options(order="rows"), CHIP)
+    plans = sorted(all_plans(sample.form, sizes, Options(order="rows"), CHIP), key=estimate)
     plans = [plan for plan in plans if estimate(plan) < 6 * estimate(plans[0])]
     spread = [plans[round((len(plans) - 1) * (step / 15) ** 2)] for step in range(16)]
     times = [modelled_us(plan, args) for plan in spread]

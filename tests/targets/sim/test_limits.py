@@ -1,6 +1,7 @@
 import _thread
 import gc
 import io
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,15 @@ def test_a_huge_bound_is_fine_if_the_loop_breaks():
     assert run(counter(2**62), vector=body).item() == 3
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell starts its background jobs with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_stops_a_simulation_and_the_kernel_still_works():
     args = counter(400_000)
     kernel = build(args, vector="for i in pl.range(0, n):\n    out[0] = i")
