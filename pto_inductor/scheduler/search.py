@@ -33,7 +33,7 @@ def best_plan(form: Form, sizes: Sizes, options: Options, machine: Machine) -> P
 
 
 def all_plans(form: Form, sizes: Sizes, options: Options, machine: Machine) -> list[Plan]:
-    """Also those in styles that are seldom best, for the autotuner. Of each tile, the usual style is first."""
+    """Also those in styles that are seldom best, for the autotuner. Each tile's usual style is first."""
     return _fitting(form, sizes, options, machine, True)
 
 
