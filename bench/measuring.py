@@ -47,7 +47,7 @@ def exhaustive_tuning(checks_answers, within=math.inf):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, PTO_CACHE_DIR=folder),
         mock.patch.object(search, "BUDGET_SECONDS", math.inf),
-        mock.patch.object(search, "_OPENING", math.inf),
+        mock.patch.object(search, "_next", lambda outcome, _: outcome.untried()),
         mock.patch.dict(autotune._HOPELESS, dict.fromkeys(autotune._HOPELESS, within)),
         contextlib.nullcontext() if checks_answers else mock.patch.object(autotune._Subject, "check"),
     ):

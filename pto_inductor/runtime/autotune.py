@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import warnings
@@ -94,19 +95,22 @@ def _hopeful_configs(problem: Problem, options: Options, machine: Machine, withi
     def cycles(outline: Outline, plan: Plan) -> float:
         return cycles_of(outline, problem, options, machine, main=plan)
 
+    def plans(outline: Outline, **pinned: Any) -> list[Plan]:
+        narrowed = dataclasses.replace(options, **pinned)
+        return all_plans(outline.pieces[0].form, outline.buckets[0], narrowed, machine)
+
     # Thousands of plans fit. Those with the same tiles and handoff are first judged by the usual one.
-    families: dict[tuple[Outline, str, str], list[Plan]] = {}
+    usual: dict[tuple[Outline, tuple[tuple[str, int], ...], str], Plan] = {}
     for outline in outlines(problem, options, machine):
-        for plan in all_plans(outline.pieces[0].form, outline.buckets[0], options, machine):
-            families.setdefault((outline, str(plan.config["tile"]), plan.design.style.handoff), []).append(
-                plan
-            )
-    limit = within * min(cycles(outline, usual) for (outline, *_), (usual, *_) in families.items())
+        default = outline.plans(options, machine)[0]
+        for plan in plans(outline, vector=default.design.style.vector, order=default.order):
+            usual.setdefault((outline, tuple(plan.config["tile"].items()), plan.design.style.handoff), plan)
+    limit = within * min(cycles(outline, plan) for (outline, *_), plan in usual.items())
     hopeful = [
         (outline, plan)
-        for (outline, *_), plans in families.items()
-        if cycles(outline, plans[0]) <= _STYLE_GAIN * limit
-        for plan in plans
+        for (outline, tile, handoff), first in usual.items()
+        if cycles(outline, first) <= _STYLE_GAIN * limit
+        for plan in plans(outline, tile=tile, handoff=handoff)
         if cycles(outline, plan) <= limit
     ]
     hopeful.sort(key=lambda each: cycles(*each))

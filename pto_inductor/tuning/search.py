@@ -24,7 +24,7 @@ Config = dict[str, Any]
 BUDGET_SECONDS = 40.0
 FIRST_TRIAL_SECONDS = 600.0
 TRIAL_SECONDS = 10.0  # for the others, beyond five times what the first took
-_OPENING = 8  # candidates taken in the given order, before the search turns to the best one's neighbours
+_OPENING = 8  # tilings tried in the given order, before the search turns to the best one's neighbours
 _MARGIN = 0.99  # a measured time must beat the default by more than noise
 
 
@@ -103,8 +103,13 @@ def search(name: str, subject: Subject, outcome: Outcome, target: str, exhaustiv
 
 def _next(outcome: Outcome, exhaustive: bool) -> list[int]:
     untried = outcome.untried()
-    if exhaustive or len(outcome.times) < _OPENING:
+    if exhaustive or not outcome.times:
         return untried
+    first_of_tiling: dict[object, int] = {}
+    for index, config in enumerate(outcome.configs):
+        first_of_tiling.setdefault((config["split"], config.get("handoff"), *config["tile"].items()), index)
+    if opening := [index for index in list(first_of_tiling.values())[:_OPENING] if index in untried]:
+        return opening
     best = _choices(outcome.configs[outcome.best])
     distance = {index: len(_choices(outcome.configs[index]) - best) for index in untried}
     return [index for index in untried if distance[index] == 1]
