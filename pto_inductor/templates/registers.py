@@ -106,7 +106,7 @@ class Registers:
 
     def store(self, tile: Tile, words: Sequence[str], level: Level) -> None:
         by_lane, dtype = self.frame.by_lane in tile.varies, f"pl.DT_{tile.dtype.name}"
-        if len(words) > 1 and by_lane:
+        if by_lane and tile.words[1] > 1:
             self._store_pairs(tile, words, level)
             return
         for word, value in enumerate(words):
