@@ -117,7 +117,9 @@ def _group_norm(
     eps: float,
 ) -> list[Value]:
     _require_matching(x, weight, bias)
-    grouped = reshape(x, [batch, groups, quotient(channels, groups), area])
+    if (members := quotient(channels, groups)) is None:
+        raise Refusal("its number of channels is dynamic")
+    grouped = reshape(x, [batch, groups, members, area])
     y, mean, scale = _normalised(grouped, [2, 3], eps, outs[1].shape)
     return [_affine(reshape(y, x.shape), weight, bias), mean, scale]
 
