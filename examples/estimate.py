@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import pto_inductor
+from pto_inductor import chip
 
 
 def load_config(name, layers):
@@ -94,7 +95,7 @@ def main():
     parser.add_argument("--batch", type=positive, default=1)
     parser.add_argument("--length", type=positive, default=512, help="of the prompt, or of the cache")
     parser.add_argument("--layers", type=positive, help="model only so many layers, which is quicker")
-    parser.add_argument("--chip", default="950PR_958x")
+    parser.add_argument("--chip", default=chip.DEFAULT_CHIP, choices=chip.CHIPS)
     parser.add_argument("--sources", metavar="FOLDER", help="save every kernel there")
     modes = parser.add_mutually_exclusive_group()
     for mode, meaning in (("decode", "one token on a static cache"), ("train", "forward and backward")):

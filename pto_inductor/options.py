@@ -11,7 +11,7 @@ from pto_inductor import chip
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("auto", "cpu", "sim", "npu"),
-    "handoff": ("auto", "onchip", "workspace"),
+    "handoff": ("auto", "onchip", "workspace", "library"),
     "vector": ("auto", "tile", "vf"),
     "depth": (None, 1, 2),
     "order": ("auto", "rows", "columns"),

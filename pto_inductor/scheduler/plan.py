@@ -52,5 +52,7 @@ class Plan:
         tile = {
             axis: self.constants[name] for axis in "mnk" if (name := f"TILE_{axis.upper()}") in self.constants
         }
-        mixed = {"handoff": style.handoff, "preload": style.preload} if self.design.products else {}
+        mixed: dict[str, Any] = {"handoff": style.handoff, "preload": style.preload}
+        if not self.design.products:  # or the pinned tile would draw a matmul into the kernel
+            mixed = {"handoff": "library"}
         return {"tile": tile, **mixed, "vector": style.vector, "depth": style.depth, "order": self.order}

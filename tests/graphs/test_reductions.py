@@ -74,6 +74,45 @@ def test_batch_norm_moves_its_running_statistics():
     assert not run.left("norm")
 
 
+@pytest.mark.parametrize("options", [{}, {"vector": "tile"}, {"target": "cpu", "preload": 1}], ids=str)
+def test_an_int64_result_that_is_turned_keeps_its_words_apart(options):
+    def positions(x):
+        total = x.cumsum(-1).long()
+        return total - 1, total * -(2**33 + 1)
+
+    run = check(positions, lambda: (torch.randint(3, (70, 100)).float(),), **options)
+    assert run.forms and not run.left("cumsum", "copy")
+
+
+def test_group_norm_takes_a_dynamic_number_of_channels():
+    run = check(lambda x: F.group_norm(x, 2).tanh(), randn((3, 4, 7, 5)), dynamic=True)
+    assert run.names == ["tanh"]
+
+
+def test_a_standard_deviation_is_not_named_as_a_norm():
+    assert check(lambda x: x.std(-1), randn((9, 70))).names == ["std"]
+
+
+@pytest.mark.parametrize("rows", [3, 16])
+def test_the_config_of_a_kernel_after_the_librarys_matmul_leads_to_the_same_source(rows):
+    function, inputs = lambda x, w: (x @ w / 25).softmax(-1), randn((rows, 600), (600, 700))
+    first = check(function, inputs)
+    (kernel,) = first.report.kernels
+    assert first.left("mm")
+    assert [each.source for each in check(function, inputs, **kernel.config).report.kernels] == [
+        kernel.source
+    ]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_every_matmul_can_be_left_to_the_library(grad):
+    def attend(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    run = check(attend, randn(*[(2, 70, 16)] * 3), grad=grad, handoff="library")
+    assert run.forms and run.report.matmul_share == 0
+
+
 def _norm(y, gain):
     return F.layer_norm(y, gain.shape, gain)
 

@@ -85,6 +85,8 @@ class Costs:
 
     def require_gain(self, fusion: Fusion, region: Region) -> None:
         """Raises `Cut` for a matmul that ATen does better, and `Refusal` if the whole kernel would lose."""
+        if self.options.handoff == "library" and (matmuls := region.ordered(Matmul)):
+            raise Cut(matmuls[0], "the option handoff='library' leaves matmuls to ATen")
         library = self.machine.library
         nodes = [node for node in dict.fromkeys(each.origin for each in region.owned) if not is_alias(node)]
         if isinstance(library, Roofline):

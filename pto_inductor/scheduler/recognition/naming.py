@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pto_inductor.lowering.expr import Expr, find
+from pto_inductor.lowering.expr import Expr, find, uncast
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Scan, Value, is_copy
 from pto_inductor.scheduler.form.patterns import softmax_weight
@@ -38,7 +38,8 @@ def _pattern(region: Region, values: list[Expr], ops: list[str]) -> str | None:
     """What several plain ops spell together."""
     if any(softmax_weight(each.args[0], each.detail) is each.args[0] for each in find(values, "sum")):
         return "cross_entropy" if region.ordered(Pick) else None if "logsumexp" in ops else "softmax"
-    for root in find(values, "rsqrt", "sqrt"):
+    results = set(map(uncast, values))  # a standard deviation normalises nothing
+    for root in (*find(values, "rsqrt"), *(each for each in find(values, "sqrt") if each not in results)):
         for term in (each.args[0] for each in find([root], "sum")):
             if term.op == "mul" and term.args[0] is term.args[1] and find([root], "size"):
                 return "layer_norm" if find([term], "sum") else "rms_norm"

@@ -51,6 +51,8 @@ class _Sweep:
         self.refusals: dict[fx.Node, str] = {}
 
     def fuse_all_chains(self) -> None:
+        if self.costs.options.handoff == "library":
+            return
         self._fuse_chains(functools.partial(fuse_chain, costs=self.costs, reduces=True))
         self._fuse_chains(fuse_gradient)
         self._fuse_chains(functools.partial(fuse_chain, costs=self.costs, reduces=False))
