@@ -66,9 +66,9 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def modelled(function, *inputs):
+def modelled(function, *inputs, **options):
     compiled = torch.compile(
-        function, backend="pto", dynamic=False, options={"strict": True, "target": "sim"}
+        function, backend="pto", dynamic=False, options={"strict": True, "target": "sim", **options}
     )
     with torch.no_grad(), pto_inductor.explain() as report:
         compiled(*inputs)
@@ -211,7 +211,7 @@ def test_an_attention_that_is_kept_whole_counts_against_the_share():
     def layer(q, w):
         return torch.relu(F.scaled_dot_product_attention(q, q, q) @ w)
 
-    report = modelled(layer, torch.randn(1, 2, 8, 1088), torch.randn(1088, 48))
+    report = modelled(layer, torch.randn(1, 2, 8, 1088), torch.randn(1088, 48), handoff="onchip")
     assert "attention" in report.fallbacks[0].op
     assert report.matmul_share == pytest.approx(48 / (48 + 2 * 8))
 

@@ -45,7 +45,9 @@ def test_a_huge_bound_is_fine_if_the_loop_breaks():
 def _interruptible():
     """A shell starts its background jobs with the signal ignored."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops an interrupt that lands in a finaliser, or in a callback of the collector
     yield
+    gc.enable()
     signal.signal(signal.SIGINT, before)
 
 
@@ -54,7 +56,6 @@ def test_ctrl_c_stops_a_simulation_and_the_kernel_still_works():
     args = counter(400_000)
     kernel = build(args, vector="for i in pl.range(0, n):\n    out[0] = i")
     kernel(args["out"], 1)
-    gc.collect()  # Python drops an interrupt that lands in the finaliser of an earlier test's garbage
     threading.Timer(0.1, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         kernel(*args.values())
