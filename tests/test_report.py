@@ -207,6 +207,19 @@ def test_a_kernel_has_a_row_for_each_line_that_uses_it():
     assert "On meta" in str(report) and "On meta" not in str(run(target="sim"))
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(230, 3400, 21000), (13000, 2000, 64)])
+def test_a_group_is_no_slower_than_its_parts_where_the_library_would_take_them_all(rows, depth, columns):
+    def finish(y):
+        return F.gelu(y).softmax(-1)
+
+    x, w, y = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((rows, depth), (columns, depth), (rows, columns))
+    )
+    apart = modelled(lambda x, w: F.linear(x, w), x, w).modelled_us + modelled(finish, y).modelled_us
+    assert modelled(lambda x, w: finish(F.linear(x, w)), x, w).modelled_us <= 1.05 * apart
+
+
 def test_an_attention_that_is_kept_whole_counts_against_the_share():
     def layer(q, w):
         return torch.relu(F.scaled_dot_product_attention(q, q, q) @ w)

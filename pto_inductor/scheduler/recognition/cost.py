@@ -100,11 +100,14 @@ class Costs:
         problem, matmuls = self.problem(fusion), region.ordered(Matmul)
         require_launchable(problem.form, problem.sizes)
         fused = least_cycles(problem, self.options, self.machine)
+        op_by_op = sum(
+            library.call_cycles + self._bytes_moved(node) / library.bytes_per_cycle
+            for node in nodes
+            if not any(node is each.origin for each in matmuls)
+        )
+        slowest_kept = PASSES_OF_A_LIBRARY * op_by_op + SHORTEST_LIBRARY_CALL
         if not matmuls:
-            apart = sum(
-                library.call_cycles + self._bytes_moved(node) / library.bytes_per_cycle for node in nodes
-            )
-            if fused > PASSES_OF_A_LIBRARY * apart + SHORTEST_LIBRARY_CALL:
+            if fused > slowest_kept:
                 raise Refusal("the library should do these ops in half of a kernel's time, at these sizes")
             return
         rest = Piece(without_matmuls(problem.form))
@@ -113,6 +116,8 @@ class Costs:
         apart = least_cycles(Problem(rest.form, sizes, problem.dynamic), self.options, self.machine, products)
         if self._is_only_bias(region):  # which the library adds on its way
             apart = min(apart, LATENCY_CYCLES)
+        elif apart > slowest_kept:  # the rest would get no kernel either
+            apart = op_by_op
         apart += sum(self._roofline(each, library) for each in matmuls)
         # Logits that are only reduced can take gigabytes, so for those a tie goes to the kernel.
         is_stored = any(problem.form.streamed in output.dims for output in problem.form.outputs)
