@@ -115,6 +115,9 @@ class Program:
         namespace = {"torch": torch, "F": F}
         exec(self.source, namespace)
         dynamic, options = self.dynamic or None, options | PINS[self.seed % len(PINS)]
+        # A cast also rounds the gradient, whose last digit may be another than eager's.
+        narrow = [getattr(torch, name) for name in ("bfloat16", "half") if f".{name}()" in self.source]
+        options["precision"] = narrow[0] if self.grad and narrow else None
         return check(namespace["program"], self._make_inputs, grad=self.grad, dynamic=dynamic, **options)
 
     def _make_inputs(self):

@@ -27,7 +27,7 @@ _KEPT_BYTES = 0.7 * chip.L2_BYTES  # what L2 holds on to, while the rest streams
 _VECTOR_START = chip.VF_START_CYCLES + chip.VF_DRAIN_CYCLES
 # Round figures that make vector functions take what they do in the timing model.
 _LINK, _REDUCING, _OVERLAP = 4, 18, 260
-_RIVALS = 0.03  # pipes that are nearly as busy as the busiest make it wait now and then
+_RIVALS = 0.04  # pipes that are nearly as busy as the busiest make it wait now and then
 
 
 class _Stage(NamedTuple):
@@ -96,7 +96,8 @@ def cycles(plan: Plan, work: Workload, cached: Collection[str]) -> float:
         periods.append((cube.handing + vector.handing + 2 * signals) / (slots * len(design.handoffs)))
         if design.form.stages.late and design.style.preload < 2:
             periods.append((cube.period + vector.period + signals) / (design.style.preload + 1.1))
-    period = max(periods) + _RIVALS * (sum(periods) - max(periods))
+    *rivals, busiest = sorted(periods)
+    period = busiest + _RIVALS * sum(each**2 for each in rivals) / busiest
     prologue = _vector(plan, [work.prologue], links).latency * tasks if work.prologue else 0
     busy = max(cube.latency + vector.latency + signals + (tasks - 1) * period, shared * tasks)
     return _FITTED.dispatch_cycles * (min(work.works, work.workers) - 1) + prologue + busy
