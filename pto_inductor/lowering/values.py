@@ -167,6 +167,9 @@ def matmul(left: Value, right: Value, dtype: torch.dtype) -> Value:
         raise Refusal(f"it multiplies {left.dtype} by {right.dtype}")
     if left.dtype not in KERNEL_FLOATS:
         raise Refusal(f"generated kernels multiply only fp32, fp16 and bf16, not {left.dtype}")
+    shape = (*left.shape[:-2], left.shape[-1], right.shape[-1])
+    if right.shape != shape:  # a guard makes them equal, but they are spelled apart
+        right = expand(right, shape)
     return Matmul((*left.shape[:-1], right.shape[-1]), dtype, (left, right))
 
 

@@ -84,6 +84,38 @@ def test_an_int64_result_that_is_turned_keeps_its_words_apart(options):
     assert run.forms and not run.left("cumsum", "copy")
 
 
+SHIFTED = {
+    "centred": lambda x: x - x.mean(-1, True),
+    "squared gaps": lambda x: (x - x.mean(-1, True)).square(),
+    "softmax's weights": lambda x: (x - x.amax(-1, True)).exp(),
+}
+
+
+@pytest.mark.parametrize("options", [{"tile": {"n": 64}}, {"split": "columns"}], ids=str)
+@pytest.mark.parametrize("name", SHIFTED)
+def test_a_variance_waits_for_the_reductions_that_its_values_need(name, options):
+    def normalise(x):
+        return F.layer_norm(SHIFTED[name](x + torch.arange(300) / 50), [300])
+
+    assert not check(normalise, randn((3, 300)), **options).left("norm", "mean", "max")
+
+
+def test_a_norm_of_a_centred_row_that_lies_along_two_axes():
+    def normalise(x):
+        row = torch.cat([-x, x + 1], 1)
+        return row[3], F.layer_norm(row - row.mean(-1, True), [34])
+
+    assert not check(normalise, randn((4, 17))).left("norm", "mean")
+
+
+def test_factors_whose_depths_are_equal_only_by_a_guard():
+    def product(x, w):
+        return (x[..., ::2] @ w).relu()
+
+    run = check(product, randn((3, 20, 10), (3, 5, 33)), dynamic=True, handoff="onchip")
+    assert run.report.matmul_share == 1
+
+
 def test_group_norm_takes_a_dynamic_number_of_channels():
     run = check(lambda x: F.group_norm(x, 2).tanh(), randn((3, 4, 7, 5)), dynamic=True)
     assert run.names == ["tanh"]

@@ -78,7 +78,8 @@ def carried(form: Form) -> Carried:
         weight = None if node.op == "max" else softmax_weight(term, form.streamed)
         peak = weight and carries[weight.args[0].args[1]]
         if moment := None if node.op != "sum" else central_moment(term, form.streamed):
-            carries[node] = _carry_moment(form, node, moment, carries, finished)
+            # Its sum may have come a pass early, by a pattern of its own.
+            carries[node] = _carry_moment(form, node, moment, passes_before(moment.x), carries, finished)
         elif node.op == "max" and (top := peak_that_picks(term, form.streamed)):
             carries[node] = _carry_pick(node, State(name, dims, -math.inf), carries[top], finished)
         elif weight and peak and passes_before(substitute(term, {weight: part(weight)})) <= peak.sweep:
@@ -161,7 +162,12 @@ def _carry_pick(node: Expr, state: State, peak: Carry, finished: Callable[[Expr]
 
 
 def _carry_moment(
-    form: Form, node: Expr, moment: Moment, carries: Mapping[Expr, Carry], finished: Callable[[Expr], Expr]
+    form: Form,
+    node: Expr,
+    moment: Moment,
+    sweep: int,
+    carries: Mapping[Expr, Carry],
+    finished: Callable[[Expr], Expr],
 ) -> Carry:
     """Sums about the mean so far, and moves the sums as that moves. So a variance needs no second pass."""
     axis, total = form.streamed, moment.mean.args[0]
@@ -187,7 +193,7 @@ def _carry_moment(
     merge = reduce("sum", merge, PART)
     if moment.power == 2:  # rounding must not take a sum of squares below 0
         result, merge = maximum(result, 0), maximum(merge, 0)
-    return Carry(node, carries[total].sweep, updates, result, merge)
+    return Carry(node, sweep, updates, result, merge)
 
 
 def _sums_of_gaps(gap: Expr, axis: Axis) -> tuple[Expr, Expr]:
