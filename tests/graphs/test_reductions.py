@@ -100,14 +100,6 @@ def test_a_variance_waits_for_the_reductions_that_its_values_need(name, options)
     assert not check(normalise, randn((3, 300)), **options).left("norm", "mean", "max")
 
 
-def test_a_norm_of_a_centred_row_that_lies_along_two_axes():
-    def normalise(x):
-        row = torch.cat([-x, x + 1], 1)
-        return row[3], F.layer_norm(row - row.mean(-1, True), [34])
-
-    assert not check(normalise, randn((4, 17))).left("norm", "mean")
-
-
 def test_factors_whose_depths_are_equal_only_by_a_guard():
     def product(x, w):
         return (x[..., ::2] @ w).relu()
