@@ -72,5 +72,11 @@ def gathered(descriptor: Any, name: str) -> Iterator[torch.Tensor]:
 
 def _live_storages() -> dict[int, torch.UntypedStorage]:
     tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    plain = (each for each in tensors if each.is_cpu and each.layout is torch.strided)
-    return {storage.data_ptr(): storage for storage in (each.untyped_storage() for each in plain)}
+    storages = {}
+    for tensor in tensors:
+        with contextlib.suppress(
+            RuntimeError
+        ):  # sparse tensors, and those that tracing leaves, have no memory
+            if tensor.is_cpu:
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    return storages

@@ -318,6 +318,14 @@ def test_lists_of_tensors(build):
     assert all(map(torch.equal, sources, copies))
 
 
+def test_lists_work_while_a_tensor_with_no_storage_is_alive():
+    escaped = []
+    torch.vmap(lambda x: escaped.append(x) or x)(torch.ones(2, 3))
+    source, copy = torch.randn(1, 8), torch.zeros(1, 8)
+    kernel(LISTS, LIST_PARAMS, GROUP)[None, 1](described([source]), described([copy]), 1)
+    assert torch.equal(source, copy)
+
+
 def test_bad_lists_are_refused():
     copy, row = kernel(LISTS, LIST_PARAMS, GROUP), torch.zeros(1, 8)
     with pytest.raises(BoundsError, match="has 1 tensors, and so no tensor 1"):
