@@ -212,10 +212,7 @@ def test_a_group_is_no_slower_than_its_parts_where_the_library_would_take_them_a
     def finish(y):
         return F.gelu(y).softmax(-1)
 
-    x, w, y = (
-        torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        for shape in ((rows, depth), (columns, depth), (rows, columns))
-    )
+    x, w, y = meta(rows, depth), meta(columns, depth), meta(rows, columns)
     apart = modelled(lambda x, w: F.linear(x, w), x, w).modelled_us + modelled(finish, y).modelled_us
     assert modelled(lambda x, w: finish(F.linear(x, w)), x, w).modelled_us <= 1.05 * apart
 

@@ -74,9 +74,9 @@ def _live_storages() -> dict[int, torch.UntypedStorage]:
     tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
     storages = {}
     for tensor in tensors:
-        with contextlib.suppress(
-            RuntimeError
-        ):  # sparse tensors, and those that tracing leaves, have no memory
+        # Sparse tensors, and those that tracing leaves, have no memory.
+        with contextlib.suppress(RuntimeError):
             if tensor.is_cpu:
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                storage = tensor.untyped_storage()
+                storages[storage.data_ptr()] = storage
     return storages

@@ -114,8 +114,8 @@ def _hopeful_configs(problem: Problem, options: Options, machine: Machine, withi
         if cycles(outline, plan) <= limit
     ]
     hopeful.sort(key=lambda each: cycles(*each))
-    leaders = dict(reversed(hopeful))
-    hopeful.sort(key=lambda each: leaders[each[0]] is not each[1])
+    best_of_split = dict(reversed(hopeful))
+    hopeful.sort(key=lambda each: each not in best_of_split.items())
     return [{**plan.config, "split": outline.split} for outline, plan in hopeful]
 
 

@@ -52,7 +52,7 @@ class Plan:
         tile = {
             axis: self.constants[name] for axis in "mnk" if (name := f"TILE_{axis.upper()}") in self.constants
         }
-        mixed: dict[str, Any] = {"handoff": style.handoff, "preload": style.preload}
-        if not self.design.products:  # or the pinned tile would draw a matmul into the kernel
-            mixed = {"handoff": "library"}
-        return {"tile": tile, **mixed, "vector": style.vector, "depth": style.depth, "order": self.order}
+        # Without "library", the pinned tile would draw a matmul into a kernel that has none.
+        mixed = {"handoff": style.handoff, "preload": style.preload}
+        pipeline = mixed if self.design.products else {"handoff": "library"}
+        return {"tile": tile, **pipeline, "vector": style.vector, "depth": style.depth, "order": self.order}

@@ -59,8 +59,16 @@ EXACT = (
     "{0}.half().to({0}.dtype) * 9",
     "({0} - {0}.bfloat16().to({0}.dtype)) * 300",
 )
-STEPS = ("{0}.floor()", "{0}.ceil()", "{0}.round()", "{0}.trunc()", "{0}.sign()", "({0} > 0.5)", "({0} == 0)")
-STEPS += ("({0} > 0).float().cumsum(-1).long()",)
+STEPS = (
+    "{0}.floor()",
+    "{0}.ceil()",
+    "{0}.round()",
+    "{0}.trunc()",
+    "{0}.sign()",
+    "({0} > 0.5)",
+    "({0} == 0)",
+    "({0} > 0).float().cumsum(-1).long()",
+)
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 ON_INTEGERS = (
     "{0} + {1}",
