@@ -38,6 +38,10 @@ class Storage:
     def fractal_columns(self) -> int:
         return DATA_BLOCK_BYTES * 8 // (16 if self.kind is Kind.PRODUCT else self.dtype.bits)
 
+    def starts_around(self, other: Storage) -> bool:
+        is_alike = (self.space, self.shape, self.dtype) == (other.space, other.shape, other.dtype)
+        return is_alike and self.begin <= other.begin < self.end
+
 
 class Layouts:
     """The tables of slots and storages of one kernel."""
@@ -45,13 +49,21 @@ class Layouts:
     def __init__(self, ops: Sequence[Op]) -> None:
         self.slots: dict[Slot, int] = {}
         needs_bytes: set[Slot] = set()
+        read: set[Slot] = set()
         for op in ops:
             for name, tile in tiles_of(op):
                 for slot in tile.slots:
                     self.slots.setdefault(slot, len(self.slots))
                 if tile.type.space is Space.Vec and not _only_stages(op, name, tile.type):
                     needs_bytes.update(tile.slots)
+                if op.record.form not in ("load", "set_validshape"):
+                    read.update(tile.slots)
         self.storage_of = {slot: _value_storage(slot) for slot in self.slots}
+        # A slot of L1 that is only loaded, and starts inside a like one, fills a part of that.
+        wholes = [self.storage_of[slot] for slot in self.slots if slot in read]
+        for slot in (each for each in self.slots if each.type.space is Space.Mat and each not in read):
+            own = self.storage_of[slot]
+            self.storage_of[slot] = next((each for each in wholes if each.starts_around(own)), own)
         for cluster in _clusters(slot for slot in self.slots if slot.type.space is Space.Vec):
             if needs_bytes.intersection(cluster) or len({self.storage_of[slot] for slot in cluster}) > 1:
                 storage = Storage(Kind.BYTES, Space.Vec, cluster[0].address, max(map(_end, cluster)))

@@ -110,7 +110,9 @@ def load(context: Context, op: Op) -> None:
     constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
     fields = (region.address, region.pitch, "1", region.runs, region.length, _format(op, tile), constant)
     view = f"View{{{', '.join(fields)}}}"
-    context.code.line(f"block.load({tile.place()}, {view}{'.transposed()' * transposes});")
+    context.code.line(
+        f"block.load({tile.place()}, SLOTS[{tile.slot}].offset, {view}{'.transposed()' * transposes});"
+    )
 
 
 def _finished(

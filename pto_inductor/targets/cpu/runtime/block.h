@@ -77,7 +77,7 @@ class Block {
   virtual void transpose(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) = 0;
 
   // Three ways to fill part of a MATRIX: from global memory, from row-major BYTES, and from NZ ones.
-  virtual void load(Place to, const View& from) = 0;
+  virtual void load(Place to, int offset, const View& from) = 0;  // `offset` is in bytes of the storage
   virtual void borrow(Place to, int pitch, Place owner, const View& from) = 0;
   virtual void gather(Place to, Rect where, const char* from, int from_pitch, Format) = 0;
   virtual void move(Place to, int row, int col, int pitch, Place from, Rect part, int from_pitch) = 0;

@@ -72,12 +72,16 @@ class Worker final : public Block {
     transpose_tile(to, to_pitch, from, from_pitch, rows, cols, size);
   }
 
-  void load(Place to, const View& from) override {
-    Piece piece{from, 0, 0, nullptr};
+  void load(Place to, int offset, const View& from) override {
+    const Storage& storage = storage_of(to);
+    Rect corner = oriented(to, Rect{offset / 32 % storage.rows, offset / 32 / storage.rows * storage.fractal_cols});
+    Piece piece{from, corner.row, corner.col, nullptr};
     // The chip fills up the last fractal with zeros, which is what no piece stands for.
     Rect filled = oriented(to, piece.rect());
-    filled.cols = round_up(filled.cols, storage_of(to).fractal_cols);
-    if (filled.cols != oriented(to, piece.rect()).cols) matrix_of(to).erase(pool, storage_of(to), filled);
+    if (filled.bottom() > storage.rows || filled.right() > storage.cols)
+      fail(Fault::REFUSED, "it runs past the end of a tile");
+    filled.cols = round_up(filled.cols, storage.fractal_cols);
+    if (filled.cols != oriented(to, piece.rect()).cols) matrix_of(to).erase(pool, storage, filled);
     if (from.constant) put(to, 0, piece);
     else put_owned(to, 0, snapshot(pool, piece));
   }
