@@ -27,6 +27,15 @@ ELEMENT_TYPES = {
     DType.UINT16: "u16",
     DType.UINT32: "u32",
 }
+# The chip only moves these, converts them, and multiplies them on the cube.
+_CODE_TYPES = {
+    DType.FP8E4M3FN: "e4m3",
+    DType.FP8E5M2: "e5m2",
+    DType.FP8E8M0: "e8m0",
+    DType.FP4E2M1: "e2m1",
+    DType.FP4E1M2: "e1m2",
+    DType.INT4: "i4",
+}
 _SCALAR_TYPES = {
     **{dtype: name for dtype, name in ELEMENT_TYPES.items() if dtype is DType.FP32 or not dtype.is_float},
     DType.INT64: "i64",
@@ -101,6 +110,11 @@ def element_type(op: Op, dtype: DType) -> str:
     if dtype not in ELEMENT_TYPES:
         unsupported(op, f"on {dtype.name}")
     return ELEMENT_TYPES[dtype]
+
+
+def converted_type(op: Op, dtype: DType) -> str:
+    """The source or the target of a conversion."""
+    return _CODE_TYPES.get(dtype) or element_type(op, dtype)
 
 
 def scalar_type(dtype: DType) -> str:

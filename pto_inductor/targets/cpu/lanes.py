@@ -8,7 +8,7 @@ from enum import Enum
 from pto_inductor.ir.nodes import Const, Op
 from pto_inductor.ir.ops.record import Cpp
 from pto_inductor.ir.types import DType
-from pto_inductor.targets.cpu.code import element_type, literal, unsupported
+from pto_inductor.targets.cpu.code import converted_type, literal, unsupported
 
 
 def _is_number(scalar: object) -> bool:
@@ -40,5 +40,5 @@ def round_mode(mode: Enum) -> str:
 
 def conversion(op: Op, source: DType, target: DType, mode: Enum, saturate: bool, operand: str) -> str:
     """The bits of `operand` as a `target`."""
-    types = f"{element_type(op, source)}, {element_type(op, target)}"
+    types = f"{converted_type(op, source)}, {converted_type(op, target)}"
     return f"convert<{types}, {round_mode(mode)}, {literal(saturate)}>({operand})"

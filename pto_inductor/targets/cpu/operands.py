@@ -9,12 +9,12 @@ from pto_inductor.ir.nodes import Const, Op, Pointer, TileRef
 from pto_inductor.ir.ops.common import tile_ref
 from pto_inductor.ir.types import Layout, Space, TileType
 from pto_inductor.targets.cpu.code import Code, expression, literal, unsupported
-from pto_inductor.targets.cpu.storage import Kind, Layouts
+from pto_inductor.targets.cpu.storage import Kind, Layouts, in_units
 
 
 @dataclass(frozen=True)
 class Tile:
-    """One operand. The strings are C++."""
+    """One operand, in the units that it is held in. The strings are C++."""
 
     ref: TileRef
     kind: Kind
@@ -24,7 +24,7 @@ class Tile:
 
     @property
     def type(self) -> TileType:
-        return self.ref.type
+        return in_units(self.ref.type)[0]
 
     @property
     def size(self) -> int:
@@ -58,14 +58,17 @@ class Context:
 
     def tile(self, op: Op, name: str) -> Tile:
         ref = tile_ref(op, name)
-        if ref.type.dtype.bits < 8:
-            unsupported(op, f"on {ref.type.dtype.name}")
         is_plain = ref.type.space is Space.Vec and ref.type.layout in (Layout.ND, Layout.DN)
         if ref.byte_offset is not None and not is_plain:
             unsupported(op, "on a slice of a fractal or L1 tile")
         slot = self.slot(ref)
         shape = self.code.let("shape", f"valid[{slot}]")
-        return Tile(ref, self.layouts.kind(ref), slot, f"{shape}.rows", f"{shape}.cols")
+        sizes = [f"{shape}.rows", f"{shape}.cols"]
+        for axis in (axis for axis, unit in enumerate(in_units(ref.type)[1]) if unit == 2):
+            if ref.type.dtype.bits == 4:
+                self.code.refuse_unless(f"{sizes[axis]} % 2 == 0", "a valid shape ends inside a byte")
+            sizes[axis] = self.code.let("pairs", f"({sizes[axis]} + 1) / 2")
+        return Tile(ref, self.layouts.kind(ref), slot, *sizes)
 
     def address(
         self,

@@ -243,8 +243,8 @@ def _set_valid_shape(context: Context, op: Op) -> None:
 
 
 def _get_valid_shape(context: Context, op: Op) -> None:
-    tile = context.tile(op, "tile")
-    context.code.line(f"{expression(op.results[0])} = {tile.cols if op.options['axis'] else tile.rows};")
+    slot, axis = context.slot(tile_ref(op, "tile")), "cols" if op.options["axis"] else "rows"
+    context.code.line(f"{expression(op.results[0])} = valid[{slot}].{axis};")
 
 
 def _element(context: Context, op: Op) -> None:

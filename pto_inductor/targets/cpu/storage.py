@@ -7,16 +7,34 @@ whatever they were loaded from. So does a UB slot that only stages an NZ tile on
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from pto_inductor.chip import DATA_BLOCK_BYTES
 from pto_inductor.ir.nodes import Op, Slot, TileRef
 from pto_inductor.ir.ops.common import tile_type
+from pto_inductor.ir.ops.movement import is_mx_scale
 from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType, Layout, Space, TileType
 
 FORMATS = {DType.FP32: "Format::FLOAT", DType.FP16: "Format::HALF", DType.BF16: "Format::BFLOAT"}
+
+
+def in_units(type_: TileType) -> tuple[TileType, tuple[int, int]]:
+    """A tile as it is held, and how many rows and columns of its elements share one of that.
+
+    UB holds 4-bit elements as bytes. MX scales lie in pairs along K: seen so, ZZ is ZN and NN is NZ.
+    """
+    if is_mx_scale(type_):
+        dtype, layout = DType.UINT16, Layout.ZN if type_.layout is Layout.ZZ else Layout.NZ
+        unit = (1, 2) if type_.layout is Layout.ZZ else (2, 1)
+    elif type_.dtype.bits == 4 and type_.space is Space.Vec:
+        dtype, layout = DType.UINT8, type_.layout
+        unit = (1, 2) if layout in (Layout.ND, Layout.NZ) else (2, 1)
+    else:
+        return type_, (1, 1)
+    rows, columns = (-(-size // each) for size, each in zip(type_.shape, unit, strict=True))
+    return replace(type_, shape=(rows, columns), dtype=dtype, layout=layout), unit
 
 
 class Kind(Enum):
@@ -112,7 +130,7 @@ def _only_stages(op: Op, name: str, type_: TileType) -> bool:
 
 
 def _value_storage(slot: Slot) -> Storage:
-    type_ = slot.type
+    type_ = in_units(slot.type)[0]
     rows, columns = type_.shape
     return Storage(
         Kind.PRODUCT if type_.space is Space.Acc else Kind.MATRIX,

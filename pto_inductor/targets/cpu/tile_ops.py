@@ -15,7 +15,7 @@ from pto_inductor.ir.ops.elementwise import WRAPPING_CASTS
 from pto_inductor.ir.ops.record import Access
 from pto_inductor.ir.rewrite import possible_slots
 from pto_inductor.ir.types import Layout, Pad
-from pto_inductor.targets.cpu.code import element_type, expression, unsupported
+from pto_inductor.targets.cpu.code import converted_type, element_type, expression, unsupported
 from pto_inductor.targets.cpu.lanes import conversion, formula, reduction, round_mode
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import overlap
@@ -90,7 +90,8 @@ class _Operands:
         self.rows, self.cols = self.main.rows, self.main.cols
 
     def type(self, name: str) -> str:
-        return element_type(self.op, tile_ref(self.op, name).type.dtype)
+        spelling = converted_type if self.op.record.form == "cast" else element_type
+        return spelling(self.op, tile_ref(self.op, name).type.dtype)
 
     def row(self, name: str, rows: str | None = None, cols: str | None = None, row: str = "r") -> str:
         """A pointer to the operand's part of row `r`."""
@@ -140,6 +141,13 @@ def _cast(o: _Operands) -> tuple[str, str]:
     mode, saturates = o.op.options["mode"], (source, target) not in WRAPPING_CASTS
     if source is target:  # FP32 to FP32 rounds to a whole number
         return o.gives(f"whole<{round_mode(mode)}>({o.lanes('src')})")
+    if source.bits == 4:
+        lanes = f"get_nibbles<{o.type('src')}>({o.row('src', cols=f'({o.cols} + 1) / 2')}, c)"
+        return o.gives(conversion(o.op, source, target, mode, saturates, lanes), "put_bits")
+    if target.bits == 4:
+        out, o.cols = o.row("out"), f"2 * {o.cols}"
+        bits = conversion(o.op, source, target, mode, saturates, o.lanes("src"))
+        return o.along_row(f"put_nibbles({out}, c, {bits}, {o.cols} - c)")
     return o.gives(conversion(o.op, source, target, mode, saturates, o.lanes("src")), "put_bits")
 
 
@@ -197,6 +205,8 @@ def transpose(context: Context, op: Op) -> None:
     to, source = context.tile(op, "out"), context.tile(op, "src")
     if any(overlap(a, b) for a in possible_slots(to.ref) for b in possible_slots(source.ref)):
         unsupported(op, "between tiles that may overlap")
+    if source.ref.type.dtype.bits == 4:
+        unsupported(op, "on 4-bit elements")
     origin = context.address(source, source.rows, source.cols)
     destination = context.address(to, source.cols, source.rows, overwrites=True)
     sizes = f"{source.rows}, {source.cols}, {source.size}"

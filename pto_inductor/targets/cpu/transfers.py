@@ -9,7 +9,7 @@ from pto_inductor.chip import FRACTAL_ROWS
 from pto_inductor.ir.nodes import Op
 from pto_inductor.ir.ops.common import scalar_list, tile_type
 from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType
-from pto_inductor.ir.ops.movement import copy_axes, copy_operands, lands_transposed, merged_axis
+from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale, lands_transposed, merged_axis
 from pto_inductor.ir.types import DType, Layout, Pad, Space
 from pto_inductor.targets.cpu.code import element_type, expression, literal, unsupported
 from pto_inductor.targets.cpu.operands import Context, Tile, in_fractals
@@ -20,15 +20,13 @@ _FRACTALS = (Layout.NZ, Layout.ZN)
 
 @dataclass(frozen=True)
 class _Region:
-    """The part of a tensor that a load or a store moves: runs of adjacent elements, `pitch` apart."""
+    """The part of a tensor that a load or a store moves: runs of adjacent elements, `pitch` bytes apart."""
 
     address: str
     pitch: str
     runs: str
-    length: str
-
-    def sizes(self, element_bytes: int) -> tuple[str, str]:
-        return self.runs, f"{self.length} * {element_bytes}"
+    length: str  # in the tile's units
+    run_bytes: str
 
 
 def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region:
@@ -36,7 +34,13 @@ def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region
     if tensor.layout is not Layout.ND:
         unsupported(op, f"on a tensor in {tensor.layout.name}")
     row_axis, column_axis = copy_axes(op)
-    extents = {row_axis: tile.rows, column_axis: tile.cols}
+    outer, inner = (column_axis, row_axis) if down_columns else (row_axis, column_axis)
+    runs, length = (tile.cols, tile.rows) if down_columns else (tile.rows, tile.cols)
+    bits = tensor.dtype.bits
+    per_unit = tile.type.dtype.bits // tile.ref.type.dtype.bits
+    # A tensor of MX scales has an axis of its own for the pairs.
+    step, elements = (per_unit, length) if is_mx_scale(tile.ref.type) else (1, f"{length} * {per_unit}")
+    extents = {outer: runs, inner: elements}
     strides = {
         axis: code.let("stride", expression(stride), "i64") for axis, stride in enumerate(tensor.strides)
     }
@@ -49,15 +53,14 @@ def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region
         limits = f"{extents.get(axis, 1)}, {expression(limit)}, {literal(axis == row_axis > 0)}"
         code.line(f"check_axis({axis}, {start}, {limits});")
         terms.append(f"{start} * {strides[axis]}")
-    outer, inner = (column_axis, row_axis) if down_columns else (row_axis, column_axis)
-    code.refuse_unless(f"{strides[inner]} == 1 || {extents[inner]} == 1", "the innermost stride is not 1")
-    size = tensor.dtype.bits // 8
-    first = f"{expression(tensor.byte_offset)} + ({' + '.join(terms)}) * {size}"
-    number, runs, length = context.tensors[tensor.pointer], extents[outer], extents[inner]
-    address = code.let(
-        "memory", f"locate({number}, {first}, {strides[outer]} * {size}, {runs}, {length} * {size})"
-    )
-    return _Region(address, strides[outer], runs, length)
+    code.refuse_unless(f"{strides[inner]} == {step} || {length} == 1", "the innermost stride is not 1")
+    # A pointer to 4-bit elements steps by whole bytes, so their offsets count pairs.
+    first = f"{expression(tensor.byte_offset)} + ({' + '.join(terms)}) * {max(bits // 8, 1)}"
+    pitch = code.let("pitch", f"{strides[outer]} * {bits // 8}" if bits > 4 else f"{strides[outer]} >> 1")
+    run_bytes = code.let("bytes", f"({length} * {per_unit * bits} + 7) / 8")
+    number = context.tensors[tensor.pointer]
+    address = code.let("memory", f"locate({number}, {first}, {pitch}, {runs}, {run_bytes})")
+    return _Region(address, pitch, runs, length, run_bytes)
 
 
 def _format(op: Op, tile: Tile) -> str:
@@ -100,15 +103,23 @@ def load(context: Context, op: Op) -> None:
         _require_layout(op, tile, Layout.ND, Layout.DN)
         region = _region(context, op, tile, tile.type.layout is Layout.DN)
         if tile.type.pad is not Pad.null:
-            context.code.refuse_unless(f"{region.length} * {tile.size} % 32 == 0", "it pads a partial block")
+            context.code.refuse_unless(f"{region.run_bytes} % 32 == 0", "it pads a partial block")
         to = context.address(tile, tile.rows, tile.cols, overwrites=True)
-        origin, sizes = (region.address, f"{region.pitch} * {tile.size}"), region.sizes(tile.size)
-        context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin, *sizes)
+        origin = region.address, region.pitch, region.runs, region.run_bytes
+        context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin)
         return
     _require_layout(op, tile, *_FRACTALS)
     region = _region(context, op, tile, transposes)
     constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
-    fields = (region.address, region.pitch, "1", region.runs, region.length, _format(op, tile), constant)
+    fields = (
+        region.address,
+        f"{region.pitch} / {tile.size}",
+        "1",
+        region.runs,
+        region.length,
+        _format(op, tile),
+        constant,
+    )
     view = f"View{{{', '.join(fields)}}}"
     context.code.line(
         f"block.load({tile.place()}, SLOTS[{tile.slot}].offset, {view}{'.transposed()' * transposes});"
@@ -140,14 +151,15 @@ def store(context: Context, op: Op) -> None:
     code, tile, dtype = context.code, context.tile(op, "src_tile"), copy_operands(op)[1].dtype
     atomic, size = op.options["atomic"] is AtomicType.AtomicAdd, dtype.bits // 8
     region = _region(context, op, tile, tile.type.layout is Layout.DN)
+    stride = f"{region.pitch} / {size}"
     if tile.kind is Kind.PRODUCT:
         part = code.let("part", f"Rect{{0, 0, {tile.rows}, {tile.cols}}}")
         code.refuse_unless(f"block.holds({tile.place()}, {part})", "it stores more than the matmul computed")
         if not atomic:
             code.refuse_unless(
-                f"{region.pitch} >= {tile.cols} || {tile.rows} == 1", "the rows that it stores overlap"
+                f"{stride} >= {tile.cols} || {tile.rows} == 1", "the rows that it stores overlap"
             )
-            _finished(context, op, tile, part, _stored_pitch(tile), dtype, region.address, region.pitch)
+            _finished(context, op, tile, part, _stored_pitch(tile), dtype, region.address, stride)
             return
         # A narrower type is packed in place: it never overtakes the floats that it is made from.
         source, pitch = code.let("floats", f"block.spare({tile.rows} * {tile.cols})"), tile.cols
@@ -158,11 +170,11 @@ def store(context: Context, op: Op) -> None:
     if atomic:
         type_ = element_type(op, dtype)
         code.line("AtomicStore turn;")
-        to = (f"({type_}*){region.address}", region.pitch)
+        to = (f"({type_}*){region.address}", stride)
         code.call("add_rows", *to, f"({type_}*){source}", pitch, region.runs, region.length)
     else:
-        to = (region.address, f"{region.pitch} * {size}")
-        code.call("block.copy_rows", *to, source, f"{pitch} * {size}", *region.sizes(size))
+        origin = source, f"{pitch} * {tile.size}", region.runs, region.run_bytes
+        code.call("block.copy_rows", region.address, region.pitch, *origin)
 
 
 def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:

@@ -4,6 +4,7 @@ import textwrap
 
 import torch
 
+from pto_inductor.ir.types import DType
 from pto_inductor.language import load_module
 from pto_inductor.targets.settings import Settings
 
@@ -22,6 +23,10 @@ NAMES = {
     torch.int16: "pl.DT_INT16",
     torch.int8: "pl.DT_INT8",
     torch.uint8: "pl.DT_UINT8",
+    torch.int64: "pl.DT_INT64",
+    torch.float8_e4m3fn: "pl.DT_FP8E4M3FN",
+    torch.float8_e5m2: "pl.DT_FP8E5M2",
+    **{dtype: f"pl.{dtype!r}" for dtype in DType},
 }
 
 

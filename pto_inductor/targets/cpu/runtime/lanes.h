@@ -1,20 +1,18 @@
 // The chip's arithmetic on one native vector. Every float type is computed as Floats, and every integer type
 // as Ints or Words. `encode` then rounds or wraps the result to the element type.
 #pragma once
-#include "simd.h"
+#include "elements.h"
 
 namespace pto {
 
-template <class T> constexpr bool is_float = same<T, float> || same<T, half> || same<T, bfloat>;
-template <class T> constexpr bool is_signed = same<T, i8> || same<T, i16> || same<T, i32>;
-template <class T> constexpr u32 ALL_BITS = ~0u >> (32 - 8 * sizeof(T));
-
-// The value of the low `sizeof(T)` bytes of each lane.
+// The value of the low bits of each lane.
 template <class T> INLINE auto decode(Words bits) {
-  constexpr int UNUSED = 32 - 8 * sizeof(T);
+  constexpr int UNUSED = 32 - BITS<T>;
   if constexpr (same<T, float>) return (Floats)bits;
   else if constexpr (same<T, half>) return from_half(bits);
   else if constexpr (same<T, bfloat>) return from_bfloat(bits);
+  else if constexpr (same<T, e8m0>) return from_e8m0(bits);
+  else if constexpr (is_minifloat<T>) return from_minifloat<T>(bits);
   else if constexpr (is_signed<T>) return (Ints)(bits << UNUSED) >> UNUSED;
   else return bits & ALL_BITS<T>;
 }
@@ -151,6 +149,7 @@ template <Round MODE, class V> INLINE Ints rounds_up(V excess, V gap, Ints lower
 
 template <Round MODE> INLINE Floats whole(Floats x) {
   Floats size = absolute(x);
+  if constexpr (MODE == Round::RINT) return size < 0x1p23f ? with_sign_of(rounded(size) + 0x1p23f - 0x1p23f, x) : x;
   Ints has_fraction = size < 0x1p23f, lower = __builtin_convertvector(has_fraction ? size : Floats{}, Ints);
   Ints up = rounds_up<MODE>(size - __builtin_convertvector(lower, Floats), splat(1.f), (lower & 1) != 0, x < 0);
   return has_fraction ? with_sign_of(__builtin_convertvector(lower - up, Floats), x) : x;
@@ -177,6 +176,26 @@ template <class To, Round MODE, bool SATURATE> INLINE Words float_to_narrow(Floa
   return lower - (Words)rounds_up<MODE>(excess, excess, (lower & 1) != 0, x < 0);
 }
 
+template <class To, Round MODE, bool SATURATE> INLINE Words float_to_minifloat(Floats x) {
+  constexpr int FRACTION = To::fraction_bits, LEAST = 128 - To::bias;  // fp32's exponent field of the least normal
+  constexpr u32 NAN_CODE = SATURATE || BITS<To> == 4 ? 0 : 0x7f, LIMIT = To::largest + (NAN_CODE != 0);
+  Floats size = min_or_second(absolute(x), splat(0x1p20f));
+  Ints exponent = maximum((Ints)size >> 23, splat(LEAST));
+  Floats units = size * (Floats)((254 + FRACTION - exponent) << 23);  // of the last place
+  Ints count = __builtin_convertvector(units, Ints);
+  count -= rounds_up<MODE>(units - __builtin_convertvector(count, Floats), splat(1.f), (count & 1) != 0, x < 0);
+  Words code = minimum((Words)(((exponent - LEAST) << FRACTION) + count), splat(LIMIT));
+  return x == x ? code | ((Words)x >> (32 - BITS<To>) & To::sign) : splat(NAN_CODE);
+}
+
+template <Round MODE, bool SATURATE> INLINE Words float_to_e8m0(Floats x) {
+  // Half a step separates the two lowest codes, and the highest from what overflows.
+  Ints size = (Ints)absolute(x), code = size >> 23, excess = (size & 0x7fffff) - ((code == 0) & 0x400000);
+  Ints gap = (code == 0) | (code == 254) ? splat(0x400000) : splat(0x800000);
+  code = minimum(code - rounds_up<MODE>(excess, gap, (code & 1) != 0, x < 0), splat(SATURATE ? 254 : 255));
+  return (Words)(SATURATE ? code & (x == x) : code);
+}
+
 template <class To, Round MODE, bool SATURATE> INLINE Words float_to_integer(Floats x) {
   x = x == x ? whole<MODE>(x) : Floats{};
   if constexpr (SATURATE) {
@@ -197,6 +216,10 @@ template <class From, class To, Round MODE, bool SATURATE> INLINE Words convert(
     return convert<float, To, MODE, SATURATE>(int_to_float<EXACT_OR_MODE>((Ints)x));
   } else if constexpr (same<To, float>) {
     return (Words)x;
+  } else if constexpr (same<To, e8m0>) {
+    return float_to_e8m0<MODE, SATURATE>(x);
+  } else if constexpr (is_minifloat<To>) {
+    return float_to_minifloat<To, MODE, SATURATE>(x);
   } else if constexpr (is_float<To>) {
     return float_to_narrow<To, MODE, SATURATE>(x);
   } else if constexpr (is_float<From>) {

@@ -112,10 +112,30 @@ template <class T> INLINE Words first_lane_of(const Register& from, Lanes<T> wan
   return reduce_register<u32>(places, [](Words a, Words b) LAMBDA { return minimum(a, b); });
 }
 
+template <int... I> struct Indices {};
+template <int N, int... I> struct IndicesBelow : IndicesBelow<N - 1, N - 1, I...> {};
+template <int... I> struct IndicesBelow<0, I...> : Indices<I...> {};
+
+// No pattern takes a strip's lanes from more than two vectors: those of its first lane and of its last.
+template <class T, int S, class Source, int... I> INLINE Words pick_strip(const T* from, Source source, Indices<I...>) {
+  constexpr int N = sizeof...(I), FIRST = max(source(S * N), 0) / N, LAST = max(source(S * N + N - 1), 0) / N;
+  using V = Vector<T, N>;
+  V first = read<V>(from + FIRST * N), last = read<V>(from + LAST * N);
+#define PICKED(i) (max(source(S * N + i), 0) % N + (source(S * N + i) / N == FIRST ? 0 : N))
+#if defined(__clang__)
+  V picked = __builtin_shufflevector(first, last, PICKED(I)...);
+#else
+  constexpr V PLACES = {T(PICKED(I))...};
+  V picked = __builtin_shuffle(first, last, PLACES);
+#endif
+  constexpr V KEPT = {T(source(S * N + I) < 0 ? 0 : -1)...};
+  return (Words)(picked & KEPT);
+}
+
 // Lane `i` of `to` is lane `source(i)` of `from`, or 0 if that is negative. `T` has the lanes' size.
-template <class T, class Source> INLINE void pick_lanes(Register& to, const void* from, Source source) {
-  for (int i = 0; i < int(REGISTER_BYTES / sizeof(T)); i++)
-    ((T*)to)[i] = source(i) < 0 ? 0 : ((const T*)from)[source(i)];
+template <class T, int S = 0, class Source> INLINE void pick_lanes(Register& to, const void* from, Source source) {
+  to[S] = pick_strip<T, S>((const T*)from, source, IndicesBelow<VECTOR_BYTES / sizeof(T)>{});
+  if constexpr (S + 1 < STRIPS) pick_lanes<T, S + 1>(to, from, source);
 }
 
 }  // namespace pto

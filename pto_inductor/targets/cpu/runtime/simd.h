@@ -59,8 +59,8 @@ using Words = Vector<u32>;
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
-template <class T> INLINE T min(T a, T b) { return b < a ? b : a; }
-template <class T> INLINE T max(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr INLINE T min(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr INLINE T max(T a, T b) { return a < b ? b : a; }
 template <class T> INLINE T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> INLINE T round_up(T x, int unit) { return (x + unit - 1) / unit * unit; }
 
@@ -94,16 +94,48 @@ template <class T> INLINE Words load_widened(const void* from) {
 #endif
 }
 
+// Each byte, taken for a `From`, as a `To`.
+template <class To, class From, class Bytes> INLINE Vector<To, sizeof(Bytes)> extended(Bytes bytes) {
+#if defined(__AVX2__)
+  Vector<To, sizeof(Bytes)> wide;
+  if constexpr (sizeof(To) == 2 && same<From, i8>) asm("vpmovsxbw %1, %0" : "=v"(wide) : "vm"(bytes));
+  else if constexpr (sizeof(To) == 2) asm("vpmovzxbw %1, %0" : "=v"(wide) : "vm"(bytes));
+  else if constexpr (same<From, i8>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "vm"(bytes));
+  else asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(bytes));
+  return wide;
+#else
+  return __builtin_convertvector((Vector<From, sizeof(Bytes)>)bytes, Vector<To, sizeof(Bytes)>);
+#endif
+}
+
+// The low byte of each half of each lane.
+INLINE Vector<u16> narrowed_halves(Words x) {
+  return (Vector<u16>)__builtin_convertvector((Vector<u16, 2 * LANES>)x, Vector<u8, 2 * LANES>);
+}
+
 // The low `sizeof(T)` bytes of each lane.
 template <class T> INLINE auto narrowed(Words x) {
   if constexpr (sizeof(T) == 4) return x;
   else if constexpr (sizeof(T) == 2) return __builtin_convertvector(x, Vector<u16>);
-  else return __builtin_convertvector(x, Vector<u8>);
+  else return __builtin_convertvector(__builtin_convertvector(x, Vector<u16>), Vector<u8>);  // or g++ goes lane by lane
 }
 
 // 16-bit floats sit in the low half of a 32-bit lane. Narrowing rounds to nearest, ties to even.
 
 INLINE Floats from_bfloat(Words x) { return (Floats)(x << 16); }
+INLINE Floats load_bfloats(const void* from) {
+#if VECTOR_BYTES == 32
+  // One shuffle, where widening and shifting would take two turns of the same ports.
+  constexpr Words PLACES = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                            0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  Floats wide;
+  asm("vbroadcasti128 %1, %0" : "=x"(wide) : "m"(*(const char(*)[16])from));
+  asm("vpshufb %1, %0, %0" : "+x"(wide) : "xm"(PLACES));
+  return wide;
+#else
+  return from_bfloat(load_widened<u16>(from));
+#endif
+}
 INLINE Words to_bfloat(Floats x) {
   Words bits = (Words)x, rounded = bits + 0x7fff + ((bits >> 16) & 1);
   return (x == x ? rounded : splat(0x7fc00000u)) >> 16;
@@ -149,12 +181,6 @@ INLINE Vector<u16> to_packed_half(Floats x) {
 INLINE Floats from_half(Words x) { return from_packed_half(narrowed<u16>(x)); }
 INLINE Words to_half(Floats x) { return __builtin_convertvector(to_packed_half(x), Words); }
 
-template <class T> INLINE Floats load_floats(const T* from) {
-  if constexpr (same<T, half>) return from_packed_half(read<Vector<u16>>(from));
-  else if constexpr (same<T, bfloat>) return from_bfloat(load_widened<u16>(from));
-  else return read<Floats>(from);
-}
-
 // Copies fewer bytes than a vector holds, touching no others.
 INLINE void copy_few(void* to, const void* from, int bytes) {
 #if defined(__AVX512F__)
@@ -166,14 +192,6 @@ INLINE void copy_few(void* to, const void* from, int bytes) {
 #else
   __builtin_memcpy(to, from, bytes);
 #endif
-}
-
-// The first `count` elements, then zeros.
-template <class T> INLINE Floats load_floats(const T* from, int count) {
-  if (count >= LANES) return load_floats(from);
-  T padded[LANES] = {};
-  if (count > 0) copy_few(padded, from, count * sizeof(T));
-  return load_floats(padded);
 }
 
 template <class V> INLINE void put_first(void* to, V vector, int count) {

@@ -6,6 +6,7 @@ namespace pto {
 
 template <class T> INLINE Lanes<T> get(const T* from) {
   if constexpr (is_float<T>) return load_floats(from);
+  else if constexpr (sizeof(T) == 1) return from_packed_bytes<T>(read<Vector<u8>>(from));
   else return decode<T>(load_widened<T>(from));
 }
 
@@ -14,6 +15,20 @@ template <class T> INLINE void put_bits(T* to, Words bits, int count) { put_firs
 template <class T> INLINE void put(T* to, Lanes<T> x, int count) {
   if constexpr (same<T, half>) put_first(to, to_packed_half(x), count);
   else put_bits(to, encode<T>(x), count);
+}
+
+// Two 4-bit elements share a byte, the first in its low bits. `col` and `count` are even.
+template <class T> INLINE Lanes<T> get_nibbles(const void* row, int col) {
+#define HALF_AS_FAR(i) (i / 2)
+  Words bytes = load_widened<u8>((const u8*)row + col / 2);
+  return decode<T>(SHUFFLE(bytes, bytes, HALF_AS_FAR) >> ((Words)lane_numbers() % 2 * 4));
+}
+
+INLINE void put_nibbles(void* row, int col, Words bits, int count) {
+#define EVEN_LANE(i) (2 * i)
+#define ODD_LANE(i) (2 * i + 1)
+  Words bytes = SHUFFLE(bits, bits, EVEN_LANE) | SHUFFLE(bits, bits, ODD_LANE) << 4;
+  put_bits((u8*)row + col / 2, bytes, min(count, LANES) / 2);
 }
 
 template <class T> INLINE Lanes<T> get_one(const T* from) { return splat(get(from)[0]); }

@@ -1,6 +1,6 @@
 // Strided matrices somewhere in memory.
 #pragma once
-#include "simd.h"
+#include "elements.h"
 
 namespace pto {
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pto_inductor.chip import DATA_BLOCK_BYTES, REGISTER_BYTES
 from pto_inductor.ir.nodes import Op
-from pto_inductor.ir.ops.vf.common import is_mask, lane_bytes, sources
+from pto_inductor.ir.ops.vf.common import dtype_of, is_mask, lane_bytes, sources
 from pto_inductor.ir.ops.vf.enums import DuplicatePos, PackPart
 from pto_inductor.targets.cpu.code import Code, element_type, expression, unsupported
 from pto_inductor.targets.cpu.lanes import reduction
@@ -101,6 +101,18 @@ def _pack(across: Across, op: Op) -> None:
     across.assign(op.results[0], f"{picked}[s]")
 
 
+def _unpack(across: Across, op: Op) -> None:
+    source = op.operands["src"]
+    size = 1 if is_mask(source) else lane_bytes(dtype_of(source))
+    first = REGISTER_BYTES // size // 2 * (op.options["part"] is PackPart.UPPER)
+    strip = f"{across.pick(size, across.gathered(source), f'i % 2 ? -1 : {first} + i / 2')}[s]"
+    if not is_mask(source) and dtype_of(source).numpy.kind == "i":
+        strip = (
+            f"(Words)((Vector<i{16 * size}, VECTOR_BYTES / {2 * size}>){strip} << {8 * size} >> {8 * size})"
+        )
+    across.assign(op.results[0], strip)
+
+
 def _load(across: Across, op: Op) -> None:
     dist, (window, offset, site) = op.options["dist"], across.prepared.places[op]
     if dist.kind == "BLOCKS":
@@ -153,6 +165,7 @@ FORMS: dict[str, Callable[[Across, Op], None]] = {
     "vf.interleave": _two_way,
     "vf.de_interleave": _two_way,
     "vf.pack": _pack,
+    "vf.unpack": _unpack,
     "vf.load": _load,
     "vf.store": _store,
 }

@@ -71,12 +71,8 @@ def emit_function(context: Context, function: VectorFunction, following: Iterabl
 
 def _require_supported(op: Op) -> None:
     registers = [*registers_read(op), *registers_written(op)]
-    if any(
-        register.kind is RegisterKind.VECTOR and register.dtype.bits not in (8, 16, 32)
-        for register in registers
-    ):
-        unsupported(op, "on 4-bit or 64-bit lanes")
-    if op.record.form in MASK_MAKERS and mask_size(op) > 4:
+    is_wide = any(each.kind is RegisterKind.VECTOR and each.dtype.bits > 32 for each in registers)
+    if is_wide or (op.record.form in MASK_MAKERS and mask_size(op) > 4):
         unsupported(op, "on 64-bit lanes")
     if is_transfer(op) and is_mask(op.operands.get("src") or op.results[0]):
         unsupported(op, "of a mask")

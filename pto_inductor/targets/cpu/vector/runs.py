@@ -14,8 +14,15 @@ from pto_inductor.targets.cpu.vector import strip
 from pto_inductor.targets.cpu.vector.passes import registers_read, registers_written
 
 # How many bytes of memory each word of a register stands for.
-LOAD_WIDTHS = {("NORM", None): 4, ("UNALIGNED", None): 4, ("BRC", None): 0, ("UNPK", 2): 2, ("UNPK4", 1): 1}
-STORE_WIDTHS = {("NORM", None): 4, ("PACK", 4): 2, ("PACK4", 4): 1}
+LOAD_WIDTHS = {
+    ("NORM", None): 4,
+    ("UNALIGNED", None): 4,
+    ("BRC", None): 0,
+    ("UNPK", 2): 2,
+    ("UNPK", 1): 2,
+    ("UNPK4", 1): 1,
+}
+STORE_WIDTHS = {("NORM", None): 4, ("PACK", 4): 2, ("PACK", 2): 2, ("PACK4", 4): 1}
 
 
 def width(op: Op) -> int | None:

@@ -6,7 +6,7 @@ A strip is a native vector of 32-bit words. Narrower lanes are taken from each w
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pto_inductor.chip import REGISTER_BYTES
@@ -15,12 +15,21 @@ from pto_inductor.ir.ops.vf.common import dtype_of, is_mask, lane_bytes, sources
 from pto_inductor.ir.ops.vf.enums import IndexOrder, MergeMode, VFRoundMode
 from pto_inductor.ir.ops.vf.lanes import rounding
 from pto_inductor.ir.types import DType
-from pto_inductor.targets.cpu.code import Code, element_type, unsupported
+from pto_inductor.targets.cpu.code import Code, converted_type, element_type, unsupported
 from pto_inductor.targets.cpu.lanes import conversion, formula, round_mode
 from pto_inductor.targets.cpu.vector.passes import mask_size
 
 WORD = 4
 Flag = bool | str  # whether a lane is active: known, or C++ for a mask of Ints
+
+
+@dataclass(frozen=True)
+class Number:
+    """Lanes as `decode` would give them."""
+
+    lanes: str
+    dtype: DType
+    source: DType  # the narrowest type that is known to hold them all
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Value:
     bits: str
     halves: str | None = None  # the low 16 bits of each word, packed, if the high ones are 0
     flags: tuple[Flag, ...] | None = None  # for each byte of a mask
+    codes: str | None = None  # the low byte of each word, packed
+    numbers: Mapping[int, Number] = field(default_factory=dict)  # by their first byte in a word
 
     def flag(self, byte: int) -> Flag:
         return self.flags[byte] if self.flags else f"is_set({self.bits}, {byte})"
@@ -114,10 +125,14 @@ class Strip:
 
     def lanes(self, op: Op, operand: Any, dtype: DType, byte: int) -> str:
         """The `dtype` lanes that start at `byte` of each word."""
-        type_ = element_type(op, dtype)
+        type_ = converted_type(op, dtype)
         if not isinstance(operand, Register):
             return f"decode<{type_}>({self.prepared.scalars[op]})"
         value = self.read(operand)
+        if byte in value.numbers and value.numbers[byte].dtype is dtype:
+            return value.numbers[byte].lanes
+        if dtype.bits == 8 and value.codes and not byte:
+            return f"from_packed_bytes<{type_}>({value.codes})"
         if dtype is DType.FP16 and value.halves and not byte:
             return f"from_packed_half({value.halves})"
         return f"decode<{type_}>({value.bits}{f' >> {8 * byte}' if byte else ''})"
@@ -152,7 +167,6 @@ class Strip:
     def resized(self, op: Op, compute: Callable[..., str]) -> Value:
         """The narrower of the source and the result has one slot in each lane of the wider."""
         source, target = dtype_of(op.operands["src"]), op.results[0].dtype
-        element_type(op, source), element_type(op, target)
         wide, position = max(lane_bytes(source), lane_bytes(target)), op.options["layout"].value
         picked, placed = (position * lane_bytes(dtype) % wide for dtype in (source, target))
 
@@ -241,8 +255,52 @@ def _truncate(strip: Strip, op: Op) -> Value:
     )
 
 
+def _holds(dtype: DType, narrower: DType) -> bool:
+    """Whether every number of one type is also one of a float type."""
+    if dtype is DType.FP32:
+        return narrower.bits <= 16
+    return dtype in (DType.FP16, DType.BF16) and narrower.bits <= 8 and narrower is not DType.FP8E8M0
+
+
+def _astype_in_pairs(strip: Strip, op: Op) -> Value:
+    """A byte of two 4-bit elements, to or from a word of two 16-bit ones."""
+    source, target, (mode, saturates) = dtype_of(op.operands["src"]), op.results[0].dtype, rounding(op)
+    position, bits = op.options["layout"].value, strip.read(op.operands["src"]).bits
+    picked, placed = (position, 0) if source.bits == 4 else (0, position)
+    parts = []
+    for half in (0, 1):
+        lanes = f"decode<{converted_type(op, source)}>({bits} >> {8 * picked + half * source.bits})"
+        parts.append(f"{conversion(op, source, target, mode, saturates, lanes)} << {half * target.bits}")
+    return strip.lanewise(op, WORD, lambda _: f"({' | '.join(parts)})", placed, picked)
+
+
+def _astype_exactly(strip: Strip, op: Op) -> Value | None:
+    """A conversion that changes no number keeps them as floats, so that a chain of them costs no more."""
+    source, target, operand = dtype_of(op.operands["src"]), op.results[0].dtype, op.operands["src"]
+    wide, position = max(lane_bytes(source), lane_bytes(target)), op.options["layout"].value
+    picked, placed = (position * lane_bytes(dtype) % wide for dtype in (source, target))
+    numbers = {}
+    for byte in range(0, WORD, wide):
+        known = strip.read(operand).numbers.get(byte + picked)
+        narrowest = known.source if known and known.dtype is source else source
+        if rounding(op)[1] or not _holds(target, narrowest):
+            return None
+        floats = strip.lanes(op, operand, source, byte + picked)
+        if not source.is_float:
+            floats = f"__builtin_convertvector((Ints){floats}, Floats)"
+        lanes = strip.code.let("x", choose(strip.active(op, byte + picked), floats, "Floats{}"))
+        numbers[byte + placed] = Number(lanes, target, narrowest)
+    spelling = "(Words){} >> 16" if target is DType.BF16 else f"encode<{element_type(op, target)}>({{}})"
+    bits = " | ".join(f"({spelling.format(each.lanes)}) << {8 * byte}" for byte, each in numbers.items())
+    return replace(strip.words(bits), numbers=numbers)
+
+
 def _astype(strip: Strip, op: Op) -> Value:
     source, target, (mode, saturates) = dtype_of(op.operands["src"]), op.results[0].dtype, rounding(op)
+    if 4 in (source.bits, target.bits):
+        return _astype_in_pairs(strip, op)
+    if exact := _astype_exactly(strip, op):
+        return exact
     is_plain = (source, target, mode, saturates) == (DType.FP32, DType.FP16, VFRoundMode.CAST_RINT, False)
     if is_plain and not op.options["layout"].value and strip.active(op, 0) is True:
         return strip.widened(f"to_packed_half({strip.lanes(op, op.operands['src'], source, 0)})")
@@ -266,11 +324,14 @@ def _load(strip: Strip, op: Op) -> Value:
     address = strip.prepared.scalars[op]
     if dist.kind == "UNPK":
         at = f"{address} + s * VECTOR_BYTES / 2"
+        if dist.lane_bytes == 1:
+            return strip.words(f"(Words)extended<u16, u8>(read<Vector<u8, 2 * LANES>>({at}))")
         return Value(
             strip.words(f"load_widened<u16>({at})").bits, strip.code.let("h", f"read<Vector<u16>>({at})")
         )
     if dist.kind == "UNPK4":
-        return strip.words(f"load_widened<u8>({address} + s * VECTOR_BYTES / 4)")
+        codes = strip.code.let("c", f"read<Vector<u8>>({address} + s * VECTOR_BYTES / 4)")
+        return replace(strip.words(f"extended<u32, u8>({codes})"), codes=codes)
     return strip.words(f"read<Words>({address} + s * VECTOR_BYTES)")
 
 
@@ -280,13 +341,14 @@ def stored_lanes(strip: Strip, op: Op) -> tuple[str, Flag]:
     if dist.lane_bytes > WORD:
         unsupported(op, "on 64-bit lanes")
     size, type_ = dist.lane_bytes, {"NORM": "u32", "PACK": "u16", "PACK4": "u8"}[dist.kind]
+    narrowed = "narrowed_halves" if (dist.kind, size) == ("PACK", 2) else f"narrowed<{type_}>"
     flags = {byte: strip.active(op, byte) for byte in range(0, WORD, size)}
-    vector = value.halves if value.halves and dist.kind == "PACK" else f"narrowed<{type_}>({value.bits})"
+    vector = value.halves if value.halves and narrowed == "narrowed<u16>" else f"{narrowed}({value.bits})"
     if set(flags.values()) in ({True}, {False}):
         return vector, flags[0]
     ones = (1 << 8 * size) - 1
     keep = " | ".join(f"((Words){_ints(flag)} & {ones << 8 * byte:#x}u)" for byte, flag in flags.items())
-    return vector, f"narrowed<{type_}>({keep})"
+    return vector, f"{narrowed}({keep})"
 
 
 FORMS: dict[str, Callable[[Strip, Op], Value]] = {
