@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from pto_inductor.lowering import composites
+from pto_inductor.lowering import composites, jagged
 from pto_inductor.lowering.cleanup import clean_up
 from pto_inductor.lowering.decompositions import DECOMPOSITIONS, WITH_ATTENTION_WHOLE
 from pto_inductor.lowering.graph import Graph
@@ -51,6 +51,9 @@ def compile_graph(
     return Compiler(parsed, machine_for(target, parsed), mode in CAPTURING_MODES).compile(
         module, example_inputs
     )
+
+
+jagged.let_dynamo_trace(compile_graph)
 
 
 class Compiler:

@@ -74,6 +74,9 @@ _PLACES = {
     "tracing_context": "torch._guards:TracingContext.get",
     "is_zero_tensor": "torch:_is_zerotensor",
     "parse_to": "torch._C:_nn._parse_to",
+    "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "jagged_ops": "torch.nested._internal.ops",
+    "nested_view": "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths",
     # Ops, and the dispatcher.
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverload": "torch._ops:OpOverload",
@@ -176,6 +179,31 @@ def outside_fullgraph() -> Iterator[None]:
         yield
     finally:
         _find("set_fullgraph_count")(before)
+
+
+def backend_being_traced_for() -> Any:
+    """The function that will get the graph that Dynamo is tracing on this thread, or None."""
+    try:
+        backend = _find("current_translator")().output.compiler_fn
+    except (AttributeError, MissingName):
+        return None
+    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "compiler_fn", None)):
+        backend = inner
+    return backend
+
+
+def divert_jagged_sdpa(function: Callable[..., Any]) -> None:
+    """SDPA on jagged tensors will call `function`, with torch's implementation ahead of its arguments."""
+    with contextlib.suppress(AttributeError, MissingName):
+        ops = _find("jagged_ops")
+        original = ops.jagged_scaled_dot_product_attention
+        ops.jagged_scaled_dot_product_attention = functools.partial(function, original)
+
+
+def nested_like(values: torch.Tensor, like: Any) -> torch.Tensor:
+    """Packed values as a jagged tensor with another's offsets, and what that one knows of their lengths."""
+    known = {"min_seqlen": like._maybe_min_seqlen, "max_seqlen": like._maybe_max_seqlen}
+    return _find("nested_view")(values, like.offsets(), None, **known)
 
 
 def static_inputs() -> list[int]:

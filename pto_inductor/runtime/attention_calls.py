@@ -19,11 +19,14 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.attention import replace_attention
+from pto_inductor.lowering.jagged import adopt_jagged_attention, replace_jagged_attention
 from pto_inductor.lowering.nodes import ATTENTION_CALL, op_name
 from pto_inductor.lowering.npu_attention import replace_npu_attention
+from pto_inductor.lowering.npu_ops import replace_npu_op
 from pto_inductor.targets import settings
 from pto_inductor.torch_private import outside_fullgraph
 
+_REPLACEMENTS = (replace_jagged_attention, replace_attention, replace_npu_attention)
 # The places of two parameters, by function.
 _NEED_WEIGHTS = {"multi_head_attention_forward": 15, "_native_multi_head_attention": 10}
 _DROPOUT = {"multi_head_attention_forward": 10, "scaled_dot_product_attention": 4}
@@ -71,6 +74,8 @@ class AttentionCalls:
         self._calls: dict[Hashable, Call] = {}
         # A checkpointed region is a graph of its own.
         self._modules = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+        for node in self._nodes():
+            adopt_jagged_attention(node)
 
     @property
     def any_whole(self) -> bool:
@@ -81,17 +86,18 @@ class AttentionCalls:
 
     @contextlib.contextmanager
     def written_out(self) -> Iterator[None]:
-        """Inside the block, the calls that are not kept whole are in plain ops."""
+        """Inside the block, torch_npu's small ops and the calls that are not kept whole are in plain ops."""
         originals = {}
         self.has_changed, self._calls = False, {}
         for node in self._nodes():
             original = node.target, node.args, node.kwargs
             alike = node.target, str(fx.map_arg((node.args, node.kwargs), _layout))
             tag = getattr(node.target, "pto_refusal", None)
-            if replace_attention(node) or replace_npu_attention(node):
+            is_attention = any(replace(node) for replace in _REPLACEMENTS)
+            if is_attention or replace_npu_op(node):
                 originals[node] = original
             # In eager, FlexAttention stores its scores too.
-            if _hides_attention(node) or (node in originals and "flex" not in str(original[0])):
+            if _hides_attention(node) or (is_attention and "flex" not in str(original[0])):
                 tag = self._calls.setdefault(alike, Call(self))
                 tag.nodes.append(node)
             if tag:

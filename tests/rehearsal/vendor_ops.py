@@ -9,6 +9,7 @@ import math
 
 import numpy
 import torch
+import torch.nn.functional as F
 
 from tests.rehearsal import device
 
@@ -217,3 +218,90 @@ def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, 
 
 
 _at_both_keys("scaled_dot_product_attention", _sdpa)
+
+
+# Small fused ops that models call by name. Schemas and derivatives follow op-plugin's
+# `op_plugin_functions.yaml` and `derivatives.yaml`, where `npu_add_rms_norm` has none. Their results are
+# contiguous, though tracing is told that they are laid out like the input.
+
+
+def _rms_norm(x, gamma, epsilon=1e-6):
+    rows = x.double().flatten(-gamma.dim())
+    rstd = (torch.linalg.vecdot(rows, rows) / gamma.numel() + epsilon).pow(-0.5)
+    y = F.rms_norm(x.double(), gamma.shape, gamma.double(), epsilon)
+    return y.to(x.dtype).contiguous(), rstd.float().reshape(_statistic_shape(x, gamma)).contiguous()
+
+
+def _statistic_shape(x, gamma):
+    return (*x.shape[: x.dim() - gamma.dim()], *[1] * gamma.dim())
+
+
+def _traced_rms_norm(x, gamma, epsilon=1e-6):
+    return torch.empty_like(x), x.new_empty(_statistic_shape(x, gamma), dtype=torch.float32)
+
+
+def _swiglu(x, dim=-1):
+    gate = x.double().narrow(dim, 0, x.shape[dim] // 2)
+    return (gate * F.glu(x.double().roll(x.shape[dim] // 2, dim), dim)).to(x.dtype).contiguous()
+
+
+def _traced_swiglu(x, dim=-1):
+    return x.new_empty([size // 2 if at == dim % x.dim() else size for at, size in enumerate(x.shape)])
+
+
+def _rotary_mul(x, cos, sin, rotary_mode="half", rotate=None):
+    if rotate is None:
+        half, quarter_turn = torch.eye(x.shape[-1] // 2), torch.tensor([[0.0, 1], [-1, 0]])
+        rotate = torch.kron(*{"half": (quarter_turn, half), "interleave": (half, quarter_turn)}[rotary_mode])
+    cos, sin = (each.to(x.dtype).double() for each in (cos, sin))
+    return (x.double() * cos + x.double() @ rotate.double() * sin).to(x.dtype).contiguous()
+
+
+def _define_with_gradient(schema, function, fake, tensors):
+    """The op's first result has gradients for its first `tensors` arguments, by an op of its own."""
+    name, _, parameters = schema.partition(" -> ")[0].partition("(")
+
+    def gradients(gradient, *inputs):
+        def first(*leaves):
+            result = function(*leaves, *inputs[tensors:])
+            return result[0] if isinstance(result, tuple) else result
+
+        return list(_with_gradient(first, inputs[:tensors], gradient))
+
+    def save(ctx, inputs, output):
+        ctx.save_for_backward(*inputs[:tensors])
+        ctx.rest = inputs[tensors:]
+        ctx.mark_non_differentiable(*output[1:] if isinstance(output, tuple) else ())
+
+    def backward(context, gradient, *unused):
+        op = getattr(torch.ops.npu, f"{name}_backward")
+        return *op(gradient, *context.saved_tensors, *context.rest), *[None] * len(context.rest)
+
+    _define(
+        f"{name}_backward(Tensor grad, {parameters} -> Tensor[]",
+        gradients,
+        lambda gradient, *inputs: [each.new_empty(each.shape) for each in inputs[:tensors]],
+    )
+    torch.library.register_autograd(_define(schema, function, fake), backward, setup_context=save)
+
+
+_define_with_gradient(
+    "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    _rms_norm,
+    _traced_rms_norm,
+    tensors=2,
+)
+_define_with_gradient("npu_swiglu(Tensor self, int dim=-1) -> Tensor", _swiglu, _traced_swiglu, tensors=1)
+_define_with_gradient(
+    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None)"
+    " -> Tensor",
+    _rotary_mul,
+    lambda x, *rest: torch.empty_like(x),
+    tensors=3,
+)
+_define(
+    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
+    lambda x1, x2, *rest: (*_rms_norm(x1 + x2, *rest), (x1 + x2).contiguous()),
+    lambda x1, x2, *rest: (*_traced_rms_norm(x1, *rest), torch.empty_like(x1)),
+)
+_define("fast_gelu(Tensor self) -> Tensor", lambda x: x * torch.sigmoid(1.702 * x), torch.empty_like)
