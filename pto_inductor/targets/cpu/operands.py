@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pto_inductor.chip import FRACTAL_ROWS
 from pto_inductor.ir.nodes import Const, Op, Pointer, TileRef
 from pto_inductor.ir.ops.common import tile_ref
+from pto_inductor.ir.ops.movement import is_mx_scale
 from pto_inductor.ir.types import Layout, Space, TileType
 from pto_inductor.targets.cpu.code import Code, expression, literal, unsupported
 from pto_inductor.targets.cpu.storage import Kind, Layouts, in_units
@@ -28,7 +29,7 @@ class Tile:
 
     @property
     def size(self) -> int:
-        return self.type.dtype.bits // 8
+        return max(self.type.dtype.bits // 8, 1)
 
     @property
     def pitch(self) -> int:
@@ -58,6 +59,8 @@ class Context:
 
     def tile(self, op: Op, name: str) -> Tile:
         ref = tile_ref(op, name)
+        if ref.type.space is Space.Vec and is_mx_scale(ref.type):
+            unsupported(op, f"with a Vec tile in {ref.type.layout.name}")
         is_plain = ref.type.space is Space.Vec and ref.type.layout in (Layout.ND, Layout.DN)
         if ref.byte_offset is not None and not is_plain:
             unsupported(op, "on a slice of a fractal or L1 tile")

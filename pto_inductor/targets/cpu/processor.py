@@ -28,9 +28,11 @@ def instruction_set() -> str:
     features = cpu_capabilities()
     # Apple's and Intel's bf16 dot products are no faster than two multiply-adds in fp32.
     if platform.machine() in ("aarch64", "arm64"):
-        return "NEON with bf16" if features.get("bf16") and sys.platform == "linux" else "NEON"
-    if _capability() == "AVX512" and features.get("avx512_bf16") and _is_amd():
-        return "AVX512 with bf16"
+        if not features.get("dot") or sys.platform != "linux":
+            return "NEON"
+        return "NEON with bf16" if features.get("bf16") else "NEON with sdot"
+    if _capability() == "AVX512" and features.get("avx512_vnni"):
+        return "AVX512 with bf16" if features.get("avx512_bf16") and _is_amd() else "AVX512 with VNNI"
     return _capability() if _capability() in ("AVX2", "AVX512") else "portable"
 
 

@@ -86,7 +86,9 @@ def _emit_tables(context: Context, is_written: list[bool]) -> None:
         for storage in layouts.storages:
             near = layouts.overlapping(storage)
             fields = (storage.begin, storage.end, near[0], near[-1], *storage.shape, storage.fractal_columns)
-            code.line(f"{{Storage::{storage.kind.name}, {', '.join(map(str, fields))}}},")
+            code.line(
+                f"{{Storage::{storage.kind.name}, {', '.join(map(str, fields))}, Format::{storage.format}}},"
+            )
         code.line("{},")
     with code.block("constexpr Slot SLOTS[] =", ";"):
         for slot in layouts.slots:

@@ -12,12 +12,26 @@ from enum import Enum
 
 from pto_inductor.chip import DATA_BLOCK_BYTES
 from pto_inductor.ir.nodes import Op, Slot, TileRef
-from pto_inductor.ir.ops.common import tile_type
+from pto_inductor.ir.ops.common import tile_ref, tile_type
 from pto_inductor.ir.ops.movement import is_mx_scale
 from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType, Layout, Space, TileType
 
-FORMATS = {DType.FP32: "Format::FLOAT", DType.FP16: "Format::HALF", DType.BF16: "Format::BFLOAT"}
+# `Format` in runtime/view.h, for the tiles of the cube in their units.
+FORMATS = {
+    DType.FP32: "FLOAT",
+    DType.FP16: "HALF",
+    DType.BF16: "BFLOAT",
+    DType.INT8: "INT8",
+    DType.FP8E4M3FN: "E4M3",
+    DType.FP8E5M2: "E5M2",
+    DType.FP4E2M1: "E2M1",
+    DType.FP4E1M2: "E1M2",
+    DType.INT32: "INT32",
+    DType.UINT16: "MX_SCALES",
+    DType.INT64: "QUANTISERS",
+    DType.UINT64: "QUANTISERS",
+}
 
 
 def in_units(type_: TileType) -> tuple[TileType, tuple[int, int]]:
@@ -56,13 +70,18 @@ class Storage:
     def fractal_columns(self) -> int:
         return DATA_BLOCK_BYTES * 8 // (16 if self.kind is Kind.PRODUCT else self.dtype.bits)
 
+    @property
+    def format(self) -> str:
+        """Of the pieces of a MATRIX."""
+        return "E4M3" if self.dtype.bits == 4 else FORMATS.get(self.dtype, "INT8")
+
     def starts_around(self, other: Storage) -> bool:
         is_alike = (self.space, self.shape, self.dtype) == (other.space, other.shape, other.dtype)
         return is_alike and self.begin <= other.begin < self.end
 
 
 class Layouts:
-    """The tables of slots and storages of one kernel."""
+    """The tables of slots and storages of one kernel. `lent` are the bytes that L1 may refer to."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self.slots: dict[Slot, int] = {}
@@ -89,6 +108,16 @@ class Layouts:
         self._agree_within_groups(ops)
         in_order = sorted(dict.fromkeys(self.storage_of.values()), key=lambda s: (s.space.name, s.begin))
         self.storages = {storage: number for number, storage in enumerate(in_order)}
+        self.lent = {
+            storage
+            for op in ops
+            if op.record.form == "move" and self.kind(tile_ref(op, "dst_tile")) is Kind.MATRIX
+            for storage in self.storages_of(tile_ref(op, "src_tile"))
+            if storage.kind is Kind.BYTES
+        }
+
+    def storages_of(self, tile: TileRef) -> set[Storage]:
+        return {self.storage_of[slot] for slot in tile.slots}
 
     def kind(self, tile: TileRef) -> Kind:
         return self.storage_of[tile.slots[0]].kind
@@ -120,7 +149,7 @@ def _end(slot: Slot) -> int:
 
 def _only_stages(op: Op, name: str, type_: TileType) -> bool:
     form = op.record.form
-    if type_.layout is not Layout.NZ or type_.dtype not in FORMATS:
+    if type_.layout is not Layout.NZ or type_.dtype not in FORMATS or type_.dtype.bits == 4:
         return False
     if form in ("move", "insert") and name == "src_tile":
         return tile_type(op, "dst_tile").space is Space.Mat

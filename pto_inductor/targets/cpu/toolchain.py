@@ -31,8 +31,10 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _INSTRUCTION_SETS = {
     "AVX2": _AVX2,
     "AVX512": _AVX512,
-    "AVX512 with bf16": (*_AVX512, "-DBF16_DOT_PRODUCTS"),
-    "NEON with bf16": ("-DBF16_DOT_PRODUCTS",),
+    "AVX512 with VNNI": (*_AVX512, "-DINT_DOT_PRODUCTS"),
+    "AVX512 with bf16": (*_AVX512, "-DINT_DOT_PRODUCTS", "-DBF16_DOT_PRODUCTS"),
+    "NEON with sdot": ("-DINT_DOT_PRODUCTS",),
+    "NEON with bf16": ("-DINT_DOT_PRODUCTS", "-DBF16_DOT_PRODUCTS"),
 }
 _FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden"),
@@ -45,7 +47,7 @@ _SLOW_PASSES = (
 )
 # The first two interleave a register's strips, whose long chains would otherwise run one after the other.
 _GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure", *(f"-fno-{name}" for name in _SLOW_PASSES.split()))
-_RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "pack.cpp")
+_RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "narrow.cpp", "pack.cpp")
 _TRIVIAL = "#include <optional>\nint f() { return std::optional(1).value(); }\n"
 _INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler."

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pto_inductor.chip import FRACTAL_ROWS
-from pto_inductor.ir.nodes import Op
+from pto_inductor.ir.nodes import Op, Scalar, TileRef
 from pto_inductor.ir.ops.common import scalar_list, tile_type
 from pto_inductor.ir.ops.enums import AccToVecMode, AtomicType
 from pto_inductor.ir.ops.movement import copy_axes, copy_operands, is_mx_scale, lands_transposed, merged_axis
 from pto_inductor.ir.types import DType, Layout, Pad, Space
-from pto_inductor.targets.cpu.code import element_type, expression, literal, unsupported
+from pto_inductor.targets.cpu.code import converted_type, element_type, expression, literal, unsupported
 from pto_inductor.targets.cpu.operands import Context, Tile, in_fractals
-from pto_inductor.targets.cpu.storage import FORMATS, Kind
+from pto_inductor.targets.cpu.storage import FORMATS, Kind, in_units
 
 _FRACTALS = (Layout.NZ, Layout.ZN)
 
@@ -64,9 +64,16 @@ def _region(context: Context, op: Op, tile: Tile, down_columns: bool) -> _Region
 
 
 def _format(op: Op, tile: Tile) -> str:
-    if tile.type.dtype not in FORMATS:
-        unsupported(op, f"on {tile.type.dtype.name} for the cube")
-    return FORMATS[tile.type.dtype]
+    dtype = tile.type.dtype if is_mx_scale(tile.ref.type) else tile.ref.type.dtype
+    if dtype not in FORMATS:
+        unsupported(op, f"on {dtype.name} for the cube")
+    return f"Format::{FORMATS[dtype]}"
+
+
+def _require_fractals(op: Op, tile: Tile) -> None:
+    """One row has the same bytes in ND."""
+    if (tile.type.layout, tile.type.shape[0]) != (Layout.ND, 1):
+        _require_layout(op, tile, *_FRACTALS)
 
 
 def _require_layout(op: Op, tile: Tile, *layouts: Layout) -> None:
@@ -108,7 +115,7 @@ def load(context: Context, op: Op) -> None:
         origin = region.address, region.pitch, region.runs, region.run_bytes
         context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin)
         return
-    _require_layout(op, tile, *_FRACTALS)
+    _require_fractals(op, tile)
     region = _region(context, op, tile, transposes)
     constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
     fields = (
@@ -126,21 +133,31 @@ def load(context: Context, op: Op) -> None:
     )
 
 
+def _scale(context: Context, op: Op, part: str, dtype: DType) -> str:
+    """C++ for what stores the scaled sums, in `finish_product`."""
+    scale = op.operands.get("scale")
+    if scale is None:
+        return "Unscaled{}"
+    if isinstance(scale, TileRef):
+        return f"Quantiser{{block.quantisers({context.tile(op, 'scale').place()}, {part}.col, {part}.cols)}}"
+    assert isinstance(scale, Scalar)
+    bits = f"bit_cast<u32>(float({expression(scale)}))" if scale.dtype.is_float else expression(scale)
+    return f"Quantiser::of({bits}, {literal(dtype is not DType.UINT8)})"
+
+
 def _finished(
     context: Context, op: Op, acc: Tile, part: str, pitch: str, dtype: DType, to: str, to_pitch: str
 ) -> None:
     """Computes `part` of an accumulator into the rows at `to`, as the FIX pipe would write them."""
-    if "scale" in op.operands or acc.type.dtype is not DType.FP32:
-        unsupported(op, "with `scale` or on integers")
     code, relu = context.code, bool(op.options["relu_pre_mode"])
-    direct = dtype is DType.FP32 and not relu
-    floats = f"(float*){to}" if direct else code.let("floats", f"block.spare({part}.rows * {part}.cols)")
-    target = f"{{{floats}, {floats}, {to_pitch if direct else f'{part}.cols'}, 0}}"
+    direct = dtype is acc.type.dtype and not relu and "scale" not in op.operands
+    sums = f"(Word*){to}" if direct else code.let("sums", f"block.spare({part}.rows * {part}.cols)")
+    target = f"{{{sums}, {sums}, {to_pitch if direct else f'{part}.cols'}, 0}}"
     code.line(f"block.drain({target}, {acc.place()}, {part}, {pitch});")
     if not direct:
-        type_ = element_type(op, dtype)
-        function = f"finish_product<{type_}, {literal(relu)}>"
-        code.call(function, f"({type_}*){to}", to_pitch, floats, f"{part}.rows", f"{part}.cols")
+        rows = f"({converted_type(op, dtype)}*){to}", to_pitch, f"({element_type(op, acc.type.dtype)}*){sums}"
+        sizes = f"{part}.rows", f"{part}.cols"
+        code.call(f"finish_product<{literal(relu)}>", *rows, *sizes, _scale(context, op, part, dtype))
 
 
 def _stored_pitch(acc: Tile) -> str:
@@ -161,8 +178,8 @@ def store(context: Context, op: Op) -> None:
             )
             _finished(context, op, tile, part, _stored_pitch(tile), dtype, region.address, stride)
             return
-        # A narrower type is packed in place: it never overtakes the floats that it is made from.
-        source, pitch = code.let("floats", f"block.spare({tile.rows} * {tile.cols})"), tile.cols
+        # A narrower type is packed in place: it never overtakes the sums that it is made from.
+        source, pitch = code.let("sums", f"block.spare({tile.rows} * {tile.cols})"), tile.cols
         _finished(context, op, tile, part, _stored_pitch(tile), dtype, source, pitch)
     else:
         _require_layout(op, tile, Layout.ND, Layout.DN)
@@ -191,11 +208,11 @@ def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:
         address = context.address(to, rows, cols, overwrites=True, core=receiver)
         _finished(context, op, acc, part, pitch, to.type.dtype, address, str(to.pitch))
         return
-    if "offset" in op.operands or op.options["relu_pre_mode"] or acc.type.dtype is not DType.FP32:
-        unsupported(op, "split, with an offset, ReLU or integers")
+    if "offset" in op.operands or op.options["relu_pre_mode"]:
+        unsupported(op, "split, with an offset or ReLU")
 
     def half(core: int, rows: str, cols: str) -> str:
-        return f"(float*){context.address(to, rows, cols, overwrites=True, core=str(core))}"
+        return f"(Word*){context.address(to, rows, cols, overwrites=True, core=str(core))}"
 
     # The chip rounds the accumulator's valid shape up, so that it can be halved.
     if mode is AccToVecMode.DualModeSplitM:
@@ -207,9 +224,9 @@ def _acc_to_vec(context: Context, op: Op, to: Tile, acc: Tile) -> None:
     code.line(f"valid[{acc.slot}].cols = round_up({cols}, 32);")
     first = code.let("cols", f"round_up({cols}, 32) / 2")
     for core in (0, 1):
-        floats = half(core, rows, first)
+        sums = half(core, rows, first)
         part = f"{{0, {core} * {first}, {rows}, {first}}}"
-        code.line(f"block.drain({{{floats}, {floats}, {to.pitch}, 0}}, {acc.place()}, {part}, {pitch});")
+        code.line(f"block.drain({{{sums}, {sums}, {to.pitch}, 0}}, {acc.place()}, {part}, {pitch});")
 
 
 def _staging_pitch(tile: Tile) -> str:
@@ -243,21 +260,28 @@ def _vec_to_vec(context: Context, op: Op, to: Tile, source: Tile) -> None:
 
 def _mat_to_operand(context: Context, op: Op, to: Tile, source: Tile) -> None:
     _format(op, to)
-    if to.type.space is Space.Bias:
-        _require_layout(op, source, Layout.NZ)
+    is_scale = is_mx_scale(to.ref.type)
+    if to.type.space in (Space.Bias, Space.Scaling):
+        _require_layout(op, source, Layout.NZ, Layout.ND)
         rows, cols, pitch = "1", str(to.type.shape[1]), "0"
     else:
         _require_layout(op, source, *_FRACTALS)
         if "offset" not in op.operands and to.type.shape != source.type.shape:
             unsupported(op, "into a tile of the transposed shape")
-        is_left = to.type.space is Space.Left
+        if is_scale and source.type.layout is not to.type.layout:
+            unsupported(op, "of scales into another layout")
+        is_left = to.type.space in (Space.Left, Space.ScaleLeft)
         rows, cols = map(str, to.type.shape)
-        if to.type.compact == 1:
+        if to.type.compact == 1 or (to.type.layout is not source.type.layout and to.type.dtype.bits <= 8):
             rows, cols = to.rows, to.cols
-        pitch = in_fractals(rows if is_left else cols)
-    corner = _offset(context, op)
-    along_lines = corner[source.type.layout is Layout.ZN]
-    context.code.refuse_unless(f"{along_lines} % {FRACTAL_ROWS} == 0", "its offset cuts a fractal")
+        pitch = (cols if is_left else rows) if is_scale else in_fractals(rows if is_left else cols)
+    row, column = (
+        f"({start} + 1) / 2" if unit == 2 else start
+        for start, unit in zip(_offset(context, op), in_units(source.ref.type)[1], strict=True)
+    )
+    corner = row, column
+    in_blocks = corner[(source.type.layout is Layout.ZN) != is_scale]
+    context.code.refuse_unless(f"{in_blocks} % {FRACTAL_ROWS} == 0", "its offset cuts a fractal")
     rows, cols = (
         f"int(clamp<i64>({limit} - {start}, 1, {size}))"
         for size, limit, start in zip((rows, cols), source.type.shape, corner, strict=True)
@@ -272,10 +296,13 @@ def insert(context: Context, op: Op) -> None:
     _require_layout(op, to, *_FRACTALS)
     if (source.type.space, to.type.space) != (Space.Vec, Space.Mat):
         unsupported(op, f"from {source.type.space.name} to {to.type.space.name}")
-    height, width = to.type.shape
+    if is_mx_scale(to.ref.type):
+        unsupported(op, "into a tile of scales")
+    (height, width), bits = to.type.shape, to.type.dtype.bits
     within = (width, height) if lands_transposed(to.type, source.type) else (height, width)
-    part = _part(context, _offset(context, op), source.rows, source.cols, within)
-    code.refuse_unless(f"{part}.col * {to.size} % 32 == 0", "its column is not a multiple of 32 bytes")
+    columns = f"{source.cols} * {source.type.dtype.bits // bits}"
+    part = _part(context, _offset(context, op), source.rows, columns, within)
+    code.refuse_unless(f"{part}.col * {bits} % 256 == 0", "its column is not a multiple of 32 bytes")
     pitch = _staging_pitch(source) if source.type.compact else str(source.type.shape[0])
     if source.kind is Kind.MATRIX:
         whole = f"{{0, 0, {source.rows}, {source.cols}}}"
@@ -307,6 +334,9 @@ _MOVES: dict[tuple[Space, Space], Callable[[Context, Op, Tile, Tile], None]] = {
     (Space.Mat, Space.Left): _mat_to_operand,
     (Space.Mat, Space.Right): _mat_to_operand,
     (Space.Mat, Space.Bias): _mat_to_operand,
+    (Space.Mat, Space.ScaleLeft): _mat_to_operand,
+    (Space.Mat, Space.ScaleRight): _mat_to_operand,
+    (Space.Mat, Space.Scaling): _mat_to_operand,
 }
 
 
@@ -323,9 +353,9 @@ def matmul(context: Context, op: Op) -> None:
     _format(op, left)
     accumulates = "acc_tile" in op.operands  # the chip adds to the destination, whichever tile is named
     sizes = f"{left.rows}, {left.cols}, {right.cols}"
-    code.line(
-        f"block.multiply({to.place()}, {left.place()}, {right.place()}, {sizes}, {literal(accumulates)});"
-    )
+    scales = [context.tile(op, name) for name in ("scale_a", "scale_b") if name in op.operands]
+    places = (tile.place() for tile in (to, left, right, *scales))
+    code.call("block.multiply_scaled" if scales else "block.multiply", *places, sizes, literal(accumulates))
     if "bias_tile" in op.operands:
         code.line(f"block.add_bias({to.place()}, {context.tile(op, 'bias_tile').place()});")
 

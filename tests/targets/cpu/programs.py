@@ -195,6 +195,10 @@ def check_register_ops(dtype, cases=None):
         both.agree(x, y, out, count, labels=[*cases, "store"], rtol=TOLERANCE.get(dtype, 0), atol=1e-37)
 
 
+def sums_of(dtype):
+    return I32 if dtype is torch.int8 else F32
+
+
 def matmul_source(dtype):
     """`out = a @ b` for any sizes and pitches, with either operand stored transposed."""
     return f"""
@@ -205,8 +209,9 @@ def matmul_source(dtype):
 
     @pl.jit()
     def kernel(
-        a_ptr: pl.Ptr[{NAMES[dtype]}], b_ptr: pl.Ptr[{NAMES[dtype]}], out: {tensor(F32)}, k: pl.DT_INT64,
-        a_pitch: pl.DT_INT64, b_pitch: pl.DT_INT64, a_turned: pl.DT_INT64, b_turned: pl.DT_INT64,
+        a_ptr: pl.Ptr[{NAMES[dtype]}], b_ptr: pl.Ptr[{NAMES[dtype]}], out: {tensor(sums_of(dtype))},
+        k: pl.DT_INT64, a_pitch: pl.DT_INT64, b_pitch: pl.DT_INT64,
+        a_turned: pl.DT_INT64, b_turned: pl.DT_INT64,
     ):
         m, n = out.shape[0], out.shape[1]
         with pl.section_cube():
@@ -216,7 +221,7 @@ def matmul_source(dtype):
             b_zn = {tile(64, 192, dtype, 0x30000, "Mat", "layout=pl.ZN")}
             left = {tile(128, 64, dtype, 0, "Left", "compact=1")}
             right = {tile(64, 192, dtype, 0, "Right", "compact=1")}
-            acc = {tile(128, 192, F32, 0, "Acc", "compact=1")}
+            acc = {tile(128, 192, sums_of(dtype), 0, "Acc", "compact=1")}
             for row in pl.range(pl.get_block_idx() * 128, m, pl.get_block_num() * 128):
                 for column in pl.range(0, n, 192):
                     rows, columns = pl.min(128, m - row), pl.min(192, n - column)
@@ -251,20 +256,22 @@ def stored_as(matrix, turned, padding):
     """The matrix in rows that are `padding` apart, with nothing after the last."""
     rows = matrix.T if turned else matrix
     pitch = rows.shape[1] + padding
-    memory = torch.full(((len(rows) - 1) * pitch + rows.shape[1],), torch.nan, dtype=matrix.dtype)
+    filler = torch.nan if matrix.is_floating_point() else 99
+    memory = torch.full(((len(rows) - 1) * pitch + rows.shape[1],), filler).to(matrix.dtype)
     memory.as_strided(rows.shape, (pitch, 1)).copy_(rows)
     return memory, pitch
 
 
 def matmul_arguments(m, k, n, dtype, a_turned=0, b_turned=0, padding=0):
     """Small integers, so that the product is exact. Returns the arguments, and the product."""
-    a, b = torch.randint(-4, 5, (m, k)).to(dtype), torch.randint(-4, 5, (k, n)).to(dtype)
+    low, high = (-128, 128) if dtype is torch.int8 else (-4, 5)
+    a, b = torch.randint(low, high, (m, k)).to(dtype), torch.randint(low, high, (k, n)).to(dtype)
     (a_memory, a_pitch), (b_memory, b_pitch) = (
         stored_as(a, a_turned, padding),
         stored_as(b, b_turned, padding),
     )
-    out = torch.full((m, n), torch.nan)
-    return (a_memory, b_memory, out, k, a_pitch, b_pitch, a_turned, b_turned), a.float() @ b.float()
+    out, product = torch.full((m, n), -(2**30), dtype=sums_of(dtype)), a.double() @ b.double()
+    return (a_memory, b_memory, out, k, a_pitch, b_pitch, a_turned, b_turned), product.to(out.dtype)
 
 
 # Around every strip, panel, narrow path and slice of K.
@@ -277,6 +284,10 @@ SHAPES = [
     (64, 300, 48),
     (263, 77, 397),
     (20, 2100, 70),
+    (1, 8300, 37),
+    (16, 2309, 67),
+    (131, 257, 11),
+    (17, 1, 2),
 ]
 
 

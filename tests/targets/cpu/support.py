@@ -67,6 +67,8 @@ class Both:
         if labels:
             named[-1:] = zip(labels, *pairs[-1], strict=True)
         for label, actual, expected in named:
+            if actual.is_floating_point():  # torch compares no 8-bit floats
+                actual, expected = actual.float(), expected.float()
             close = {"rtol": rtol, "atol": atol} if actual.is_floating_point() else {"rtol": 0, "atol": 0}
             torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{label}: {{}}".format, **close)
         return results[0]

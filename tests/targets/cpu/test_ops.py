@@ -27,7 +27,9 @@ def test_register_ops(dtype):
     programs.check_register_ops(dtype)
 
 
-@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [F32, F16, BF16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str
+)
 def test_matmul(dtype):
     programs.check_matmul(load(programs.matmul_source(dtype)), dtype)
 

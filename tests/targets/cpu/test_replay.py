@@ -72,6 +72,7 @@ def test_tails_and_strides_are_clean_under_the_sanitizers(launches, tmp_path):
         pytest.skip("needs g++, which comes with its sanitizers")
     programs.check_tails_and_strides()
     programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
+    programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
     sanitizers = ("-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DBF16_DOT_PRODUCTS=0")
     # The search for leaks needs ptrace, which containers often forbid.
     replay(
@@ -90,5 +91,6 @@ def test_neon(launches, tmp_path):
     programs.check_tails_and_strides()
     programs.check_casts(F32, F16)
     programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
+    programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
     arm = toolchain.Toolchain(("aarch64-linux-gnu-g++", "-static"), "g++", "NEON with bf16")
     replay(launches, tmp_path, (*arm.command, *arm.flags), ("qemu-aarch64",))

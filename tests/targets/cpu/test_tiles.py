@@ -249,3 +249,99 @@ def test_faults_inside_a_core_name_their_line():
     ]:
         with pytest.raises(error, match=text):
             kernel(*args)
+
+
+@pytest.mark.parametrize("page", [8, 32])
+def test_a_tile_that_is_filled_page_by_page_serves_as_either_factor(page):
+    pages = 256 // page
+    page_type = (
+        f"pl.TileType(shape=[256, 64], dtype=pl.DT_FP16, target_memory=Space.Mat, valid_shape=[{page}, 64])"
+    )
+    both = Both(f"""
+    @pl.jit()
+    def kernel(
+        cache: {tensor(F16)}, table: {tensor(torch.int32, 1)}, x: {tensor(F16)}, out: {tensor(F32)},
+        n: pl.DT_INT64,
+    ):
+        with pl.section_cube():
+            keys = {tile(256, 64, F16, 0, "Mat")}
+            parts = pl.make_tile_group(
+                type={page_type}, addrs={[32 * page * i for i in range(pages)]}, mutex_ids={[1] * pages}
+            )
+            mat = {tile(64, 256, F16, 0x20000, "Mat")}
+            tall = {tile(256, 32, F16, 0, "Left", "compact=1")}
+            query = {tile(32, 32, F16, 0, "Right", "compact=1")}
+            weights = {tile(32, 256, F16, 0x8000, "Left", "compact=1")}
+            values = {tile(256, 64, F16, 0x8000, "Right", "compact=1")}
+            scores = {tile(256, 32, F32, 0, "Acc", "compact=1")}
+            sums = {tile(32, 64, F32, 0x10000, "Acc", "compact=1")}
+            pl.load(mat, x, [0, 0])
+            pl.set_validshape(query, [32, n]); pl.set_validshape(scores, [256, n])
+            pl.set_validshape(weights, [n, 256]); pl.set_validshape(sums, [n, 64])
+            pl.move(weights, mat, [0, 0])
+            for turn in pl.range(0, 6):
+                for i in pl.range(0, {pages} - turn % 3):
+                    pl.load(parts[i], cache, [table[turn * {pages} + i] * {page}, 0])
+                for k in pl.range(0, 64, 32):
+                    pl.move(tall, keys, [0, k]); pl.move(query, mat, [k, 0])
+                    if k == 0:
+                        pl.matmul(scores, tall, query)
+                    else:
+                        pl.matmul_acc(scores, scores, tall, query)
+                pl.store(out, scores, [32 + turn * 256, 0])
+                pl.move(values, keys)
+                if turn == 0:
+                    pl.matmul(sums, weights, values)
+                else:
+                    pl.matmul_acc(sums, sums, weights, values)
+            pl.store(out, sums, [0, 0])
+    """)
+    table = torch.randint(40, (6 * pages,), dtype=torch.int32)
+    for count in (1, 7, 20):
+        both.agree(
+            integers(40 * page, 64).half(), table, integers(64, 256).half(), torch.zeros(1568, 64), count
+        )
+
+
+def test_a_vector_function_keeps_what_it_does_not_store_of_a_tile_that_l1_refers_to():
+    both = Both(f"""
+    @pl.vector_function
+    def scatter(to, source, first: pl.DT_INT64, step: pl.DT_INT64, n: pl.DT_INT64):
+        mask = vf.update_mask(n, dtype=pl.DT_FP32)
+        for i in pl.range(0, 4):
+            vf.store_align(to + (first + i * step) * 64, vf.load_align(source, (first + i) * 64), mask)
+
+    @pl.jit()
+    def kernel(x: {tensor(F32)}, out: {tensor(F32)}, step: pl.DT_INT64, n: pl.DT_INT64):
+        mat = {tile(32, 64, F32, 0, "Mat")}
+        with pl.section_vector():
+            source = {tile(16, 64, F32, 0)}
+            plain = {tile(16, 64, F32, 0x1000)}
+            staged = {tile(16, 64, F32, 0x2000, more="layout=pl.NZ")}
+            pl.load(source, x, [32, 0]); pl.load(plain, x, [pl.get_subblock_idx() * 16, 0])
+            for turn in pl.range(0, 3):
+                if turn > 0:
+                    scatter(plain, source, 4 + turn, step, n)
+                    pl.system.wait_cross_core(pipe=pl.PipeType.MTE3, event_id=1)
+                pl.move(staged, plain)
+                pl.insert(mat, staged, [pl.get_subblock_idx() * 16, 0])
+                pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=0)
+        with pl.section_cube():
+            other = {tile(64, 64, F32, 0x8000, "Mat")}
+            left = {tile(32, 64, F32, 0, "Left")}
+            right = {tile(64, 64, F32, 0, "Right")}
+            acc = {tile(32, 64, F32, 0, "Acc")}
+            pl.load(other, x, [0, 0]); pl.move(right, other)
+            for turn in pl.range(0, 3):
+                pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=0)
+                pl.move(left, mat)
+                if turn == 0:
+                    pl.matmul(acc, left, right)
+                else:
+                    pl.matmul_acc(acc, acc, left, right)
+                if turn < 2:
+                    pl.system.set_cross_core(pipe=pl.PipeType.MTE1, event_id=1)
+            pl.store(out, acc, [0, 0])
+    """)
+    for step, count in ((1, 64), (3, 64), (-1, 64), (2, 21)):
+        both.agree(integers(64, 64), torch.zeros(32, 64), step, count)

@@ -29,6 +29,7 @@ def test_narrower_instruction_sets(monkeypatch, capability, name):
     programs.check_tails_and_strides()
     programs.check_tile_ops(BF16)
     programs.check_casts(F32, F16)
+    programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
 
 
 def test_the_path_for_bf16_dot_products(monkeypatch):
@@ -42,7 +43,7 @@ def test_the_widest_instructions_build_on_any_x86(tmp_path):
     widest = dataclasses.replace(toolchain.find(), instruction_set="AVX512 with bf16")
     command = [*widest.command, *widest.flags, "-c", toolchain.RUNTIME / "gemm.cpp", "-save-temps"]
     subprocess.run([each for each in command if each != "-pipe"], cwd=tmp_path, check=True)
-    assert "vdpbf16ps" in (tmp_path / "gemm.s").read_text()
+    assert {"vdpbf16ps", "vpdpwssd"} <= set((tmp_path / "gemm.s").read_text().split())
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")

@@ -36,6 +36,7 @@ struct Storage {
   int first, last;       // the storages that overlap it are among these
   int rows, cols;         // of a MATRIX or a PRODUCT, as an NZ tile
   int fractal_cols;
+  Format format;         // of a MATRIX
 };
 
 struct Place {
@@ -50,6 +51,9 @@ struct Rect {
   int bottom() const { return row + rows; }
   int right() const { return col + cols; }
   bool empty() const { return rows <= 0 || cols <= 0; }
+  INLINE bool operator==(const Rect& other) const {
+    return row == other.row && col == other.col && rows == other.rows && cols == other.cols;
+  }
   INLINE Rect transposed() const { return {col, row, cols, rows}; }
   INLINE Rect operator&(const Rect& other) const {
     int top = max(row, other.row), left = max(col, other.col);
@@ -72,7 +76,8 @@ class Block {
   [[noreturn]] virtual void fail(Fault, const char* message, i64 = 0, i64 = 0, i64 = 0) = 0;
 
   // Replaces a shared buffer by a copy. Bytes from `begin` to `end` are about to be overwritten.
-  virtual void unshare(Place, i64 begin, i64 end) = 0;
+  // Returns the old bytes, which last until a cube tile is next written; or null, if it kept the buffer.
+  virtual const char* unshare(Place, i64 begin, i64 end) = 0;
   virtual void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) = 0;
   virtual void transpose(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) = 0;
 
@@ -84,10 +89,15 @@ class Block {
 
   // These record a product, and compute nothing until it is read.
   virtual void multiply(Place to, Place left, Place right, int m, int k, int n, bool accumulate) = 0;
+  virtual void multiply_scaled(Place to, Place left, Place right, Place left_scales, Place right_scales, int m, int k,
+                               int n, bool accumulate) = 0;
   virtual void add_bias(Place to, Place bias) = 0;
   virtual bool holds(Place from, Rect part) = 0;
   virtual void drain(const Target& to, Place from, Rect part, int from_pitch) = 0;
-  virtual float* spare(i64 floats) = 0;  // lasts until the next call
+
+  // Each result lasts until the next call.
+  virtual Word* spare(i64 words) = 0;
+  virtual const u64* quantisers(Place from, int col, int cols) = 0;  // whole vectors of them may be read
 };
 
 struct Program {

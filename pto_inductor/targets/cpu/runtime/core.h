@@ -75,9 +75,16 @@ struct Core {
   char* reading(Slot slot, int core) const { return block.bytes[slot.storage][core]->data + slot.offset; }
   // The first `overwritten` bytes of the slot will be written without being read.
   NOINLINE char* writing(Slot slot, int core, i64 overwritten = 0) const {
-    if (block.bytes[slot.storage][core]->users > 1)
-      block.unshare({slot.storage, core}, slot.offset, slot.offset + overwritten);
+    unshared(slot, core, overwritten);
     return reading(slot, core);
+  }
+  NOINLINE FreshWindow renewing(Slot slot, int core, i64 bytes) const {
+    const char* old = unshared(slot, core, bytes);
+    return {{block, reading(slot, core), bytes}, old ? old + slot.offset : nullptr, old ? 0 : bytes};
+  }
+  const char* unshared(Slot slot, int core, i64 overwritten) const {
+    if (block.bytes[slot.storage][core]->users == 1) return nullptr;
+    return block.unshare({slot.storage, core}, slot.offset, slot.offset + overwritten);
   }
 
   // With `may_merge`, a copy may run over whole rows of the next axis out.

@@ -1,4 +1,4 @@
-// Matrix multiplication with fp32 sums.
+// Matrix multiplication, with sums in fp32, or in int32 for int8.
 #pragma once
 #include "pack.h"
 
@@ -6,9 +6,26 @@ namespace pto {
 
 struct Packs {
   PackCache left, right;
+  Scratch narrow_sums, narrow_jobs;
+};
+
+// `left @ right`, which lands at `row` and `col` of a product.
+struct Factors {
+  View left, right;
+  int row, col;
 };
 
 // `target = a @ b`, or `target += a @ b`.
 void multiply(Packs& packs, const View& a, const View& b, const Target& target, bool accumulate);
+
+// Whether a product of `rows` by `cols`, of which this is a typical term, is one for `multiply_narrow`.
+bool is_narrow(const Factors& term, int rows, int cols);
+
+// The sum of all terms, for a product with few rows or few columns. The larger factors are read once, unpacked.
+void multiply_narrow(Packs& packs, const Factors* terms, int count, const Target& target, int rows, int cols,
+                     bool accumulate);
+
+// Adds a bias to each of `rows` rows.
+void add_row(Packs& packs, const View& bias, const Target& target, int rows);
 
 }  // namespace pto

@@ -45,14 +45,19 @@ class Worker final : public Block {
     throw Failure{fault, message, site, {a, b, c}};
   }
 
-  void unshare(Place place, i64 begin, i64 end) override {
+  const char* unshare(Place place, i64 begin, i64 end) override {
+    // A vector core has gone on to its next tile. Products of the earlier ones should not leave the cache.
+    for (int s = 0; s < in_use; s++)
+      if (Product& each = contents[s].product; each.count && each.held && !each.area_read) each.settle(pool, packs);
     Buffer*& buffer = bytes[place.storage][place.core];
+    if (buffer->users == 1) return nullptr;
     i64 size = storage_of(place).end - storage_of(place).begin;
-    Buffer* copy = pool.take(size);
-    __builtin_memcpy(copy->data, buffer->data, begin);
-    __builtin_memcpy(copy->data + end, buffer->data + end, size - end);
-    pool.release(buffer);
+    Buffer *old = buffer, *copy = pool.take(size);
+    __builtin_memcpy(copy->data, old->data, begin);
+    __builtin_memcpy(copy->data + end, old->data + end, size - end);
+    pool.release(old);
     buffer = copy;
+    return old->data;
   }
 
   void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) override {
@@ -82,7 +87,7 @@ class Worker final : public Block {
       fail(Fault::REFUSED, "it runs past the end of a tile");
     filled.cols = round_up(filled.cols, storage.fractal_cols);
     if (filled.cols != oriented(to, piece.rect()).cols) matrix_of(to).erase(pool, storage, filled);
-    if (from.constant) put(to, 0, piece);
+    if (from.constant && !is_four_bits(from.format)) put(to, 0, piece);
     else put_owned(to, 0, snapshot(pool, piece));
   }
 
@@ -90,17 +95,18 @@ class Worker final : public Block {
     Piece piece{from, 0, 0, bytes[owner.storage][owner.core]};
     // Sharing makes the next writer copy all that it does not overwrite, so a small part is copied now.
     bool is_most = 2 * size_of(from.format) * from.rows * from.cols > storage_of(owner).end - storage_of(owner).begin;
-    bool stays_narrow = HAS_DOT_PRODUCTS && from.format == Format::BFLOAT;  // a copy would be in fp32
-    if (stays_narrow || (is_most && from.format == Format::FLOAT)) put(to, pitch, piece);
+    if (is_most) put(to, pitch, piece);
     else put_owned(to, pitch, snapshot(pool, piece));
   }
 
   void gather(Place to, Rect where, const char* from, int from_pitch, Format format) override {
-    int width = 32 / size_of(format);
-    Piece dense = new_piece(pool, {where.row, where.col, where.rows, where.cols + LANES});
-    for (int col = 0; col < where.cols; col += width, from += from_pitch * 32)
-      pack(floats_of(dense) + col, dense.view.row_stride, {from, width, 1, where.rows, width, format});
-    put_owned(to, 0, dense.within(where));
+    const int row_bytes = is_four_bits(format) ? where.cols / 2 : where.cols * size_of(format);
+    Piece dense = new_piece(pool, where, format);
+    for (int byte = 0; byte < row_bytes; byte += 32, from += from_pitch * 32)
+      for (int r = 0; r < where.rows; r++) __builtin_memcpy(dense.writable(r, 0) + byte, from + r * 32, 32);
+    if (!is_four_bits(format)) return put_owned(to, 0, dense);
+    put_owned(to, 0, snapshot(pool, dense));
+    pool.release(dense.owner);
   }
 
   void move(Place to, int row, int col, int pitch, Place from, Rect part, int from_pitch) override {
@@ -120,16 +126,7 @@ class Worker final : public Block {
   }
 
   void multiply(Place to, Place left, Place right, int m, int k, int n, bool accumulate) override {
-    Product& product = contents[to.storage].product;
-    if (m > storage_of(to).rows || n > storage_of(to).cols)
-      fail(Fault::REFUSED, "a product of [{0}, {1}] is larger than its accumulator", m, n);
-    if (!accumulate) {
-      evict_overlapping(to);
-      product.clear(pool);
-      product.rows = m, product.cols = n;
-    } else if (product.rows != m || product.cols != n) {
-      fail(Fault::REFUSED, "a product of [{0}, {1}] is added to an accumulator that holds no such matrix", m, n);
-    }
+    Product& product = accumulator(to, m, n, accumulate);
     const Matrix& a = factor(left, {0, 0, m, k}, round_up(m, FRACTAL_ROWS));
     const Matrix& b = factor(right, {0, 0, k, n}, round_up(n, FRACTAL_ROWS));
     // The terms that start at K = 0 cover the product once, and come first.
@@ -144,13 +141,22 @@ class Worker final : public Block {
         }
   }
 
+  void multiply_scaled(Place to, Place left, Place right, Place left_scales, Place right_scales, int m, int k, int n,
+                       bool accumulate) override {
+    Product& product = accumulator(to, m, n, accumulate);
+    const int pairs = (k + 2 * MX_GROUP - 1) / (2 * MX_GROUP);
+    Piece a = in_one_piece(left, {0, 0, m, k}, round_up(m, FRACTAL_ROWS));
+    Piece b = in_one_piece(right, {0, 0, k, n}, round_up(n, FRACTAL_ROWS));
+    View a_scales = in_one_piece(left_scales, {0, 0, m, pairs}, pairs).view;
+    View b_scales = in_one_piece(right_scales, {0, 0, pairs, n}, pairs).view;
+    a = scaled(pool, a, a_scales), b = scaled(pool, b.transposed(), b_scales.transposed()).transposed();
+    product.add(pool, packs, {a, b, !accumulate});
+    pool.release(a.owner), pool.release(b.owner);
+  }
+
   void add_bias(Place to, Place bias) override {
-    static constexpr float ONE = 1;
     Product& product = contents[to.storage].product;
-    Piece ones{{(const char*)&ONE, 0, 1, product.rows, 1, Format::FLOAT}};
-    Rect row{0, 0, 1, product.cols};
-    for (const Piece& piece : factor(bias, row, 0))
-      if (Rect part = piece.rect() & row; !part.empty()) product.add(pool, packs, {ones, piece.within(part), false});
+    product.add(pool, packs, Term::bias(in_one_piece(bias, {0, 0, 1, product.cols}, 0), product.rows));
   }
 
   bool holds(Place from, Rect part) override {
@@ -170,7 +176,12 @@ class Worker final : public Block {
     product.read(pool, packs, to, known);
   }
 
-  float* spare(i64 floats) override { return (float*)spare_memory.reserve(floats * 4 + Pool::SLACK); }
+  Word* spare(i64 words) override { return (Word*)spare_memory.reserve(words * sizeof(Word) + Pool::SLACK); }
+
+  const u64* quantisers(Place from, int col, int cols) override {
+    char* copy = quantiser_memory.reserve(cols * sizeof(u64) + Pool::SLACK);
+    return (const u64*)__builtin_memcpy(copy, in_one_piece(from, {0, col, 1, cols}, 0).view.data, cols * sizeof(u64));
+  }
 
  private:
   struct Contents {
@@ -222,11 +233,33 @@ class Worker final : public Block {
     Matrix& matrix = readable(place, part, pitch);
     Rect stored = oriented(place, part);
     if (!matrix.covers(stored)) {
-      if (matrix.foreign || stored.rows > storage_of(place).rows || stored.cols > storage_of(place).cols)
+      if (matrix.foreign || stored.bottom() > storage_of(place).rows || stored.right() > storage_of(place).cols)
         fail(Fault::REFUSED, "a matmul reads bytes that were written as another tile");
       matrix.flatten(pool, storage_of(place));
     }
     return matrix;
+  }
+
+  Piece in_one_piece(Place place, Rect part, int pitch) {
+    const Matrix& matrix = factor(place, part, pitch);
+    for (const Piece& stored : matrix)
+      if (Piece piece = oriented(place, stored); (piece.rect() & part) == part) return piece.within(part);
+    matrix_of(place).flatten(pool, storage_of(place));
+    return oriented(place, *matrix.begin()).within(part);
+  }
+
+  Product& accumulator(Place to, int m, int n, bool accumulate) {
+    Product& product = contents[to.storage].product;
+    if (m > storage_of(to).rows || n > storage_of(to).cols)
+      fail(Fault::REFUSED, "a product of [{0}, {1}] is larger than its accumulator", m, n);
+    if (!accumulate) {
+      evict_overlapping(to);
+      product.clear(pool);
+      product.rows = m, product.cols = n;
+    } else if (product.rows != m || product.cols != n) {
+      fail(Fault::REFUSED, "a product of [{0}, {1}] is added to an accumulator that holds no such matrix", m, n);
+    }
+    return product;
   }
 
   void put(Place to, int pitch, const Piece& piece) {
@@ -241,7 +274,7 @@ class Worker final : public Block {
   const Program* program = nullptr;
   int in_use = 0;
   Contents* contents = nullptr;
-  Scratch byte_table, content_table, spare_memory;
+  Scratch byte_table, content_table, spare_memory, quantiser_memory;
   Pool pool;
   Packs packs;
 };

@@ -1,44 +1,16 @@
 // A cube tile as a value: a few views that do not overlap. Moving one from buffer to buffer copies no element.
 #pragma once
-#include "pack.h"
-#include "pool.h"
+#include "pieces.h"
 
 namespace pto {
 
-struct Piece {
-  View view;
-  int row, col;
-  Buffer* owner;  // null for global memory
-
-  INLINE Rect rect() const { return {row, col, view.rows, view.cols}; }
-  INLINE Piece transposed() const { return {view.transposed(), col, row, owner}; }
-  INLINE Piece within(Rect part) const {
-    return {view.part(part.row - row, part.col - col, part.rows, part.cols), part.row, part.col, owner};
-  }
-};
-
-// A dense fp32 piece with undefined contents. The caller releases its owner.
-inline Piece new_piece(Pool& pool, Rect where) {
-  i64 pitch = round_up(where.cols, LANES) + (where.cols % 256 < LANES && where.cols >= 256 ? LANES : 0);
-  Buffer* buffer = pool.take(where.rows * pitch * 4);
-  return {{buffer->data, pitch, 1, where.rows, where.cols, Format::FLOAT}, where.row, where.col, buffer};
-}
-
-inline float* floats_of(const Piece& piece) { return (float*)piece.owner->data; }
-
-// A copy of `piece` that does not change when its source does. It keeps the source's orientation.
-inline Piece snapshot(Pool& pool, const Piece& piece) {
-  if (piece.view.col_stride != 1) return snapshot(pool, piece.transposed()).transposed();
-  Piece copy = new_piece(pool, piece.rect());
-  pack(floats_of(copy), copy.view.row_stride, piece.view);
-  return copy;
-}
-
 struct Matrix {
-  static constexpr int MAX_PIECES = 8;
+  static constexpr int MAX_PIECES = 64;  // a tile of keys may come from as many pages
   int count;
   int pitch;
   bool foreign;                      // what no piece covers was written as a tile of another shape or type
+  int bottom;                        // no piece reaches below this row
+  int replaced;                      // the piece that was put last. A tile is mostly filled as it was before
   Piece pieces[4 * MAX_PIECES + 1];  // putting one more can cut each in four
 
   const Piece* begin() const { return pieces; }
@@ -46,7 +18,7 @@ struct Matrix {
 
   void clear(Pool& pool) {
     for (const Piece& piece : *this) pool.release(piece.owner);
-    count = 0;
+    count = bottom = 0;
   }
 
   bool covers(Rect part) const {
@@ -58,7 +30,7 @@ struct Matrix {
 
   void erase(Pool& pool, const Storage& storage, Rect hole) {
     if (count > MAX_PIECES) flatten(pool, storage);
-    for (int i = count - 1; i >= 0; i--) {
+    for (int i = hole.row < bottom ? count - 1 : -1; i >= 0; i--) {
       Piece piece = pieces[i];
       Rect all = piece.rect(), cut = all & hole;
       if (cut.empty()) continue;
@@ -78,29 +50,40 @@ struct Matrix {
   }
 
   void put(Pool& pool, const Storage& storage, const Piece& piece) {
+    for (int left = piece.row < bottom ? count : 0; left; left--) {
+      if (++replaced >= count) replaced = 0;
+      if (Piece& old = pieces[replaced]; old.rect() == piece.rect()) {
+        Pool::retain(piece.owner), pool.release(old.owner);
+        old = piece;
+        return;
+      }
+    }
     erase(pool, storage, piece.rect());
     append(piece);
   }
 
   // Makes it one piece, with zeros where nothing was written.
   NOINLINE void flatten(Pool& pool, const Storage& storage) {
-    Piece whole = new_piece(pool, {0, 0, storage.rows, storage.cols});
-    __builtin_memset(floats_of(whole), 0, storage.rows * whole.view.row_stride * 4);
+    const bool turned = count && pieces->view.is_turned();
+    const Rect all{0, 0, storage.rows, storage.cols};
+    Piece whole = new_piece(pool, turned ? all.transposed() : all, storage.format);
+    __builtin_memset(whole.owner->data, 0, whole.view.at(whole.view.rows, 0) - whole.view.data);
     for (const Piece& piece : *this) {
-      Piece dense = new_piece(pool, piece.rect());
-      pack(floats_of(dense), dense.view.row_stride, piece.view);
-      for (int r = 0; r < piece.view.rows; r++)
-        __builtin_memcpy((char*)whole.view.at(piece.row + r, piece.col), dense.view.at(r, 0), piece.view.cols * 4);
-      pool.release(dense.owner);
+      bool is_alike = piece.view.format == storage.format;  // only a bias can be narrower than its tile
+      Piece alike = is_alike ? piece : widened(pool, piece);
+      paste(whole, turned ? alike.transposed() : alike);
+      if (!is_alike) pool.release(alike.owner);
     }
     clear(pool);
-    pieces[count++] = whole;
+    append(turned ? whole.transposed() : whole);
+    pool.release(whole.owner);
   }
 
   // Where no other piece lies.
   void append(const Piece& piece) {
     Pool::retain(piece.owner);
-    pieces[count++] = piece;
+    bottom = max(bottom, piece.rect().bottom());
+    replaced = count, pieces[count++] = piece;
   }
 };
 

@@ -5,8 +5,23 @@
 
 namespace pto {
 
-// Writes `view` as rows of fp32, or of PAIRS, that are `pitch` apart, padded with zeros to whole vectors.
-void pack(float* to, i64 pitch, const View& view);
+// How many rows and columns of a view share one of a micro-kernel's words. Only those along K do.
+struct Packing {
+  int rows = 1, cols = 1;
+
+  int lines_of(const View& view) const { return (view.rows + rows - 1) / rows; }
+  int words_of(const View& view) const { return (view.cols + cols - 1) / cols; }
+};
+
+// A factor that a micro-kernel reads by broadcasts.
+struct Packed {
+  const Word* data;
+  i64 row_stride, step;  // across K, and along it
+};
+
+// Writes `view` as rows of words that are `pitch` apart, padded with zeros to whole vectors. Floats with a word
+// each become fp32.
+void pack(Word* to, i64 pitch, const View& view, Packing = {});
 
 // `to` gets `cols` rows. Pitches count elements of `size` bytes. A whole vector may be read at a row's tail.
 void transpose_tile(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size);
@@ -22,18 +37,18 @@ class PackCache {
 
   void forget() { launch++, unused = 0; }
 
-  const float* find(const View& view) const {
+  Word* find(const View& view, Packing packing) const {
     const Entry& entry = entries[slot_of(view)];
-    return is_for(entry, view) && entry.ring->holds(entry.position) ? entry.data : nullptr;
+    return is_for(entry, view, packing) && entry.ring->holds(entry.position) ? entry.data : nullptr;
   }
 
-  // The result lasts until the next call. For a constant view, `pitch` must follow from the view alone.
+  // The result lasts until the next call. For a constant view, `pitch` must follow from the view and its packing.
   // `of_many`: it is part of an operand that the small ring cannot hold.
-  NOINLINE const float* packed(const View& view, i64 pitch, bool of_many = false) {
-    if (const float* found = view.constant ? find(view) : nullptr) return unused = 0, found;
-    i64 bytes = round_up(view.packed_rows() * pitch * 4, CACHE_LINE);
-    float* data = (float*)(view.constant ? admit(view, bytes, of_many) : passing.reserve(bytes));
-    pack(data, pitch, view);
+  NOINLINE Word* packed(const View& view, Packing packing, i64 pitch, bool of_many = false) {
+    if (Word* found = view.constant ? find(view, packing) : nullptr) return unused = 0, found;
+    i64 bytes = round_up(packing.lines_of(view) * pitch * sizeof(Word), CACHE_LINE);
+    Word* data = (Word*)(view.constant ? admit(view, packing, bytes, of_many) : passing.reserve(bytes));
+    pack(data, pitch, view, packing);
     return data;
   }
 
@@ -51,23 +66,23 @@ class PackCache {
   };
   struct Entry {
     View view;
+    Packing packing;
     i64 launch, position, traffic;
     const Ring* ring;
-    float* data;
+    Word* data;
   };
   static constexpr int ENTRY_BITS = 12;
 
   static u64 slot_of(const View& view) { return ((u64)view.data * 0x9e3779b97f4a7c15) >> (64 - ENTRY_BITS); }
 
-  bool is_for(const Entry& entry, const View& view) const {
-    const View& kept = entry.view;
-    return entry.launch == launch && kept.data == view.data && kept.steps_like(view) && kept.rows == view.rows &&
-           kept.cols == view.cols;
+  bool is_for(const Entry& entry, const View& view, Packing packing) const {
+    return entry.launch == launch && entry.view.is(view) && entry.packing.rows == packing.rows &&
+           entry.packing.cols == packing.cols;
   }
 
-  char* admit(const View& view, i64 bytes, bool of_many) {
+  char* admit(const View& view, Packing packing, i64 bytes, bool of_many) {
     Entry& entry = entries[slot_of(view)];
-    bool recurs = is_for(entry, view) && traffic - entry.traffic <= large.capacity;
+    bool recurs = is_for(entry, view, packing) && traffic - entry.traffic <= large.capacity;
     unused = recurs ? 0 : unused + bytes;
     bool is_stream = unused > STREAM_BYTES;
     Ring& ring = recurs || bytes > SMALL_BYTES || (of_many && !is_stream) ? large : small;
@@ -75,7 +90,7 @@ class PackCache {
     if (bytes > ring.capacity) return passing.reserve(bytes);
     char* memory = ring.memory.reserve(ring.capacity);
     i64 position = ring.take(bytes);
-    entry = {view, launch, position, traffic, &ring, (float*)(memory + position % ring.capacity)};
+    entry = {view, packing, launch, position, traffic, &ring, (Word*)(memory + position % ring.capacity)};
     traffic += bytes;
     return (char*)entry.data;
   }

@@ -10,23 +10,32 @@ struct Term {
   Piece left, right;  // `left.row` and `right.col` say where the product lands
   bool overwrites;
 
+  // It has no K: its one row is added to every row.
+  static Term bias(const Piece& row, int rows) { return {{{nullptr, 0, 0, rows, 0}}, row, false}; }
+  bool is_bias() const { return !left.view.cols; }
+
   Rect rect() const { return {left.row, right.col, left.view.rows, right.view.cols}; }
 
+  // Given that the right factor of `next` starts where this one's ends.
   bool is_continued_by(const Term& next) const {
     const View &a = left.view, &b = right.view;
-    return !next.overwrites && next.left.row == left.row && next.right.col == right.col &&
-           next.left.view.rows == a.rows && next.right.view.cols == b.cols && next.left.owner == left.owner &&
-           next.right.owner == right.owner && next.left.view.steps_like(a) && next.right.view.steps_like(b) &&
-           next.left.view.data == a.at(0, a.cols) && next.right.view.data == b.at(b.rows, 0);
+    return !next.overwrites && !is_bias() && next.left.view.data == a.at(0, a.cols) && next.left.row == left.row &&
+           next.right.col == right.col && next.left.view.rows == a.rows && next.right.view.cols == b.cols &&
+           next.left.owner == left.owner && next.right.owner == right.owner && next.left.view.steps_like(a) &&
+           next.right.view.steps_like(b);
   }
 };
 
 struct Product {
-  static constexpr int MAX_TERMS = 16;
+  static constexpr int MAX_TERMS = 2 * Matrix::MAX_PIECES;
+  static constexpr int MAX_HELD = 512 << 10;  // bytes of buffers that wait for the product, and should stay in L2
   int count;
   int rows, cols;  // 0 until the first matmul
   Piece settled;   // what earlier terms came to, if it has an owner
   int area_read;
+  int held;
+  int joined;  // the term that grew last. A step over many pieces goes on to the one after it
+  const char* ends[MAX_TERMS];  // of the right factors
   Term terms[MAX_TERMS];
 
   void clear(Pool& pool) {
@@ -37,16 +46,20 @@ struct Product {
 
   void add(Pool& pool, Packs& packs, const Term& term) {
     if (area_read) settle(pool, packs);
+    const char* end = term.right.view.at(term.right.view.rows, 0);
     // Joining moves a term ahead of later ones, which is safe: only the first term at a place overwrites it.
-    for (int i = count - 1; i >= 0; i--)
-      if (terms[i].is_continued_by(term)) {
-        terms[i].left.view.cols += term.left.view.cols;
-        terms[i].right.view.rows += term.right.view.rows;
-        return;
-      }
-    if (count == MAX_TERMS) settle(pool, packs);
-    Pool::retain(term.left.owner), Pool::retain(term.right.owner);
-    terms[count++] = term;
+    for (int left = count, i = joined; left; left--) {
+      if (++i >= count) i = 0;
+      if (ends[i] != term.right.view.data || !terms[i].is_continued_by(term)) continue;
+      terms[i].left.view.cols += term.left.view.cols;
+      terms[i].right.view.rows += term.right.view.rows;
+      ends[i] = end, joined = i;
+      return;
+    }
+    if (count == MAX_TERMS || held > MAX_HELD) settle(pool, packs);
+    hold(term.left.owner, count ? terms[count - 1].left.owner : nullptr);
+    hold(term.right.owner, count ? terms[count - 1].right.owner : nullptr);
+    ends[count] = end, terms[count] = term, joined = count++;
   }
 
   void read(Pool& pool, Packs& packs, const Target& target, Rect part) {
@@ -58,27 +71,51 @@ struct Product {
     compute(packs, target, part);
   }
 
- private:
-  NOINLINE void compute(Packs& packs, const Target& target, Rect part) const {
-    for (int i = 0; i < count; i++) {
-      const auto& [left, right, overwrites] = terms[i];
-      Rect out = terms[i].rect() & part;
-      if (out.empty()) continue;
-      multiply(packs, left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
-               right.view.part(0, out.col - right.col, right.view.rows, out.cols),
-               target.from(out.row - part.row, out.col - part.col), !overwrites);
+  // Computes the terms now, and lets go of their buffers.
+  NOINLINE void settle(Pool& pool, Packs& packs) {
+    if (!settled.owner) {
+      settled = new_piece(pool, {0, 0, rows, cols}, Format::FLOAT);
+      __builtin_memset(settled.owner->data, 0, rows * settled.view.row_stride * sizeof(Word));
     }
+    Word* sums = (Word*)settled.owner->data;
+    compute(packs, {sums, sums, settled.view.row_stride, 0}, settled.rect());
+    drop_terms(pool);
   }
 
-  NOINLINE void settle(Pool& pool, Packs& packs) {
-    if (!settled.owner) settled = new_piece(pool, {0, 0, rows, cols});
-    compute(packs, {floats_of(settled), floats_of(settled), settled.view.row_stride, 0}, settled.rect());
-    drop_terms(pool);
+ private:
+  void hold(Buffer* owner, const Buffer* counted) {
+    Pool::retain(owner);
+    if (owner && owner != counted) held += 1 << owner->size_class;
+  }
+
+  // `target` holds that part of `settled`, if there is one.
+  NOINLINE void compute(Packs& packs, const Target& target, Rect part) const {
+    Factors products[MAX_TERMS];
+    bool overwrites[MAX_TERMS];
+    int found = 0;
+    for (const Term* term = terms; term != terms + count; term++)
+      if (Rect out = term->rect() & part; !out.empty() && !term->is_bias()) {
+        const Piece &left = term->left, &right = term->right;
+        overwrites[found] = term->overwrites;
+        products[found++] = {left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
+                             right.view.part(0, out.col - right.col, right.view.rows, out.cols), out.row - part.row,
+                             out.col - part.col};
+      }
+    if (found && is_narrow(*products, part.rows, part.cols))
+      multiply_narrow(packs, products, found, target, part.rows, part.cols, settled.owner);
+    else
+      for (int i = 0; i < found; i++)
+        multiply(packs, products[i].left, products[i].right, target.from(products[i].row, products[i].col),
+                 !overwrites[i]);
+    for (const Term* term = terms; term != terms + count; term++)
+      if (Rect out = term->rect() & part; term->is_bias() && !out.empty())
+        add_row(packs, term->right.within({0, out.col, 1, out.cols}).view,
+                target.from(out.row - part.row, out.col - part.col), out.rows);
   }
 
   void drop_terms(Pool& pool) {
     for (int i = 0; i < count; i++) pool.release(terms[i].left.owner), pool.release(terms[i].right.owner);
-    count = area_read = 0;
+    count = area_read = held = 0;
   }
 };
 

@@ -49,6 +49,9 @@ struct Window {
     return data + offset;
   }
 
+  // For a store of all `width` bytes.
+  INLINE char* whole(i64 offset, int width, int site) const { return at(offset, width, 32, site); }
+
   NOINLINE static void write_bytes(Window tile, i64 offset, const char* value, const char* keep, int count, int site) {
     for (int i = 0; i < count; i++)
       if (keep[i]) *tile.at(offset + i, 1, 1, site) = value[i];
@@ -80,6 +83,40 @@ struct Window {
         __builtin_memcpy(held, at(offset + b * stride * 32, 1, 32, site), 32);
       }
     }
+  }
+};
+
+// A tile that a vector function only stores to, and whose old bytes L1 may still refer to. It gets a new buffer,
+// and the old bytes are copied only where the stores, which mostly ascend, leave gaps.
+struct FreshWindow {
+  Window tile;
+  const char* old;
+  mutable i64 done;  // bytes before this are right
+
+  INLINE void keep_until(i64 end) const {
+    end = min(end, tile.bytes);
+    if (__builtin_expect(end > done, false)) __builtin_memcpy(tile.data + done, old + done, end - done), done = end;
+  }
+  INLINE void close() const { keep_until(tile.bytes); }
+
+  INLINE char* whole(i64 offset, int width, int site) const {
+    char* to = tile.whole(offset, width, site);
+    keep_until(offset);
+    done = max(done, offset + width);
+    return to;
+  }
+  INLINE char* at(i64 offset, int width, int alignment, int site) const {
+    keep_until(offset + width);
+    return tile.at(offset, width, alignment, site);
+  }
+  template <class V> INLINE void blend(i64 start, int s, V value, V keep, int site) const {
+    keep_until(start + STRIPS * sizeof(V));
+    tile.blend(start, s, value, keep, site);
+  }
+  template <bool STORE>
+  INLINE void move_blocks(i64 offset, i64 stride, Register& value, const Register& mask, int site) const {
+    close();
+    tile.move_blocks<STORE>(offset, stride, value, mask, site);
   }
 };
 

@@ -74,14 +74,47 @@ INLINE void to_fractals(char* to, int pitch, const char* from, int from_pitch, i
       __builtin_memcpy(to + at * pitch + r * 32, from + r * from_pitch + at, 32);
 }
 
-// What the FIX pipe does to an accumulator on its way out.
-template <class T, bool RELU> NOINLINE void finish_product(T* to, i64 pitch, const float* from, int rows, int cols) {
+// What the FIX pipe does to an accumulator on its way out. `Scale` is one of the next two, and stores a vector.
+template <bool RELU, class T, class Sum, class Scale>
+NOINLINE void finish_product(T* to, i64 pitch, const Sum* from, int rows, int cols, Scale scale) {
   for (int r = 0; r < rows; r++)
     for (int c = 0; c < cols; c += LANES) {
-      Floats x = get(from + r * cols + c);
-      put(to + r * pitch + c, RELU ? maximum(x, Floats{}) : x, cols - c);
+      Lanes<Sum> x = get(from + r * cols + c);
+      scale(to + r * pitch + c, RELU ? maximum(x, Lanes<Sum>{}) : x, c, cols - c);
     }
 }
+
+struct Unscaled {
+  template <class T, class V> INLINE void operator()(T* to, V x, int, int count) const { put(to, x, count); }
+};
+
+// A word holds an fp32 factor, of which the chip keeps 19 bits, a 9-bit offset and whether codes are signed.
+struct Quantiser {
+  static constexpr int OFFSET_BIT = 37, SIGNED_BIT = 46;
+  const u64* words;  // one for each column, or null
+  u64 shared;
+
+  static Quantiser of(u64 bits, bool is_signed) {
+    return {nullptr, bits % (u64(1) << SIGNED_BIT) | u64(is_signed) << SIGNED_BIT};
+  }
+
+  template <class T, class V> INLINE void operator()(T* to, V x, int col, int count) const {
+    Words low = splat(u32(shared)), high = splat(u32(shared >> 32));
+    if (words) {
+      Words first = read<Words>(words + col), second = read<Words>(words + col + LANES / 2);
+      low = SHUFFLE(first, second, EVEN_LANE), high = SHUFFLE(first, second, ODD_LANE);
+    }
+    Floats scaled = rounded(__builtin_convertvector(x, Floats) * (Floats)(low & 0xffffe000));
+    if constexpr (is_float<T>) {
+      put_bits(to, convert<float, T, Round::RINT, false>(scaled), count);
+    } else {
+      auto clamped = [](Ints x, Ints least, int span) LAMBDA { return minimum(maximum(x, least), least + span); };
+      Ints code = clamped(decode<i16>(convert<float, i16, Round::RINT, true>(scaled)), splat(-256), 511);
+      code += (Ints)(high << (64 - OFFSET_BIT - 9)) >> (32 - 9);
+      put_bits(to, (Words)clamped(code, ((high >> (SIGNED_BIT - 32) & 1) != 0) & -128, 255), count);
+    }
+  }
+};
 
 // `to` is global memory, so nothing past a tail may be read from it.
 template <class T> NOINLINE void add_rows(T* to, i64 pitch, const T* from, int from_pitch, int rows, int cols) {

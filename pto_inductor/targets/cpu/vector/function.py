@@ -21,6 +21,7 @@ from pto_inductor.ir.nodes import (
     Var,
     VectorFunction,
 )
+from pto_inductor.ir.ops.common import tile_ref
 from pto_inductor.ir.ops.vf.addressing import assigned, resolve_addresses, variables
 from pto_inductor.ir.ops.vf.common import dtype_of, is_mask, lane_bytes, sources
 from pto_inductor.ir.ops.vf.enums import DuplicatePos
@@ -84,6 +85,7 @@ class _Function:
         self.ops = [statement for statement in nodes.walk(body) if isinstance(statement, Op)]
         self.uses, self.prepared = Uses(body), Prepared()
         self.windows: dict[tuple[Any, Scalar], str] = {}
+        self.renewed: list[str] = []
         self.outermost = {statement for statement in body if isinstance(statement, Op)}
         for op in self.ops:
             if self._is_recipe(op):
@@ -136,6 +138,8 @@ class _Function:
                 f"{'int' if op.record.form in MASK_MAKERS else 'Words'} {self.prepared.scalars[op]} = {{}};"
             )
         self._emit_body(self.body)
+        for window in self.renewed:
+            code.line(f"{window}.close();")
         for variable in sorted(changed & shared, key=name_of):
             code.line(f"this->{name_of(variable)} = {name_of(variable)};")
 
@@ -144,10 +148,27 @@ class _Function:
         assert isinstance(tile, TileRef)
         if changed.intersection(variables(tile.index)):
             unsupported(op, "on a slot that is picked inside the vector function")
-        if (tile.slots, tile.index) not in self.windows:
-            slot, access = self.context.slot(tile), "reading" if op.record.form == "vf.load" else "writing"
-            window = f"Window{{block, {access}(SLOTS[{slot}], half_index()), {tile.type.bytes}}}"
-            self.windows[tile.slots, tile.index] = self.code.let("tile", window)
+        if (tile.slots, tile.index) in self.windows:
+            return
+        place, size = f"SLOTS[{self.context.slot(tile)}], half_index()", tile.type.bytes
+        if self._renews(tile):
+            window = self.code.let("tile", f"renewing({place}, {size})")
+            self.renewed.append(window)
+        else:
+            access = "reading" if op.record.form == "vf.load" else "writing"
+            window = self.code.let("tile", f"Window{{block, {access}({place}), {size}}}")
+        self.windows[tile.slots, tile.index] = window
+
+    def _renews(self, tile: TileRef) -> bool:
+        """Whether L1 may refer to the tile's bytes, and the function does nothing but store to them."""
+        layouts = self.context.layouts
+        storages = layouts.storages_of(tile)
+        users = ((op.record.form, tile_ref(op, "tile")) for op in filter(is_transfer, self.ops))
+        return bool(storages & layouts.lent) and all(
+            (form, other.slots, other.index) == ("vf.store", tile.slots, tile.index)
+            for form, other in users
+            if storages & layouts.storages_of(other)
+        )
 
     def _emit_loop(self, loop: nodes.For) -> None:
         """Masks that were made before it are tested once, outside."""

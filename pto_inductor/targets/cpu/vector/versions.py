@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pto_inductor.chip import DATA_BLOCK_BYTES, REGISTER_BYTES
+from pto_inductor.chip import REGISTER_BYTES
 from pto_inductor.ir.nodes import Op, Register
 from pto_inductor.targets.cpu.code import Code
 from pto_inductor.targets.cpu.vector.passes import MASK_MAKERS, mask_size, registers_read, registers_written
@@ -100,9 +100,7 @@ class Versions:
 
     def _destination(self, op: Op) -> str:
         window, offset, site = self.prepared.places[op]
-        return (
-            f"{window}.at({offset}, {REGISTER_BYTES // WORD * (width(op) or 0)}, {DATA_BLOCK_BYTES}, {site})"
-        )
+        return f"{window}.whole({offset}, {REGISTER_BYTES // WORD * (width(op) or 0)}, {site})"
 
     def _strips(
         self,
