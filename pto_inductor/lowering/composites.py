@@ -12,9 +12,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pto_inductor.lowering.attention import hidden_sdpa
-from pto_inductor.torch_private import DispatchKey, has_kernel, registered_at, traced_as
+from pto_inductor.torch_private import (
+    DispatchKey,
+    has_kernel,
+    is_contiguous_or_false,
+    registered_at,
+    traced_as,
+)
 
 _FUSED_IN_PARTS = (
     "matmul linear einsum tensordot softmax.int log_softmax.int layer_norm rms_norm dropout log_sigmoid "
@@ -41,9 +48,22 @@ def taken_apart(hidden_attention: bool, on_meta: bool) -> Iterator[None]:
                 # The autograd key comes first, so the gradient is that of the parts too.
                 if has_kernel(op.name(), backend) or has_kernel(op.name(), f"Autograd{backend}"):
                     undo.enter_context(traced_as(op, f"Autograd{backend}", parts))
+        for backend in (*_BACKENDS, "Meta"):
+            undo.enter_context(traced_as(_op("cross_entropy_loss"), f"Autograd{backend}", _cross_entropy))
         for op in _hidden_on_meta() if on_meta else ():
             undo.enter_context(traced_as(op, "AutogradMeta", op.decompose))
         yield
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Logits that were transposed only to put their classes second are taken as the rows that they are."""
+    whole = _op("cross_entropy_loss").decompose
+    if logits.dim() < 3 or not is_contiguous_or_false(rows := logits.movedim(1, -1)):
+        return whole(logits, target, *args, **kwargs)
+    if str(target.shape) != str(rows.shape[:-1]):  # probabilities, or an error that is eager's to raise
+        return whole(logits, target, *args, **kwargs)
+    loss = whole(rows.flatten(0, -2), target.flatten(), *args, **kwargs)
+    return loss.view(target.shape) if loss.dim() else loss
 
 
 @functools.cache

@@ -17,17 +17,17 @@ class Inserter:
 
     def __init__(self, anchor: fx.Node) -> None:
         self.anchor = anchor
-        self.added: set[fx.Node] = set()
+        example = anchor.meta["val"]
+        self._fake_mode = (example if torch.is_tensor(example) else example[0]).fake_mode
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.anchor.graph.inserting_before(self.anchor):
             node = self.anchor.graph.call_function(op, args, kwargs)
         examples, keywords = fx.map_arg((args, kwargs), lambda each: each.meta["val"])
-        with self.anchor.meta["val"].fake_mode, enable_python_dispatcher():
+        with self._fake_mode, enable_python_dispatcher():
             example = op(*examples, **keywords)
         node.meta = {**self.anchor.meta, "val": example}
         node.meta.pop("tensor_meta", None)
-        self.added.add(node)
         return node
 
     def cast(self, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
@@ -53,7 +53,7 @@ class Inserter:
         return self.reshape(node, self.shape(like))
 
     def replace_anchor(self, node: fx.Node) -> None:
-        """The anchor is a softmax, its gradient or a sum, and those are always contiguous."""
+        """The anchor is an op whose result is always contiguous, such as a softmax, a sum or a matmul."""
         node = self.cast(node, self.anchor.meta["val"].dtype)
         if not is_contiguous_or_false(node.meta["val"]):
             node = self(aten.clone.default, node, memory_format=torch.contiguous_format)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -19,27 +19,64 @@ FEW_QUERIES = 8  # with no more, storing their scores costs less than copying th
 _MATMULS = (aten.mm.default, aten.bmm.default)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.clone.default)
+_ALIASES = (aten.detach.default, aten.alias.default)
 _CAST = aten._to_copy.default
 
 
+class Joined(NamedTuple):
+    """`first + ratio * second` is `product`, whose left factor holds the ratio."""
+
+    first: fx.Node
+    second: fx.Node
+    ratio: float
+    product: fx.Node
+
+
+class ExtraColumns(NamedTuple):
+    """A softmax of `cat(scores, extra)`, in either order, of which only the scores' columns are `kept`."""
+
+    joined: fx.Node
+    scores: fx.Node
+    extra: fx.Node
+    kept: fx.Node
+
+
 def simplify_scores(graph: fx.Graph) -> None:
-    for softmax in [node for node in graph.nodes if node.target in _SOFTMAXES]:
-        weights = softmax.meta["val"]
-        is_plain = weights.dtype in KERNEL_FLOATS and not statically_known_true(weights.numel() == 0)
-        if is_plain and softmax.args[1] in (-1, weights.dim() - 1):
-            _join_matmuls(softmax)
-            _separate_extra_columns(softmax)
+    for softmax in plain_softmaxes(graph):
+        join_matmuls(softmax)
+        _separate_extra_columns(softmax)
+
+
+def plain_softmaxes(graph: fx.Graph) -> list[fx.Node]:
+    """Those along the last dimension, of a type that kernels take."""
+    found = ((node, node.meta["val"]) for node in graph.nodes if node.target in _SOFTMAXES)
+    return [
+        node
+        for node, weights in found
+        if weights.dtype in KERNEL_FLOATS
+        and not statically_known_true(weights.numel() == 0)
+        and node.args[1] in (-1, weights.dim() - 1)
+    ]
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.target is not aten.sym_size.int]
+    """In a joint graph, autograd's alias of a result that it saves does not count."""
+    return [
+        user
+        for user in node.users
+        if user.target is not aten.sym_size.int and not (user.target in _ALIASES and _is_only_saved(user))
+    ]
+
+
+def _is_only_saved(alias: fx.Node) -> bool:
+    return all(user.meta.get("partitioner_tag") == "is_backward" for user in alias.users)
 
 
 def _alike(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 
 
-def _keeps_rows(node: fx.Node) -> bool:
+def keeps_rows(node: fx.Node) -> bool:
     """Whether a node is its input again, in the same order and with rows as long."""
     if node.target not in (*_RESHAPES, _CAST):
         return False
@@ -59,7 +96,7 @@ def _only_reader(node: fx.Node, skip: Callable[[fx.Node], bool]) -> tuple[fx.Nod
     return node, readers[0] if len(readers) == 1 else None
 
 
-def _join_matmuls(softmax: fx.Node) -> None:
+def join_matmuls(softmax: fx.Node) -> list[Joined]:
     """`a @ b + c @ d` is one product of joined factors, which are far smaller than the scores."""
     count = softmax.meta["val"].numel()
 
@@ -73,33 +110,46 @@ def _join_matmuls(softmax: fx.Node) -> None:
         sums += [node] * (node.target is aten.add.Tensor and not node.kwargs)
         if node.target not in _MATMULS:
             waiting += filter(is_scores, node.all_input_nodes)
+    joined = []
     for total in reversed(sums):
         first, second = (_scaled_matmul(term) for term in total.args)
         if first and second and first[0] is not second[0]:
-            _join(total, *first, *second)
+            joined.append(_join(total, *first, *second))
+    return [each for each in joined if each]
 
 
-def _scaled_matmul(node: Any) -> tuple[fx.Node, float] | None:
+def without_scale(node: fx.Node, may_skip: Callable[[fx.Node], bool]) -> tuple[fx.Node, float]:
+    """What a node is a constant multiple of, in any shape with the same rows, and that constant."""
     scale = 1.0
-    while isinstance(node, fx.Node) and len(_readers(node)) == 1 and 0 < abs(scale) < math.inf:
-        if node.target in _MATMULS:
-            return node, scale
+    while may_skip(node):
         number = node.args[1] if node.target in (aten.mul.Tensor, aten.div.Tensor) else None
         if isinstance(number, int | float) and number:
-            scale *= number if node.target is aten.mul.Tensor else 1 / number
-        elif node.target is _CAST or not _keeps_rows(node):
+            scaled = scale * (number if node.target is aten.mul.Tensor else 1 / number)
+            if not 0 < abs(scaled) < math.inf:
+                break
+            scale = scaled
+        elif node.target is _CAST or not keeps_rows(node):
             break
-        node = node.args[0]
-    return None
+        node = node.all_input_nodes[0]
+    return node, scale
 
 
-def _join(total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_scale: float) -> None:
+def _scaled_matmul(term: Any) -> tuple[fx.Node, float] | None:
+    if not isinstance(term, fx.Node):
+        return None
+    node, scale = without_scale(term, lambda each: len(_readers(each)) == 1)
+    return (node, scale) if node.target in _MATMULS and len(_readers(node)) == 1 else None
+
+
+def _join(
+    total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_scale: float
+) -> Joined | None:
     x, y, result = (each.meta["val"] for each in (first, second, total))
     term = total.all_input_nodes[0]
     fits = str(x.shape) == str(y.shape) and x.dtype == y.dtype == result.dtype
     fits = fits and term.meta["val"].dim() == result.dim() and is_contiguous_or_false(result)
     if not fits or not _alike(x.numel(), result.numel()) or optimization_hint(x.shape[-2]) <= FEW_QUERIES:
-        return
+        return None
     if abs(second_scale) > abs(scale):  # a factor is only ever made smaller, so it cannot overflow
         first, scale, second, second_scale = second, second_scale, first, scale
     insert = Inserter(total)
@@ -113,53 +163,65 @@ def _join(total: fx.Node, first: fx.Node, scale: float, second: fx.Node, second_
     joined = insert(aten.view.default, product, insert.shape(term))
     total.replace_all_uses_with(insert(aten.mul.Tensor, joined, scale) if scale != 1 else joined)
     total.graph.erase_node(total)
+    return Joined(first, second, second_scale / scale, product)
+
+
+def extra_columns(softmax: fx.Node) -> ExtraColumns | None:
+    """Columns that only take part in the softmax, as attention sinks do."""
+    joined = _before_steadying(softmax.all_input_nodes[0])
+    _, kept = _only_reader(softmax, keeps_rows)
+    if softmax.target is not aten._softmax.default or joined.target is not aten.cat.default or not kept:
+        return None
+    parts = _kept_and_extra(joined, kept)
+    return ExtraColumns(joined, *parts, kept) if parts else None
+
+
+def weights_beside(columns: ExtraColumns, insert: Inserter) -> tuple[fx.Node, fx.Node]:
+    """The softmax's two parts, in fp32. The scores' is `exp(x - max(x))`, times a number for each row."""
+    dtype = columns.joined.meta["val"].dtype
+    scores, extra = (insert.cast(insert.cast(each, dtype)) for each in (columns.scores, columns.extra))
+    largest = insert(aten.amax.default, scores, [-1], True)
+    exponentials = insert(aten.exp.default, insert(aten.sub.Tensor, scores, largest))
+    total = insert(aten.sum.dim_IntList, exponentials, [-1], True)
+    is_single = _alike(extra.meta["val"].shape[-1], 1)
+    as_one = extra if is_single else insert(aten.logsumexp.default, extra, [-1], True)
+
+    def unless_masked(node: fx.Node) -> fx.Node:
+        return insert(aten.masked_fill.Scalar, node, insert(aten.eq.Scalar, largest, -math.inf), 0)
+
+    def weight_of(score: fx.Node) -> fx.Node:  # anew for each part, or the kernel would store these steps
+        peak = insert(aten.maximum.default, largest, as_one)
+        own, others, weight = (
+            insert(aten.exp.default, insert(aten.sub.Tensor, each, peak)) for each in (largest, as_one, score)
+        )
+        whole = insert(aten.add.Tensor, insert(aten.mul.Tensor, own, unless_masked(total)), others)
+        return insert(aten.div.Tensor, weight, whole)
+
+    return insert(aten.mul.Tensor, unless_masked(exponentials), weight_of(largest)), weight_of(extra)
 
 
 def _separate_extra_columns(softmax: fx.Node) -> None:
-    """Columns that only take part in the softmax, as attention sinks do, scale each row of the output."""
-    joined = _before_steadying(softmax.all_input_nodes[0])
-    _, kept = _only_reader(softmax, _keeps_rows)
-    if softmax.target is not aten._softmax.default or joined.target is not aten.cat.default or not kept:
+    columns = extra_columns(softmax)
+    if not columns:
         return
-    parts = _kept_and_extra(joined, kept)
-    weights, product = _only_reader(kept, _keeps_rows) if parts else (kept, None)
-    if not parts or not product or product.target not in _MATMULS or product.args[1] is weights:
+    weights, product = _only_reader(columns.kept, keeps_rows)
+    if not product or product.target not in _MATMULS or product.args[1] is weights:
         return
     node = weights
-    while node is not joined:  # a rounding that an fp32 result would show must stay
+    while node is not columns.joined:  # a rounding that an fp32 result would show must stay
         if node.meta["val"].itemsize < product.meta["val"].itemsize:
             return
         node = node.all_input_nodes[0]
     insert = Inserter(product)
-    scores, extra = (insert.cast(insert.cast(each, joined.meta["val"].dtype)) for each in parts)
-
-    largest = insert(aten.amax.default, scores, [-1], True)
-    exponentials = insert(aten.exp.default, insert(aten.sub.Tensor, scores, largest))
-    total = insert(aten.sum.dim_IntList, exponentials, [-1], True)
-    is_masked = insert(aten.eq.Scalar, largest, -math.inf)
-    own = insert(aten.masked_fill.Scalar, insert(aten.div.Tensor, exponentials, total), is_masked, 0)
-    dtype = product.meta["val"].dtype
+    own = insert.cast(weights_beside(columns, insert)[0], product.meta["val"].dtype)
     # Sizes are asked of tensors that stay, so that the old softmax is left with no reader.
     value = product.all_input_nodes[1]
-    batch = insert.shape(value)[:-2]
-    own = insert.reshape(insert.cast(own, dtype), [*batch, -1, insert.size(value, -2)])
-    out = insert(product.target, own, value)
-
-    peak = insert(aten.maximum.default, largest, insert(aten.amax.default, extra, [-1], True))
-    mass, extra_masses = (
-        insert(aten.exp.default, insert(aten.sub.Tensor, each, peak)) for each in (largest, extra)
-    )
-    is_masked = insert(aten.eq.Scalar, largest, -math.inf)
-    mass = insert(aten.mul.Tensor, mass, insert(aten.masked_fill.Scalar, total, is_masked, 0))
-    whole = insert(aten.add.Tensor, mass, insert(aten.sum.dim_IntList, extra_masses, [-1], True))
-    share = insert.reshape(insert(aten.div.Tensor, mass, whole), [*batch, -1, 1])
-    product.replace_all_uses_with(insert.cast(insert(aten.mul.Tensor, out, share), dtype))
-    product.graph.erase_node(product)
+    product.update_arg(0, insert.reshape(own, [*insert.shape(value)[:-2], -1, insert.size(value, -2)]))
 
 
 def _before_steadying(node: fx.Node) -> fx.Node:
     """Skips casts to fp32, and the subtraction of each row's maximum, which a softmax does anyway."""
-    if node.target is _CAST and _keeps_rows(node) and node.meta["val"].dtype == torch.float32:
+    if node.target is _CAST and keeps_rows(node) and node.meta["val"].dtype == torch.float32:
         return _before_steadying(node.all_input_nodes[0])
     if node.target is aten.sub.Tensor and not node.kwargs and len(node.all_input_nodes) == 2:
         scores, largest = node.all_input_nodes

@@ -11,7 +11,7 @@ import torch
 from pto_inductor.lowering import Refusal, formulas
 from pto_inductor.lowering.expr import Expr, where
 from pto_inductor.lowering.formulas import eq, rsqrt, sqrt
-from pto_inductor.lowering.pointwise import pointwise
+from pto_inductor.lowering.pointwise import converted_to, pointwise
 from pto_inductor.lowering.rules.table import Result, dims_of, require_floats, rule
 from pto_inductor.lowering.sizes import Size, product, quotient
 from pto_inductor.lowering.values import (
@@ -72,11 +72,10 @@ def _layer_norm(
     _require_matching(x, weight, bias)
     centred, mean, variance = _centred(x, dims_of(x, range(-len(shape), 0)))
     scale = pointwise(lambda variance, eps: rsqrt(variance + eps), variance, eps)
-    return [
-        pointwise(lambda x, s, w, b: x * s * w + b, centred, scale, weight or 1, bias or -0.0),
-        mean,
-        scale,
-    ]
+    # A kernel stores only what its result is made from, so that takes the 16-bit statistics too.
+    rounded = [converted_to(each, outs[1].dtype) for each in (mean, scale) if each.dtype != outs[1].dtype]
+    y = pointwise(lambda x, s, w, b, *_: x * s * w + b, centred, scale, weight or 1, bias or -0.0, *rounded)
+    return [y, *(rounded or (mean, scale))]
 
 
 def _normalised(

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import Expr, cast, find, postorder, uncast
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.indexing import flat_index
+from pto_inductor.lowering.indexing import Index, NotAffine, flat_index, reshaped
 from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.recognition.binding import Along, Binder, length, merge, varies
-from pto_inductor.scheduler.recognition.chains import is_gradient
+from pto_inductor.scheduler.recognition.chains import copies_of, is_gradient
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
-from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.reader import Elements, Place, Reader, Run, indices_of, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
 
 # The two contractions that are computed again, each with its factor along the rows and along the columns.
@@ -30,10 +30,15 @@ class _Use:
     product: Matmul
     side: int
     over_columns: bool
+    copies: list[Value]  # from the product to the tensor that is stored, which may be the product
 
     @property
     def factor(self) -> Value:
         return self.product.sources[self.side]
+
+    @property
+    def result(self) -> Value:
+        return self.copies[-1]
 
     @property
     def transposed(self) -> bool:
@@ -50,11 +55,12 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     uses = _uses(inner, flow, stored)
     if all(use.product is not product for use in uses):
         raise Refusal("it is not a gradient of attention")
+    matmuls = [*inner, *(use.product for use in uses)]
     policy = Policy(
         is_settled=lambda reader: False,
         is_wanted=lambda value, region: False,
         is_excluded=lambda value: (
-            value in stored or isinstance(value, Reduce | Pick) or _is_other(value, inner)
+            value in stored or isinstance(value, Reduce | Pick) or _is_other(value, matmuls)
         ),
         may_recompute=lambda value, region: value.numel == inner[0].numel and bool(flow.matmuls[value]),
         computed_factors=[use.factor for use in uses],
@@ -64,11 +70,11 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     def build(region: Region) -> Fusion:
         return with_splits(region, lambda reader: _build(reader, uses, flow.graph))
 
-    return with_cuts([use.product for use in uses], flow, policy, build)
+    return with_cuts([use.result for use in uses], flow, policy, build)
 
 
-def _is_other(value: Value, inner: list[Value]) -> bool:
-    return isinstance(value, Matmul) and value not in inner
+def _is_other(value: Value, matmuls: list[Value]) -> bool:
+    return isinstance(value, Matmul) and value not in matmuls
 
 
 def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list[_Use]:
@@ -88,8 +94,15 @@ def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list
                 continue
             side = int(flow.base[reader.sources[1]] is value)
             if reader.node and reader not in stored and flow.original(reader.sources[1 - side]) in originals:
-                uses.append(_Use(reader, side, _is_transposed(reader.sources[side]) == bool(side)))
-    return sorted(uses, key=lambda use: use.product.order)
+                uses.append(
+                    _Use(
+                        reader,
+                        side,
+                        _is_transposed(reader.sources[side]) == bool(side),
+                        copies_of(reader, flow),
+                    )
+                )
+    return sorted(uses, key=lambda use: use.result.order)
 
 
 def _is_transposed(factor: Value) -> bool:
@@ -114,8 +127,21 @@ def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) 
         raise Refusal("its gradients are batched in different ways")
     reader.chained[use.product] = use.side, summed
     place = tuple(map(flat_index, runs(kept, head)))
-    reader.read(use.product, place)
-    return Elements.at(use.product, place)
+    for copy in use.copies[1:]:
+        place = _moved(place, copy)
+    reader.read(use.result, place)
+    return Elements.at(use.result, place)
+
+
+def _moved(place: Place, copy: Value) -> Place:
+    """Where an element of its source lies in a copy, or in a view of all of it."""
+    if isinstance(copy, Reindex):
+        by_dim = {dim: index for (dim, _, _), index in zip(copy.reads, place, strict=True)}
+        return tuple(by_dim.get(dim, Index()) for dim in range(len(copy.shape)))
+    try:
+        return reshaped(place, copy.source.shape, copy.shape)
+    except NotAffine:
+        raise Refusal("its gradients are not evenly spaced along the kernel's loops") from None
 
 
 def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
@@ -124,7 +150,7 @@ def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
         (*shape[:-2], shape[-1], shape[-2]) if uses[0].transposed else shape
     )
     stores = [_read(reader, use, batch, row_loops, column_loops) for use in uses]
-    late = [uncast(each) for each in reader.relaxed(use.product for use in uses)]
+    late = [uncast(each) for each in reader.relaxed(use.result for use in uses)]
     early = [node for node in find(late, "contract") if node not in late]
     if (
         len(early) != 2
@@ -163,7 +189,7 @@ def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
             summed.axis, f"d_{role}", "d_scores" if early[1] in postorder([factor]) else "weights"
         )
         binder.contraction(node, binder.translate(factor), binder.factor(role, other, summed, head), over)
-        binder.output(f"{role}_gradient", cast(node, use.product.dtype), elements, kept, head)
+        binder.output(f"{role}_gradient", cast(node, use.result.dtype), elements, kept, head)
     return binder.fusion(in_one_pass(binder.form("attention_gradient")))
 
 

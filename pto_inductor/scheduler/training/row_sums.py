@@ -27,8 +27,10 @@ from pto_inductor.lowering.values import Matmul, Opaque, Pick, Pointwise, Reduce
 from pto_inductor.scheduler.recognition.reader import Place, Reader, Run, replaced, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Region
 from pto_inductor.scheduler.training.algebra import Algebra, inverse, multiply
+from pto_inductor.scheduler.training.passes import is_backward
 from pto_inductor.scheduler.training.saving import as_saved
-from pto_inductor.scheduler.training.sites import Chain, Joint, is_backward
+from pto_inductor.scheduler.training.sites import Chain, Joint
+from pto_inductor.scheduler.training.tensors import layout
 
 aten = torch.ops.aten
 
@@ -196,7 +198,12 @@ def drop_zero(total: fx.Node) -> None:
         zero = waiting.pop()
         for user in list(zero.users):
             name, others = op_name(user), [each for each in user.all_input_nodes if each is not zero]
-            if name == "add" and not user.kwargs and others and _layout(others[0]) == _layout(user):
+            if (
+                name == "add"
+                and not user.kwargs
+                and others
+                and layout(others[0].meta["val"]) == layout(user.meta["val"])
+            ):
                 user.replace_all_uses_with(others[0])
                 continue
             is_multiple = (
@@ -204,24 +211,20 @@ def drop_zero(total: fx.Node) -> None:
                 or name in ("mul", "neg", "clone", "_to_copy")
                 or (name == "div" and user.args[0] is zero)
             )
-            is_scattered = name == "scatter" and user.args[3:] == (zero,) and _is_zeros(others[0])
+            is_scattered = name == "scatter" and user.args[3:] == (zero,) and is_zeros(others[0])
             if (is_multiple or is_scattered) and user not in zeros:
                 zeros.add(user)
                 waiting.append(user)
 
 
-def _layout(node: fx.Node) -> str:
-    example = node.meta["val"]
-    return str((example.dtype, example.shape, example.stride()))
-
-
-def _is_zeros(node: fx.Node) -> bool:
+def is_zeros(node: fx.Node) -> bool:
     return op_name(node) == "zeros" or (op_name(node) == "full" and str(node.args[1]) == "0")
 
 
 def sum_rows_first(total: fx.Node) -> None:
-    """A temperature's gradient sums over all scores. Row by row, a kernel does so without storing them."""
+    """Of a sum or a mean over all scores, as a temperature's gradient is. By rows, a kernel stores none."""
     source = total.all_input_nodes[0]
     dims: Any = total.args[1] if len(total.args) > 1 else None
     if not total.kwargs and (not dims or (len(dims) > 1 and {-1, source.meta["val"].dim() - 1} & set(dims))):
-        total.replace_input_with(source, Inserter(total)(aten.sum.dim_IntList, source, [-1], True))
+        by_rows = aten.mean.dim if op_name(total) == "mean" else aten.sum.dim_IntList
+        total.replace_input_with(source, Inserter(total)(by_rows, source, [-1], True))

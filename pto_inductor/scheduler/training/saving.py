@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection
 from typing import Any
@@ -10,11 +11,10 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.inserter import Inserter
-from pto_inductor.lowering.nodes import ATTENTION_CALL, UNROUNDED, base_of, is_alias
-from pto_inductor.scheduler.training.sites import SAVED_COPIES, is_backward
+from pto_inductor.lowering.nodes import UNROUNDED, base_of, is_alias
+from pto_inductor.scheduler.training.passes import SAVED_COPIES, is_backward
 
 aten = torch.ops.aten
-_COPIES = (aten._to_copy.default, aten.clone.default)
 
 
 def as_saved(product: fx.Node, backward: Inserter, returned: Collection[fx.Node]) -> fx.Node:
@@ -63,26 +63,13 @@ def _unrounded(product: fx.Node) -> fx.Node:
     return copy
 
 
-def saved_by_eager(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors that the caller may not overwrite before the backward pass, in eager either.
-
-    SDPA keeps its query, key and value, whatever copies of them its written-out form makes. It keeps only a
-    copy of a mask of truth values.
-    """
-    saved = set()
-    for node in (each for user in graph.nodes if is_backward(user) for each in user.all_input_nodes):
-        base = base_of(node)
-        while base.target in _COPIES and ATTENTION_CALL in base.meta.get("custom", {}):
-            base = base_of(base.all_input_nodes[0])
-        if getattr(base.meta.get("val"), "dtype", None) != torch.bool:
-            saved.add(base)
-    return saved
-
-
-def copy_into_backward(graph: fx.Graph, recomputed: set[fx.Node], exposed: Collection[fx.Node]) -> None:
+def copy_into_backward(
+    graph: fx.Graph, recomputed: set[fx.Node], exposed: Collection[fx.Node]
+) -> list[fx.Node]:
     """Gives the backward pass its own copy of each recomputed node, and of autograd's aliases of one.
 
     The caller may overwrite the `exposed` tensors in between, so both passes read a snapshot of those.
+    Returns the copies.
     """
     copies: dict[fx.Node, fx.Node] = {}
     snapshots: dict[fx.Node, fx.Node] = {}
@@ -118,6 +105,23 @@ def copy_into_backward(graph: fx.Graph, recomputed: set[fx.Node], exposed: Colle
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), copy)
     for source, clone in snapshots.items():  # a gradient reads the mask that it was made with
         source.replace_all_uses_with(clone, lambda user: is_backward(user) and not is_alias(user))
+    return list(copies.values())
+
+
+def copy_for_readers(shared: Collection[fx.Node], readers: Collection[fx.Node]) -> None:
+    """Gives each reader its own copy of the `shared` nodes, so that no kernel stores one for another."""
+    for reader in sorted(readers):
+        with reader.graph.inserting_before(reader):
+            copy = functools.partial(_private_copy, shared, {})
+            reader.args, reader.kwargs = fx.map_arg((reader.args, reader.kwargs), copy)
+
+
+def _private_copy(shared: Collection[fx.Node], copies: dict[fx.Node, fx.Node], node: fx.Node) -> fx.Node:
+    if node in shared and node not in copies:
+        copy = copies[node] = node.graph.node_copy(node, functools.partial(_private_copy, shared, copies))
+        if node.target is aten._to_copy.default:  # casts of one node would be merged again
+            copy.update_arg(0, Inserter(copy)(aten.alias.default, copy.args[0]))
+    return copies.get(node, node)
 
 
 def _compact_clone(source: fx.Node, insert: Inserter) -> fx.Node:

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from pto_inductor.lowering.expr import REDUCTIONS, find
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import base_of, is_alias
+from pto_inductor.lowering.nodes import is_alias
 from pto_inductor.lowering.values import Opaque, Value, is_copy, is_rounding
 from pto_inductor.machine import Machine
+from pto_inductor.scheduler.form.patterns import has_softmax
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.sweep import find_chains
-from pto_inductor.torch_private import InputMutationAOTOutput
+from pto_inductor.scheduler.training.passes import Passes, is_backward
 
 aten = torch.ops.aten
-SAVED_COPIES = (aten.detach.default, aten.alias.default)
-
-
-def is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 @dataclass(frozen=True)
@@ -40,19 +34,18 @@ class Chain:
 class Joint:
     """A joint graph, lowered."""
 
-    def __init__(self, module: fx.GraphModule, forward_outputs: int) -> None:
+    def __init__(self, module: fx.GraphModule, passes: Passes) -> None:
+        self.passes = passes
         self.graph = Graph(module)
         self.flow = Dataflow(self.graph)
         nodes = list(self.graph.position)
-        self.returned = {each for each in nodes[-1].args[0][:forward_outputs] if isinstance(each, fx.Node)}
+        self.returned = passes.results
         self.forward = set(self.returned)  # what the forward pass needs for its own sake
         for node in reversed(nodes):
             if node in self.forward or (node.target is aten.copy_.default and not is_backward(node)):
                 self.forward.update((node, *node.all_input_nodes))
-        written_after = any(isinstance(each, InputMutationAOTOutput) for each in nodes[-1].meta["desc"])
-        self.mutates_inputs = written_after or any(node.target is aten.copy_.default for node in nodes)
 
-    def chains(self, parameters: Collection[int], machine: Machine) -> list[Chain]:
+    def chains(self, machine: Machine) -> list[Chain]:
         """Those of attention. A narrow MLP is a chain too, but it has no square of scores to spare."""
         values = [each for each in self.graph.values if each.origin in self.forward]
         flow = Dataflow(self.graph, values)
@@ -67,11 +60,11 @@ class Joint:
             scores, product = matmuls
             side = int(scores not in flow.matmuls[product.sources[0]])
             other = flow.original(product.sources[1 - side]).origin
-            is_weight = other.op == "placeholder" and self.graph.position[other] in parameters
+            is_weight = other in self.passes.parameters
             has_square = (
                 product.sources[side].shape[-1 - side] != 1
             )  # else a row's two numbers take more room
-            if has_square and (bool(find(fusion.form.values, *REDUCTIONS)) or not is_weight):
+            if has_square and (has_softmax(fusion.form) or not is_weight):
                 found.append(Chain(scores, product, side, nodes, fusion.results[0].value))
         return found
 
@@ -92,9 +85,7 @@ class Joint:
             value = self.graph.value_of.get(node)
             if node in found or value is None or isinstance(value, Opaque) or value.origin is not node:
                 continue
-            # The backward pass must not read an input that has been overwritten since.
-            reads_input = any(base_of(each).op == "placeholder" for each in node.all_input_nodes)
-            if self.mutates_inputs and reads_input and not is_alias(node):
+            if self.passes.reads_overwritten(node) and not is_alias(node):
                 continue
             is_free = (
                 is_alias(node) or (is_copy(value) and not is_rounding(value)) or self.flow.is_generated(value)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from pto_inductor.lowering.inserter import Inserter
-from pto_inductor.scheduler.training.sites import SAVED_COPIES, is_backward
+from pto_inductor.scheduler.training.passes import SAVED_COPIES, is_backward
 
 aten = torch.ops.aten
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
 _GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+RowTotal = Callable[[fx.Node, Any, Inserter], fx.Node]
 
 
 def separate_maxima(graph: fx.Graph) -> None:
@@ -40,19 +42,42 @@ def gradients_of(softmax: fx.Node) -> list[fx.Node]:
     return found
 
 
-def spell_out(softmax: fx.Node, row_total: Callable[[fx.Node, Inserter], fx.Node] | None = None) -> fx.Node:
-    """Returns the result in fp32.
+class Statistics(NamedTuple):
+    """Of each row, in fp32: its maximum, and the sum of `exp(x - maximum)`."""
 
-    `row_total` gives the sum of each row of a log-softmax's gradient, where that is known without the row.
+    largest: fx.Node
+    total: fx.Node
+
+
+def _plain_total(gradient: fx.Node, dim: Any, backward: Inserter) -> fx.Node:
+    return backward(aten.sum.dim_IntList, backward.cast(gradient), [dim], True)
+
+
+def spell_out(
+    softmax: fx.Node, known: Statistics | None = None, row_total: RowTotal = _plain_total
+) -> Statistics:
+    """For a softmax of any kind, or a `logsumexp` along one dimension.
+
+    `known` are those of the same rows, in any shape. `row_total` sums a log-softmax's gradient along them.
     """
-    gradients, dim, forward = gradients_of(softmax), softmax.args[1], Inserter(softmax)
-    is_log = softmax.target is aten._log_softmax.default
+    gradients, forward = gradients_of(softmax), Inserter(softmax)
+    dim: Any = softmax.args[1]
+    dim = dim[0] if isinstance(dim, list | tuple) else dim
     scores = forward.cast(softmax.all_input_nodes[0])
-    largest = forward(aten.amax.default, scores, [dim], True)
+
+    def shaped(statistic: fx.Node) -> fx.Node:
+        return forward.reshape(statistic, [*forward.shape(scores)[:-1], 1])
+
+    largest = shaped(known.largest) if known else forward(aten.amax.default, scores, [dim], True)
     shifted = forward(aten.sub.Tensor, scores, largest)
     exponentials = forward(aten.exp.default, shifted)
-    total = forward(aten.sum.dim_IntList, exponentials, [dim], True)
-    if is_log:
+    total = shaped(known.total) if known else forward(aten.sum.dim_IntList, exponentials, [dim], True)
+    is_log = softmax.target is aten._log_softmax.default
+    if softmax.target is aten.logsumexp.default:
+        finite = forward(aten.add.Tensor, largest, forward(aten.log.default, total))
+        result = forward(aten.where.self, forward(aten.isinf.default, largest), largest, finite)
+        result = result if any(softmax.args[2:]) else forward(aten.squeeze.dim, result, dim)
+    elif is_log:
         result = forward(aten.sub.Tensor, shifted, forward(aten.log.default, total))
     else:
         result = forward(aten.div.Tensor, exponentials, total)
@@ -64,16 +89,13 @@ def spell_out(softmax: fx.Node, row_total: Callable[[fx.Node, Inserter], fx.Node
         backward, given = Inserter(node), node.all_input_nodes[0]
         gradient = backward.cast(given)
         if is_log:
-            known = (
-                row_total(given, backward)
-                if row_total
-                else backward(aten.sum.dim_IntList, gradient, [dim], True)
+            spread = backward(
+                aten.mul.Tensor, backward(aten.exp.default, result), row_total(given, dim, backward)
             )
-            spread = backward(aten.mul.Tensor, backward(aten.exp.default, result), known)
             backward.replace_anchor(backward(aten.sub.Tensor, gradient, spread))
         else:
             mean = backward(aten.sum.dim_IntList, backward(aten.mul.Tensor, gradient, result), [dim], True)
             backward.replace_anchor(
                 backward(aten.mul.Tensor, result, backward(aten.sub.Tensor, gradient, mean))
             )
-    return result
+    return known or Statistics(largest, total)
