@@ -18,6 +18,7 @@ from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.reader import Elements, Place, Reader, Run, indices_of, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
+from pto_inductor.scheduler.sizes import WIDEST_HEAD
 
 # The two contractions that are computed again, each with its factor along the rows and along the columns.
 _NAMES = (("scores", "query", "key"), ("d_weights", "out_gradient", "value"))
@@ -52,6 +53,8 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     ]
     if len(inner) != 2 or not is_gradient(product, side, flow):
         raise Refusal("it is not a gradient of attention")
+    if any(flow.graph.hint(each.source.shape[-1]) > WIDEST_HEAD for each in inner):
+        raise Refusal("its factors are too wide to stay on chip")  # as those of a checkpointed MLP are
     uses = _uses(inner, flow, stored)
     if all(use.product is not product for use in uses):
         raise Refusal("it is not a gradient of attention")
