@@ -1,8 +1,9 @@
-"""Memory beyond the inputs and results: the rise of a fresh process's peak resident size, on Linux.
+"""Memory: the rise of a fresh process's peak resident size, on Linux.
 
-python bench/memory.py
+python bench/memory.py [kernels] [fine-tuning]
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 import workloads
-from measuring import print_table, require_kernels
+from measuring import inductor, ours, print_table, require_kernels
 
 
 def attention(length):
@@ -36,6 +37,7 @@ CASES = {
     "cross-entropy of [4096, 512] @ [512, 50257]": (loss, 4096),
     "the same with its backward pass": (lambda rows: loss(rows, grad=True), 4096),
 }
+PEERS = {"pto": ours, "eager": lambda model: model, "Inductor": inductor}
 
 
 def resident(field):
@@ -58,18 +60,60 @@ def measure(name):
     compiled = torch.compile(function, backend="pto", options={"strict": True})
     run(compiled, small)
     _, inputs = make(size)
+    results, rise = peak_rise(lambda: require_kernels(lambda: run(compiled, inputs)))
+    return rise - sum(each.nbytes for each in results)
+
+
+def measure_step(precision, peer):
+    """Beyond the weights. The gradients count, and a first step compiles."""
+    model, step = workloads.fine_tuning(precision)
+    forward = PEERS[peer](model)
+    if peer == "pto":
+        require_kernels(lambda: step(forward))
+    else:
+        step(forward)
+    return peak_rise(lambda: step(forward))[1]
+
+
+def peak_rise(call):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
-    results = require_kernels(lambda: run(compiled, inputs))
-    return resident("VmHWM") - before - sum(each.nbytes for each in results)
+    return call(), resident("VmHWM") - before
 
+
+def megabytes(*arguments, environment=None):
+    printed = subprocess.check_output([sys.executable, __file__, *arguments], env=environment)
+    return max(int(printed.split()[-1]), 0) / 1e6
+
+
+def kernels_table():
+    rows = [[name, f"{megabytes('--case', name):.0f}"] for name in CASES]
+    print_table(["Workload", "MB beyond inputs and results"], rows)
+
+
+def fine_tuning_table():
+    # Freed tensors go back to the system, or the second step would fit in what the first one left.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    rows = []
+    for precision in workloads.PRECISIONS:
+        peaks = {peer: megabytes("--step", precision, peer, environment=environment) for peer in PEERS}
+        ratios = (f"{peaks['pto'] / peaks[peer]:.2f}×" for peer in ("eager", "Inductor"))
+        rows.append([precision, *(f"{each:,.0f}" for each in peaks.values()), *ratios])
+    print_table(
+        ["SmolLM2-135M, 1,024 tokens", *(f"{peer}, MB" for peer in PEERS), "Of eager", "Of Inductor"], rows
+    )
+
+
+TABLES = {"kernels": kernels_table, "fine-tuning": fine_tuning_table}
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(measure(sys.argv[1]))
-    else:
-        extra = {name: int(subprocess.check_output([sys.executable, __file__, name])) for name in CASES}
-        print_table(
-            ["Workload", "MB beyond inputs and results"],
-            [[name, f"{max(each, 0) / 1e6:.0f}"] for name, each in extra.items()],
-        )
+    match sys.argv[1:]:
+        case ["--case", name]:
+            print(measure(name))
+        case ["--step", precision, peer]:
+            print(measure_step(precision, peer))
+        case names if TABLES.keys() >= set(names):
+            for name in names or TABLES:
+                TABLES[name]()
+        case _:
+            sys.exit(__doc__)

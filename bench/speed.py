@@ -29,12 +29,12 @@ MODELS = {
 }
 
 
-def compare(calls, seconds=3.0):
+def compare(calls, seconds=3.0, tolerance=2e-4):
     """Checks our answer against the first peer's, then times them all."""
     expected = next(call for name, call in calls.items() if name != "pto")()
     actual = require_kernels(calls["pto"])
     for got, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
-        torch.testing.assert_close(got, wanted, rtol=0, atol=2e-4 * wanted.abs().max().item())
+        torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
     return median_seconds(calls, seconds)
 
 
@@ -55,14 +55,12 @@ def kernel_group(make, awkward):
 
 def training_group(awkward):
     for workload in workloads.attention_group(awkward):
-        if workload.name == "ALiBi":
-            continue
         torch._dynamo.reset()
-        inputs = [each.clone().requires_grad_() for each in workload.inputs]
-        tangent = torch.randn_like(inputs[0])
+        qkv, fixed = [each.clone().requires_grad_() for each in workload.inputs[:3]], workload.inputs[3:]
+        tangent = torch.randn_like(qkv[0])
 
-        def step(function, inputs=inputs, tangent=tangent):
-            return torch.autograd.grad(function(*inputs), inputs, tangent)
+        def step(function, qkv=qkv, fixed=fixed, tangent=tangent):
+            return torch.autograd.grad(function(*qkv, *fixed), qkv, tangent)
 
         functions = {
             "pto": ours(workload.function),
@@ -73,6 +71,15 @@ def training_group(awkward):
             functions["SDPA"] = workload.rewritten["SDPA"]
         calls = {name: functools.partial(step, each) for name, each in functions.items()}
         yield workload.name, 3.5 * workload.flops, compare(calls)
+
+
+def fine_tuning_group(awkward):
+    for precision, dtype in workloads.PRECISIONS.items():
+        torch._dynamo.reset()
+        model, step = workloads.fine_tuning(precision, 1003 if awkward else 1024)
+        forwards = {"pto": ours(model), "eager": model, "Inductor": inductor(model)}
+        calls = {name: functools.partial(step, each) for name, each in forwards.items()}
+        yield f"SmolLM2-135M, {precision}", None, compare(calls, tolerance=0.2 if dtype else 2e-3)
 
 
 @torch.no_grad()
@@ -125,6 +132,7 @@ GROUPS = {
     "decoding": functools.partial(kernel_group, workloads.decoding_group),
     "matmul": functools.partial(kernel_group, workloads.matmul_group),
     "training": training_group,
+    "fine-tuning": fine_tuning_group,
     "half": half_group,
     "models": model_group,
 }

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 WINDOW = 128
 CAP = 50.0
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 @dataclass
@@ -190,3 +191,21 @@ def matmul_group(awkward=False):
             6 * rows * small * inner,
         ),
     ]
+
+
+PRECISIONS = {"fp32": None, "bf16 autocast": torch.bfloat16}
+
+
+def fine_tuning(precision, tokens=1024):
+    """SmolLM2-135M, and a step of it through `forward`, which is the model or a compiled form of it."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).train()
+    ids, dtype = torch.randint(model.config.vocab_size, (1, tokens)), PRECISIONS[precision]
+
+    def step(forward):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
+        return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
+
+    return model, step

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 for thirty steps, in eager and compiled, and compares the two loss curves."""
+"""Fine-tunes distilgpt2 under autocast for thirty steps, in eager and compiled, and compares the losses."""
 
 import argparse
 import copy
@@ -15,9 +15,10 @@ def train(model, batches, backend=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
 
     def loss_of(tokens):
-        # Only the loss is returned, so the logits are never stored.
-        hidden = model.transformer(tokens[:, :-1], use_cache=False).last_hidden_state
-        return torch.nn.functional.cross_entropy(model.lm_head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
+        # Only the loss is returned, so the logits are not saved.
+        with torch.autocast(tokens.device.type, dtype=torch.bfloat16):
+            logits = model(tokens[:, :-1], use_cache=False).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
     step = torch.compile(loss_of, backend=backend, options={"strict": True}) if backend else loss_of
     losses, seconds = [], []
@@ -34,12 +35,14 @@ def train(model, batches, backend=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--length", type=int, default=128, help="tokens in a step")
     arguments = parser.parse_args()
 
-    name = "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name).eval()  # eval() only switches dropout off
+    name = arguments.model
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.eval()  # which only switches dropout off
     tokenizer = AutoTokenizer.from_pretrained(name, model_max_length=10**9)
     text = tokenizer(
         inspect.getsource(argparse), return_tensors="pt"

@@ -18,7 +18,7 @@ class Inserter:
     def __init__(self, anchor: fx.Node) -> None:
         self.anchor = anchor
         example = anchor.meta["val"]
-        self._fake_mode = (example if torch.is_tensor(example) else example[0]).fake_mode
+        self._fake_mode = (example[0] if isinstance(example, list | tuple) else example).fake_mode
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.anchor.graph.inserting_before(self.anchor):

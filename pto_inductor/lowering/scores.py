@@ -176,28 +176,34 @@ def extra_columns(softmax: fx.Node) -> ExtraColumns | None:
     return ExtraColumns(joined, *parts, kept) if parts else None
 
 
-def weights_beside(columns: ExtraColumns, insert: Inserter) -> tuple[fx.Node, fx.Node]:
-    """The softmax's two parts, in fp32. The scores' is `exp(x - max(x))`, times a number for each row."""
-    dtype = columns.joined.meta["val"].dtype
-    scores, extra = (insert.cast(insert.cast(each, dtype)) for each in (columns.scores, columns.extra))
-    largest = insert(aten.amax.default, scores, [-1], True)
-    exponentials = insert(aten.exp.default, insert(aten.sub.Tensor, scores, largest))
-    total = insert(aten.sum.dim_IntList, exponentials, [-1], True)
-    is_single = _alike(extra.meta["val"].shape[-1], 1)
-    as_one = extra if is_single else insert(aten.logsumexp.default, extra, [-1], True)
+class Beside:
+    """The softmax in fp32. Its `weights` are `exp(x - max(x))` of the scores, times a number for each row."""
 
-    def unless_masked(node: fx.Node) -> fx.Node:
-        return insert(aten.masked_fill.Scalar, node, insert(aten.eq.Scalar, largest, -math.inf), 0)
-
-    def weight_of(score: fx.Node) -> fx.Node:  # anew for each part, or the kernel would store these steps
-        peak = insert(aten.maximum.default, largest, as_one)
-        own, others, weight = (
-            insert(aten.exp.default, insert(aten.sub.Tensor, each, peak)) for each in (largest, as_one, score)
+    def __init__(self, columns: ExtraColumns, insert: Inserter) -> None:
+        dtype = columns.joined.meta["val"].dtype
+        scores, self.extra = (
+            insert.cast(insert.cast(each, dtype)) for each in (columns.scores, columns.extra)
         )
-        whole = insert(aten.add.Tensor, insert(aten.mul.Tensor, own, unless_masked(total)), others)
-        return insert(aten.div.Tensor, weight, whole)
+        is_single = _alike(self.extra.meta["val"].shape[-1], 1)
+        self._as_one = self.extra if is_single else insert(aten.logsumexp.default, self.extra, [-1], True)
+        self._largest = insert(aten.amax.default, scores, [-1], True)
+        exponentials = insert(aten.exp.default, insert(aten.sub.Tensor, scores, self._largest))
+        self._total = insert(aten.sum.dim_IntList, exponentials, [-1], True)
+        self.weights = insert(
+            aten.mul.Tensor, self._unless_masked(exponentials, insert), self.weight_of(self._largest, insert)
+        )
 
-    return insert(aten.mul.Tensor, unless_masked(exponentials), weight_of(largest)), weight_of(extra)
+    def weight_of(self, score: fx.Node, insert: Inserter) -> fx.Node:
+        peak = insert(aten.maximum.default, self._largest, self._as_one)
+        own, others, weight = (
+            insert(aten.exp.default, insert(aten.sub.Tensor, each, peak))
+            for each in (self._largest, self._as_one, score)
+        )
+        mass = insert(aten.mul.Tensor, own, self._unless_masked(self._total, insert))
+        return insert(aten.div.Tensor, weight, insert(aten.add.Tensor, mass, others))
+
+    def _unless_masked(self, node: fx.Node, insert: Inserter) -> fx.Node:
+        return insert(aten.masked_fill.Scalar, node, insert(aten.eq.Scalar, self._largest, -math.inf), 0)
 
 
 def _separate_extra_columns(softmax: fx.Node) -> None:
@@ -213,7 +219,7 @@ def _separate_extra_columns(softmax: fx.Node) -> None:
             return
         node = node.all_input_nodes[0]
     insert = Inserter(product)
-    own = insert.cast(weights_beside(columns, insert)[0], product.meta["val"].dtype)
+    own = insert.cast(Beside(columns, insert).weights, product.meta["val"].dtype)
     # Sizes are asked of tensors that stay, so that the old softmax is left with no reader.
     value = product.all_input_nodes[1]
     product.update_arg(0, insert.reshape(own, [*insert.shape(value)[:-2], -1, insert.size(value, -2)]))

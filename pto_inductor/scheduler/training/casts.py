@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import fx
@@ -42,7 +42,7 @@ def narrow_before_repeating(passes: Passes) -> None:
 
 def share(passes: Passes) -> None:
     """A tensor is cast anew for each matmul that reads it, and each of those would be saved."""
-    known: dict[Hashable, fx.Node] = {}
+    known: dict[Any, fx.Node] = {}
     for cast in _casts(passes):
         region = cast.meta.get("ac_graph_id")  # a checkpoint's results are not to be saved
         first = known.setdefault((cast.args, tuple(cast.kwargs.items()), region), cast)

@@ -42,11 +42,13 @@ def recompute(passes: Passes, in_attention: Collection[fx.Node]) -> None:
 
 def _recompute(plane: Plane, untrained: set[fx.Node], passes: Passes) -> None:
     matmuls = [each for each in _trained(plane) if not passes.reads_overwritten(each)]
-    steps = {*plane.steps, *untrained, *matmuls, *_from_statistics(plane)} - plane.stored
+    stored = plane.stored - passes.unwatched
+    steps = {*plane.steps, *untrained, *matmuls, *_from_statistics(plane)} - stored
     steps = {each for each in steps if not is_compared_later(each)}
     views = {each for each in with_aliases(steps) if not is_backward(each)}
-    # A snapshot of the logits would take as much room as all this saves, so they are kept as they are.
-    copies = saving.copy_into_backward(passes.graph, views, passes.exposed - plane.leaves - plane.stored)
+    # A snapshot of the logits would take as much room as all this saves. Autograd notices a write instead.
+    watched = (plane.leaves | stored) - passes.unwatched
+    copies = saving.copy_into_backward(passes.graph, views, passes.exposed - watched - steps)
     siblings.gather(plane.reductions - untrained)
 
     count = max(map(elements, plane.steps))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx
@@ -66,8 +67,8 @@ class Passes:
     @property
     def results(self) -> set[fx.Node]:
         """What the forward pass hands to the caller."""
-        outputs = self.graph.output_node().args[0][: self._forward_outputs]  # type: ignore[index]
-        return {each for each in outputs if isinstance(each, fx.Node)}
+        outputs: Any = self.graph.output_node().args[0]
+        return {each for each in outputs[: self._forward_outputs] if isinstance(each, fx.Node)}
 
     @property
     def returned(self) -> set[fx.Node]:
@@ -78,6 +79,16 @@ class Passes:
     def exposed(self) -> set[fx.Node]:
         """The tensors that, in eager, the caller may overwrite before the backward pass."""
         return {*self.inputs, *self.returned} - self._saved_by_eager
+
+    @property
+    def unwatched(self) -> set[fx.Node]:
+        """Those that are returned as views. AOTAutograd hides that, so autograd would miss a write to one."""
+        found = set()
+        for node in self.results:
+            while is_alias(node):
+                found |= set() if node.target is aten._unsafe_view.default else {base_of(node)}
+                node = node.all_input_nodes[0]
+        return found
 
     def reads_overwritten(self, node: fx.Node) -> bool:
         return not self.overwritten.isdisjoint(map(base_of, node.all_input_nodes))

@@ -33,16 +33,19 @@ def gather(reductions: Collection[fx.Node]) -> None:
             per_row = insert.reshape(result, [*insert.shape(rows)[:-1], 1])
             last.update_arg(0, insert(aten.where.self, always, last.args[0], per_row))
 
-    needed, later, node = _ancestors(last, first), {}, first
-    follows = set(by_rows)
+    _move_readers_behind(by_rows)
+
+
+def _move_readers_behind(reductions: list[fx.Node]) -> None:
+    node, *_, last = reductions
+    needed, follows, later = _ancestors(last, node), set(reductions), []
     while (node := node.next) is not last:
         if not follows.isdisjoint(node.all_input_nodes):
             follows.add(node)
-            if node not in needed:
-                later[node] = None
+            later += [node] * (node not in needed)
     if not any(map(has_effect, later)):
         for node in reversed(later):
-            max(last, _result(last)).append(node)
+            _result(last).append(node)
 
 
 def _result(reduction: fx.Node) -> fx.Node:
@@ -58,7 +61,8 @@ def _is_by_rows(reduction: fx.Node, rows: fx.Node) -> bool:
 
 
 def _ancestors(node: fx.Node, earliest: fx.Node) -> set[fx.Node]:
-    found, waiting = set(), [node]
+    found: set[fx.Node] = set()
+    waiting = [node]
     while waiting:
         sources = {each for each in waiting.pop().all_input_nodes if each >= earliest} - found
         found |= sources

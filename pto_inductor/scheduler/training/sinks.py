@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.inserter import Inserter
-from pto_inductor.lowering.scores import ExtraColumns, extra_columns, plain_softmaxes, weights_beside
+from pto_inductor.lowering.scores import Beside, ExtraColumns, extra_columns, plain_softmaxes
 from pto_inductor.scheduler.training import layouts, row_sums
 from pto_inductor.scheduler.training.softmaxes import gradients_of
 from pto_inductor.scheduler.training.tensors import alike, is_float_cast, is_last, width
@@ -22,9 +22,10 @@ def separate(graph: fx.Graph) -> None:
         given = _unpadded(gradients[0], columns) if columns and len(gradients) == 1 else None
         if columns and given:
             forward = Inserter(columns.kept)
-            weights, extra_weights = weights_beside(columns, forward)
-            if layouts.replace(columns.kept, forward.cast(weights, columns.kept.meta["val"].dtype)):
-                _separate_gradient(gradients[0], given, weights, extra_weights, columns)
+            # The backward pass reads the extra columns, which the caller may have overwritten by then.
+            beside = Beside(columns._replace(extra=forward(aten.clone.default, columns.extra)), forward)
+            if layouts.replace(columns.kept, forward.cast(beside.weights, columns.kept.meta["val"].dtype)):
+                _separate_gradient(gradients[0], given, beside, columns)
 
 
 def _unpadded(gradient: fx.Node, columns: ExtraColumns) -> fx.Node | None:
@@ -40,10 +41,9 @@ def _unpadded(gradient: fx.Node, columns: ExtraColumns) -> fx.Node | None:
     return given if fits and alike(width(given), width(columns.kept)) else None
 
 
-def _separate_gradient(
-    gradient: fx.Node, given: fx.Node, weights: fx.Node, extra_weights: fx.Node, columns: ExtraColumns
-) -> None:
+def _separate_gradient(gradient: fx.Node, given: fx.Node, beside: Beside, columns: ExtraColumns) -> None:
     backward = Inserter(gradient)
+    weights, extra_weights = beside.weights, beside.weight_of(beside.extra, backward)
     given = backward.cast(given)
     mean = backward(aten.sum.dim_IntList, backward(aten.mul.Tensor, given, weights), [-1], True)
     parts = [

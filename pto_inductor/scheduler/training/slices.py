@@ -48,7 +48,7 @@ def _terms(node: fx.Node) -> list[fx.Node]:
 
 
 def _is_padded(node: fx.Node) -> bool:
-    return node.target is aten.slice_backward.default and node.args[5] == 1
+    return node.target is aten.slice_backward.default and alike(node.args[5], 1)
 
 
 def _are_end_to_end(first: Any, second: Any) -> bool:

@@ -45,10 +45,9 @@ def _join_gradients(joined: Joined, side: int) -> None:
     middle = insert.size(joined.first.args[0], -1)  # type: ignore[arg-type]
     ratios = 1, other_scale / scale / (1 if side else joined.ratio)
     for product, ends, ratio in zip((first, second), ((0, middle), (middle,)), ratios, strict=True):
-        part = insert(aten.slice.Tensor, whole, dim, *ends)
-        Inserter(product.node).replace_anchor(
-            part if math.isclose(ratio, 1) else insert(aten.mul.Tensor, part, ratio)
-        )
+        own = Inserter(product.node)
+        part = own(aten.slice.Tensor, whole, dim, *ends)
+        own.replace_anchor(part if math.isclose(ratio, 1) else own(aten.mul.Tensor, part, ratio))
 
 
 def _multiple(gradient: fx.Node) -> tuple[fx.Node, bool, float]:

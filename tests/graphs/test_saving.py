@@ -1,0 +1,119 @@
+"""What the backward pass computes again: logits, scores with sinks or two matmuls, norms and activations."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.graphs.harness import check, compiled, recording
+from tests.graphs.saved import saving
+
+ROWS, CLASSES, KEYS = 14, 37, 11
+
+
+def with_z_loss(logits, labels, teacher):
+    capped = 5 * torch.tanh(logits / 5)
+    return 0.01 * capped.logsumexp(-1).square().mean() + F.cross_entropy(capped, labels)
+
+
+def spelled_out(logits, labels, teacher):
+    shifted = logits - logits.max(-1, keepdim=True).values
+    return (shifted.exp().sum(-1, keepdim=True).log() - shifted.gather(1, labels[:, None])).mean()
+
+
+def distilled(logits, labels, teacher):
+    return F.kl_div((logits / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="batchmean")
+
+
+def classes_second(logits, labels, teacher):
+    return F.cross_entropy(logits.view(2, -1, CLASSES).mT, labels.view(2, -1), label_smoothing=0.1)
+
+
+LOSSES = {
+    "z-loss and soft cap": with_z_loss,
+    "spelled out": spelled_out,
+    "KL": distilled,
+    "probabilities": lambda logits, labels, teacher: F.cross_entropy(logits, teacher.abs()),
+    "smoothing, with the classes second": classes_second,
+}
+
+
+def projected():
+    labels, teacher = torch.randint(CLASSES, (ROWS,)), torch.randint(-4, 4, (ROWS, CLASSES), dtype=torch.int8)
+    return torch.randn(ROWS, 8), torch.randn(CLASSES, 8), labels, teacher
+
+
+def stores_its_plane(form):
+    return any({form.held, form.streamed} <= set(output.dims) for output in form.outputs)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_stores_no_logits_in_either_pass(name):
+    with saving() as saved:
+        run = check(lambda x, w, y, t: LOSSES[name](x @ w.T, y, t.float()), projected, grad=True)
+    assert set(saved.multiples_of(ROWS * CLASSES)) <= {torch.int8}  # the teacher's, which the caller holds
+    assert run.names.count("chained_matmul") == 2 and run.report.matmul_share == 1
+    assert not run.left("softmax", "exp", "nll", "scatter")
+    assert not [form.name for form in run.forms if form.stages.early and stores_its_plane(form)]
+
+
+def test_attention_straight_into_a_loss_keeps_its_gradient_kernel():
+    def loss(q, k, v, labels):
+        return F.cross_entropy(F.scaled_dot_product_attention(q, k, v).flatten(0, 2), labels)
+
+    run = check(loss, lambda: (*torch.randn(3, 1, 2, KEYS, 8), torch.randint(8, (2 * KEYS,))), grad=True)
+    assert run.count("attention_gradient") and not run.left("attention", "bmm", "softmax")
+
+
+def with_sinks(q, k, v, a, b, sinks):
+    scores = q @ k.mT + torch.full((KEYS, KEYS), -math.inf).triu(1)
+    joined = torch.cat([scores, sinks.expand(-1, KEYS, -1)], -1)
+    return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :KEYS] @ v
+
+
+def with_two_matmuls(q, k, v, a, b, sinks):
+    return ((0.5 * (a @ b.mT) + q @ k.mT) * 0.3).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("attend", [with_sinks, with_two_matmuls])
+def test_sinks_and_summed_matmuls_train_without_scores(attend):
+    def inputs():
+        return *torch.randn(3, 2, KEYS, 8), *torch.randn(2, 2, KEYS, 4), torch.randn(2, 1, 2)
+
+    with saving() as saved:
+        run = check(attend, lambda: [each.clone() for each in inputs()], grad=True)
+    assert run.count("attention") == run.count("attention_gradient") == 1 and run.report.matmul_share == 1
+    assert not saved.multiples_of(KEYS**2) and not saved.multiples_of(KEYS * (KEYS + 2))
+
+
+def test_a_norm_an_activation_and_their_casts_are_not_saved():
+    def block(x, gain, up, down):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            gate, value = (F.rms_norm(x, (8,), gain) @ up).chunk(2, -1)
+            return (F.silu(gate) * value) @ down
+
+    def inputs():
+        return torch.randn(CLASSES, 8), torch.randn(8), torch.randn(8, 48), torch.randn(24, 8)
+
+    with saving() as saved:
+        run = check(block, inputs, grad=True, precision=torch.bfloat16)
+    by_rows = sorted(each for each in saved.values() if each[0] % CLASSES == 0)
+    assert by_rows == [(CLASSES, torch.float32), (CLASSES * 8, torch.float32), (CLASSES * 48, torch.bfloat16)]
+    assert run.report.kernels and not run.left("silu", "norm", "mul")
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_returned_logits_that_are_overwritten_never_give_a_wrong_gradient(as_view):
+    def loss(x, w, labels):
+        logits = x @ w.T
+        return F.cross_entropy(logits, labels), logits.view(2, -1, CLASSES) if as_view else logits
+
+    x, w, labels, _ = projected()
+    (expected,) = torch.autograd.grad(loss(x.requires_grad_(), w, labels)[0], x)
+    noticed = pytest.raises(RuntimeError, match="modified by an inplace operation")
+    with recording(), contextlib.nullcontext() if as_view else noticed:
+        total, logits = compiled(loss)(x, w, labels)
+        logits.detach().zero_()
+        torch.testing.assert_close(torch.autograd.grad(total, x)[0], expected)
