@@ -39,11 +39,13 @@ def parallel_entry() -> int:
 
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
-_PROCESS = os.getpid()
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def threads() -> int:
-    return torch.get_num_threads() if os.getpid() == _PROCESS else 1
+    return 1 if _forks else torch.get_num_threads()
 
 
 def _extent(tensor: torch.Tensor) -> int:
@@ -62,9 +64,8 @@ class CompiledKernel:
     def __init__(self, kernel: Kernel) -> None:
         self._program = translate(kernel)
         self._library, runtime = toolchain.find().load(self._program.source)
-        self._launch: Callable[[bytes], int | None] = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
-            ("pto_launch", runtime)
-        )
+        prototype = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
+        self._launch: Callable[[bytes, bytes | None], int | None] = prototype(("pto_launch", runtime))
         self._head = ctypes.addressof(ctypes.c_char.in_dll(self._library, "pto_program")), parallel_entry()
         params = list(enumerate(kernel.params))
         self._pointers = [index for index, param in params if isinstance(param, Pointer)]
@@ -80,26 +81,22 @@ class CompiledKernel:
         return self._program.source
 
     def run(self, blocks: int, args: Sequence[Any], settings: Settings) -> None:
-        if failure := self._launch(self.request(blocks, args)):
+        if failure := self._launch(self.request(blocks, args), None):
             self._raise(_Failure.from_address(failure))
 
     def bind(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
         """The same launch, for other tensors that are laid out like those among `args`."""
-        words, addresses = self._words(blocks, args), slice(4, 4 + 2 * len(self._pointers), 2)
+        launch, request, address = self._launch, self.request(blocks, args), torch.Tensor.data_ptr
+        pack = struct.Struct(f"=q{len(self._pointers)}Q").pack
 
         def run(tensors: Sequence[torch.Tensor]) -> None:
-            filled = words.copy()
-            filled[3], filled[addresses] = threads(), [each.data_ptr() for each in tensors]
-            if failure := self._launch(self._pack(*filled)):
+            if failure := launch(request, pack(threads(), *map(address, tensors))):
                 self._raise(_Failure.from_address(failure))
 
         return run
 
     def request(self, blocks: int, args: Sequence[Any]) -> bytes:
         """A `Request` of runtime/launch.cpp."""
-        return self._pack(*self._words(blocks, args))
-
-    def _words(self, blocks: int, args: Sequence[Any]) -> list[Any]:
         words = [*self._head, blocks, threads()]
         for index in self._pointers:
             tensor = args[index]
@@ -112,7 +109,7 @@ class CompiledKernel:
             scalars = [
                 item for value in scalars for item in (value if isinstance(value, Sequence) else (value,))
             ]
-        return words + scalars
+        return self._pack(*words, *scalars)
 
     def _raise(self, failure: _Failure) -> NoReturn:
         message = failure.message.decode().format(*failure.values)

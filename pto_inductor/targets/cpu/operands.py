@@ -73,6 +73,10 @@ class Context:
             sizes[axis] = self.code.let("pairs", f"({sizes[axis]} + 1) / 2")
         return Tile(ref, self.layouts.kind(ref), slot, *sizes)
 
+    def habit(self, ref: TileRef) -> str:
+        """C++ for the `Habit` that the slots of a UB tile share."""
+        return f"block.habits[{self.layouts.storages[self.layouts.storage_of[ref.slots[0]]]}][half_index()]"
+
     def address(
         self,
         tile: Tile,

@@ -85,6 +85,9 @@ class Layouts:
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self.slots: dict[Slot, int] = {}
+        self.loaded = {
+            slot for op in ops if op.record.form == "load" for slot in tile_ref(op, "dst_tile").slots
+        }
         needs_bytes: set[Slot] = set()
         read: set[Slot] = set()
         for op in ops:

@@ -112,6 +112,8 @@ def load(context: Context, op: Op) -> None:
         if tile.type.pad is not Pad.null:
             context.code.refuse_unless(f"{region.run_bytes} % 32 == 0", "it pads a partial block")
         to = context.address(tile, tile.rows, tile.cols, overwrites=True)
+        if context.layouts.lent:
+            context.code.call(f"{context.habit(tile.ref)}.follow", region.address, region.pitch)
         origin = region.address, region.pitch, region.runs, region.run_bytes
         context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin)
         return

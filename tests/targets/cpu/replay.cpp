@@ -7,7 +7,7 @@
 
 using namespace pto;
 extern "C" const Program pto_program;
-extern "C" const Failure* pto_launch(const void* request);
+extern "C" const Failure* pto_launch(const void* request, const i64* changes);
 
 static char* read_sized(i64& size) {
   if (!fread(&size, sizeof size, 1, stdin)) return nullptr;
@@ -21,7 +21,7 @@ int main() {
     i64(*tensors)[2] = (i64(*)[2])(request + HEAD_WORDS);
     request[0] = i64(&pto_program), request[1] = 0;
     for (int t = 0; t < pto_program.tensor_count; t++) tensors[t][0] = i64(read_sized(tensors[t][1]));
-    if (const Failure* failure = pto_launch(request)) return fputs(failure->message, stderr), 1;
+    if (const Failure* failure = pto_launch(request, nullptr)) return fputs(failure->message, stderr), 1;
     for (int t = 0; t < pto_program.tensor_count; t++) {
       fwrite((char*)tensors[t][0], 1, tensors[t][1], stdout);
       free((char*)tensors[t][0]);

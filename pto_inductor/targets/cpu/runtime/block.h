@@ -61,6 +61,22 @@ struct Rect {
   }
 };
 
+// Guesses where a tile's next load will start: a few steps along the rows of a tensor, then one down them.
+struct Habit {
+  u64 last = 0;
+  i64 pitch = 0, along = 0, down = 0;
+  int steps = 0, period = 0;
+  bool repeats = false;  // whether the last two steps down were alike
+
+  INLINE void follow(const char* address, i64 row_pitch) {
+    const i64 step = (u64)address - last;
+    last = (u64)address, pitch = row_pitch;
+    if (step > 0 && step < pitch) along = step, steps++;
+    else repeats = step == down, down = step, period = steps, steps = 0;
+  }
+  INLINE i64 next_step() const { return repeats && steps == period ? down : along; }
+};
+
 // One thread's model of a block's buffers.
 //
 // A `pitch` is the distance between fractal columns that the chip would use. The runtime lays nothing out in
@@ -72,6 +88,7 @@ class Block {
   i64 index, count;
   i64 site;
   Buffer* (*bytes)[2];  // by storage and core
+  Habit (*habits)[2];   // likewise
 
   [[noreturn]] virtual void fail(Fault, const char* message, i64 = 0, i64 = 0, i64 = 0) = 0;
 

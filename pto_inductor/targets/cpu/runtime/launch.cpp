@@ -17,9 +17,11 @@ class Worker final : public Block {
     packs.left.forget(), packs.right.forget();
     int storages = program->storage_count;
     bytes = (Buffer*(*)[2])byte_table.reserve(storages * sizeof *bytes);
+    habits = (Habit(*)[2])habit_table.reserve(storages * sizeof *habits);
     contents = (Contents*)content_table.reserve(storages * sizeof *contents);
     for (int s = 0; s < storages; s++) {
       Contents& held = contents[s];
+      habits[s][0] = habits[s][1] = {};
       bytes[s][0] = bytes[s][1] = held.product.settled.owner = nullptr;
       held.matrices[0].count = held.matrices[1].count = held.product.count = 0;
     }
@@ -274,7 +276,7 @@ class Worker final : public Block {
   const Program* program = nullptr;
   int in_use = 0;
   Contents* contents = nullptr;
-  Scratch byte_table, content_table, spare_memory, quantiser_memory;
+  Scratch byte_table, habit_table, content_table, spare_memory, quantiser_memory;
   Pool pool;
   Packs packs;
 };
@@ -338,21 +340,21 @@ struct Request {
   i64 blocks, threads;
 };
 
-// Returns null, or what went wrong.
-EXPORT const Failure* pto_launch(const Request* request) {
+// Returns null, or what went wrong. `changes`, if not null, has other threads and then other addresses.
+EXPORT const Failure* pto_launch(const Request* request, const i64* changes) {
   const Program& program = *request->program;
   const i64* words = (const i64*)(request + 1);
   Tensor* tensors = (Tensor*)__builtin_alloca((program.tensor_count + 1) * sizeof(Tensor));
-  for (int t = 0; t < program.tensor_count; t++, words += 2) tensors[t] = {(char*)words[0], words[1], true};
+  for (int t = 0; t < program.tensor_count; t++, words += 2)
+    tensors[t] = {(char*)(changes ? changes[1 + t] : words[0]), words[1], true};
   for (int w = 0; w < program.tensor_count; w++)
     for (int t = 0; t < program.tensor_count && program.written[w]; t++)
       if (tensors[t].data < tensors[w].data + tensors[w].bytes && tensors[w].data < tensors[t].data + tensors[t].bytes)
         tensors[t].constant = false;
 
-  Launch launch{program, tensors, words, request->blocks, request->threads};
+  Launch launch{program, tensors, words, request->blocks, changes ? *changes : request->threads};
   // A team of another size than torch's would make libgomp end and start threads at every call.
-  if (request->parallel && min(request->blocks, request->threads) > 1)
-    request->parallel(work, &launch, request->threads, 0);
+  if (request->parallel && min(launch.blocks, launch.threads) > 1) request->parallel(work, &launch, launch.threads, 0);
   else work(&launch);
   if (!launch.failed) return nullptr;
   static thread_local Failure failure;

@@ -8,46 +8,74 @@ namespace {
 
 constexpr int MOST_FEW = 16;
 constexpr int SIDE = 4;                // vectors of `many` in the block of sums
+constexpr int STREAMS = 8;             // lines side by side, where they run across K
 constexpr int MOST_LINES = 32;         // of a band
 constexpr int BAND_BYTES = 8 << 10;    // it stays in L1 while each group of `few` passes over it
 constexpr int BYTES_AHEAD = 4 << 10;   // the least that hides memory's latency
 constexpr int FEW_WORDS = 32 << 10;    // of a slice of K, which stay in L2
 constexpr int MAX_DEPTH = 8 << 10;     // keeps long sums accurate
 
-// One term, or a slice of its K.
+// Lines that are read side by side, and `turns` more after each of them.
+struct Band {
+  const char* data;
+  i64 gap, stride;  // bytes to the line beside, and to the line after
+  int side, turns;
+};
+
+// One term, or a slice of its K. The processor fetches several long streams faster than one, so the lines of a
+// band lie far apart where they can.
 struct Job {
   View lines;  // `many`, as it lies in memory
   View few;    // with K along its rows
   Word* sums;
   bool along;  // the lines run along K
-  int band;    // lines at a time
+  int side, spacing, turns;
+  int step, span;  // a band starts at every `step`th line, of the first `span`
+
+  Job(const View& many, const View& few, Word* sums)
+      : lines(many.lines()), few(few), sums(sums), along(!many.is_turned()) {
+    const int fitting = BAND_BYTES / (lines.cols * size_of(lines.format));
+    const bool is_stream = lines.row_stride == lines.cols && lines.rows >= 8 * STREAMS && lines.format != Format::INT8;
+    if (along || is_stream) {
+      side = along ? SIDE : STREAMS, span = spacing = (lines.rows + side - 1) / side;
+      step = turns = along ? max(fitting / SIDE, 1) : 1;
+    } else {
+      step = side = clamp(fitting / SIDE * SIDE, STREAMS, MOST_LINES), span = lines.rows, spacing = turns = 1;
+    }
+  }
+
+  INLINE i64 stride() const { return lines.row_stride * size_of(lines.format); }
+  INLINE Band band(int line) const {
+    const i64 stride = this->stride();
+    int taken = side;
+    if (line + (side - 1) * spacing >= lines.rows) taken = (lines.rows - line + spacing - 1) / spacing;
+    return {(const char*)((u64)lines.data + line * stride), spacing * stride, stride, taken, min(turns, span - line)};
+  }
 };
 
-// Walks through the bands of all jobs. After the last, it guesses that the next product goes on from there.
+// Walks through the bands of all jobs, and then stays at the last.
 struct Cursor {
   const Job *job, *last;
   int line = 0;
 
-  INLINE u64 address() const { return (u64)job->lines.data + line * stride(); }
-  INLINE i64 stride() const { return job->lines.row_stride * size_of(job->lines.format); }
-  INLINE int lines() const { return min(job->band, job->lines.rows - line); }
-  INLINE void advance() {
-    line += job->band;
-    if (line >= job->lines.rows && job != last) job++, line = 0;
+  INLINE Band band() const { return job->band(line); }
+  INLINE bool advance() {
+    if (line + job->step < job->span) line += job->step;
+    else if (job != last) job++, line = 0;
+    else return false;
+    return true;
   }
 };
 
 // A band, and one group of the rows of `few`.
 struct Pass {
-  const char* data;
-  i64 stride;  // in elements
-  int lines, length;
+  Band band;
+  int length;
+  int spacing, lines_left;  // of `dot_lines`
   Packed few;
   Word* sums;
   i64 pitch;
-  // The groups share out the fetching: each takes a part of every line of the band at `ahead`.
-  u64 ahead;
-  i64 ahead_stride;
+  Band ahead;  // the groups share out its fetching: each takes a part of every line
   int groups;
 };
 
@@ -75,24 +103,24 @@ template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pa
   // One row has too few sums to hide their latency, so it has a set for each half of a turn.
   constexpr int STEP = LANES * Kernel::STEPS, TURN = 2 * STEP, SETS = FEW == 1 ? 2 : 1;
   const int rest = pass.length % TURN, whole = pass.length - rest;
-  const i64 few_pitch = pass.few.row_stride, ahead_stride = pass.ahead_stride;
+  const i64 few_pitch = pass.few.row_stride, ahead_gap = pass.ahead.gap;
   const i64 ahead_step = (TURN * sizeof(T) + pass.groups - 1) / pass.groups;
-  for (int line = 0; line < pass.lines; line += SIDE) {
-    const int lines = min(SIDE, pass.lines - line);
-    const T* many = (const T*)pass.data + line * pass.stride;
+  for (int line = 0, lines = pass.band.side; line < pass.band.turns; line++) {
+    lines -= line + (lines - 1) * pass.spacing >= pass.lines_left;
+    const T* many = (const T*)(pass.band.data + line * pass.band.stride);
     alignas(CACHE_LINE) T tail[SIDE][TURN];
-    if (rest) pad(tail, SIDE, sizeof *tail, many + whole, pass.stride * sizeof(T), lines, rest * sizeof(T));
+    if (rest) pad(tail, SIDE, sizeof *tail, many + whole, pass.band.gap, lines, rest * sizeof(T));
     i64 offsets[SIDE];
-    UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = min(i, lines - 1) * pass.stride;
+    UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = min(i, lines - 1) * (pass.band.gap / i64(sizeof(T)));
     Sum sums[SETS][FEW][SIDE] = {};
     const Word* few = pass.few.data;
-    u64 ahead = pass.ahead + line * ahead_stride;
+    u64 ahead = (u64)pass.ahead.data + line * pass.ahead.stride;
     const T* end = many + whole;
     for (bool has_tail = rest;; has_tail = false) {
       for (; many != end; many = opaque(many + TURN), few = opaque(few + 2 * LANES)) {
         UNROLL for (int i = 0; i < SIDE; i++)
           UNROLL for (int byte = 0; byte < int(TURN * sizeof(T)); byte += CACHE_LINE)
-            prefetch_l2((const void*)ahead, i * ahead_stride + byte);
+            prefetch_l2((const void*)ahead, i * ahead_gap + byte);
         ahead = opaque(ahead + ahead_step);
         UNROLL for (int step = 0; step < 2; step++) {
           Words rows[FEW];
@@ -110,10 +138,10 @@ template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pa
     UNROLL for (int f = 0; f < FEW; f++) {
       Sum(&parts)[SIDE] = sums[0][f];
       if constexpr (SETS > 1) UNROLL for (int i = 0; i < SIDE; i++) parts[i] += sums[1][f][i];
-      Sum total = (Sum)((Ints)sum_each(parts[0], parts[1], parts[2], parts[3]) & (lane_numbers() < lines));
-      using Four = Vector<decltype(+total[0]), SIDE>;
-      Word* to = pass.sums + f * pass.pitch + line;
-      write(to, read<Four>(to) + Four{total[0], total[1], total[2], total[3]});
+      const Sum total = sum_each(parts[0], parts[1], parts[2], parts[3]);
+      auto* to = (decltype(+total[0])*)pass.sums + f * pass.pitch + line;
+      UNROLL for (int i = 0; i < SIDE; i++)
+        if (i < lines) to[i * pass.spacing] += total[i];
     }
   }
 }
@@ -122,23 +150,23 @@ template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pa
 template <class Kernel, class T, int FEW> NOINLINE void weigh_lines(const Pass& pass) {
   using Sum = typename Kernel::Sum;
   constexpr int WIDTH = SIDE * LANES, STEPS = Kernel::STEPS;
-  const int depth = (pass.lines + STEPS - 1) / STEPS;
-  const i64 few_pitch = pass.few.row_stride, few_step = pass.few.step, ahead_stride = pass.ahead_stride;
+  const int lines = pass.band.side, depth = (lines + STEPS - 1) / STEPS;
+  const i64 few_pitch = pass.few.row_stride, few_step = pass.few.step, ahead_gap = pass.ahead.gap;
   const i64 ahead_step = (WIDTH * sizeof(T) + pass.groups - 1) / pass.groups;
   for (int col = 0; col < pass.length; col += WIDTH) {
     const int cols = min(WIDTH, pass.length - col);
-    const T* many = (const T*)pass.data + col;
-    i64 stride = pass.stride;
+    const T* many = (const T*)pass.band.data + col;
+    i64 stride = pass.band.gap / i64(sizeof(T));
     alignas(CACHE_LINE) T tail[MOST_LINES][WIDTH];
-    if (cols < WIDTH || pass.lines % STEPS) {
-      pad(tail, depth * STEPS, sizeof *tail, many, stride * sizeof(T), pass.lines, cols * sizeof(T));
+    if (cols < WIDTH || lines % STEPS) {
+      pad(tail, depth * STEPS, sizeof *tail, many, pass.band.gap, lines, cols * sizeof(T));
       many = tail[0], stride = WIDTH;
     }
     Sum sums[FEW][SIDE] = {};
     const Word* few = pass.few.data;
-    u64 ahead = pass.ahead + col / WIDTH * ahead_step;
+    u64 ahead = (u64)pass.ahead.data + col / WIDTH * ahead_step;
     NO_UNROLL for (int left = depth; left; left--, many += STEPS * stride, few = opaque(few + few_step)) {
-      UNROLL for (int step = 0; step < STEPS; step++, ahead += ahead_stride)
+      UNROLL for (int step = 0; step < STEPS; step++, ahead += ahead_gap)
         UNROLL for (int byte = 0; byte < int(WIDTH * sizeof(T)); byte += CACHE_LINE)
           prefetch_l2((const void*)ahead, byte);
       Words weights[FEW];
@@ -192,14 +220,20 @@ Packed pack_few(PackCache& cache, const Job& job, int steps) {
   return {packed, pitch, 1};
 }
 
-void run_jobs(PackCache& cache, const Job* first, const Job* last, i64 pitch) {
-  Cursor ahead{first, last};
-  for (i64 fetched = 0; fetched < BYTES_AHEAD; ahead.advance()) {
-    i64 bytes = ahead.job->lines.cols * size_of(ahead.job->lines.format);
-    for (int line = 0; line < ahead.lines() && bytes < BYTES_AHEAD; line++)
-      for (i64 byte = 0; byte < bytes; byte += CACHE_LINE)
-        prefetch_l2((const void*)ahead.address(), line * ahead.stride() + byte);
-    fetched += max(ahead.lines(), SIDE) * max<i64>(bytes, CACHE_LINE);
+// There is room for one more job after the last.
+void run_jobs(PackCache& cache, const Job* first, Job* last, i64 pitch) {
+  // Guess that a later product goes on where this one ends, unless this one comes from pages.
+  const bool goes_on = first == last && last->lines.constant;
+  last[1] = *last, last[1].lines.data = (const char*)((u64)last->lines.data + last->lines.rows * last->stride());
+  Cursor ahead{first, last + goes_on};
+  for (i64 fetched = 0; fetched < BYTES_AHEAD;) {
+    const Band band = ahead.band();
+    const i64 bytes = ahead.job->lines.cols * size_of(ahead.job->lines.format);
+    for (int turn = 0; turn < band.turns && bytes < BYTES_AHEAD; turn++)
+      for (int i = 0; i < band.side; i++)
+        for (i64 byte = 0; byte < bytes; byte += CACHE_LINE)
+          prefetch_l2(band.data, turn * band.stride + i * band.gap + byte);
+    fetched += ahead.advance() ? band.turns * band.side * bytes : BYTES_AHEAD;
   }
   const bool is_integer = first->lines.format == Format::INT8;
   const int steps = is_integer ? Integers::STEPS : 1;
@@ -215,12 +249,14 @@ void run_jobs(PackCache& cache, const Job* first, const Job* last, i64 pitch) {
     else if (!is_alike)
       with_float_type(lines.format, [&](auto* type) LAMBDA { groups = Groups::of<Singles>(type, *job); });
     const int share = lines.cols * size_of(lines.format) / groups.count;
-    for (int line = 0; line < lines.rows; line += job->band, ahead.advance()) {
-      Pass pass{lines.at(line, 0), lines.row_stride, min(job->band, lines.rows - line), lines.cols, few, job->sums,
-                pitch, ahead.address(), ahead.stride(), groups.count};
+    const bool is_long = job->along && groups.count == 1 && share >= BYTES_AHEAD;  // a band ahead would leave L1
+    for (int line = 0; line < job->span; line += job->step, ahead.advance()) {
+      Pass pass{job->band(line), lines.cols, job->spacing, lines.rows - line, few, job->sums, pitch, ahead.band(),
+                groups.count};
+      if (is_long) pass.ahead = pass.band, pass.ahead.data += BYTES_AHEAD / (2 * SIDE);
       if (job->along) pass.sums += line;
-      else pass.few.data += line / steps * few.step;
-      for (int group = 0; group < groups.count; group++, pass.ahead += share) {
+      else pass.few.data += line / steps * few.step, pass.few.step *= job->spacing;
+      for (int group = 0; group < groups.count; group++, pass.ahead.data += share) {
         bool is_larger = group < groups.larger;
         groups.routines[is_larger](pass);
         pass.few.data += (groups.size + is_larger) * few.row_stride, pass.sums += (groups.size + is_larger) * pitch;
@@ -261,15 +297,13 @@ void multiply_narrow(Packs& packs, const Factors* terms, int count, const Target
 
   int slices = 0;
   for (int t = 0; t < count; t++) slices += terms[t].left.cols <= slice ? 1 : terms[t].left.cols / slice + 1;
-  Job *jobs = (Job*)packs.narrow_jobs.reserve(slices * sizeof(Job)), *end = jobs;
+  Job *jobs = (Job*)packs.narrow_jobs.reserve((slices + 1) * sizeof(Job)), *end = jobs;
   for (const Factors* term = terms; term != terms + count; term++) {
     View large = turned ? term->left : term->right.transposed(), small = turned ? term->right.transposed() : term->left;
     Word* corner = sums + (turned ? term->col * pitch + term->row : term->row * pitch + term->col);
     for (int k = 0; k < large.cols; k += slice) {
-      int depth = min(slice, large.cols - k), least = large.is_turned() ? 2 * SIDE : SIDE;
-      View lines = large.part(0, k, large.rows, depth).lines();
-      int band = clamp(BAND_BYTES / (lines.cols * size_of(lines.format)) / SIDE * SIDE, least, MOST_LINES);
-      *end++ = {lines, small.part(0, k, small.rows, depth), corner, !large.is_turned(), band};
+      int depth = min(slice, large.cols - k);
+      *end++ = Job(large.part(0, k, large.rows, depth), small.part(0, k, small.rows, depth), corner);
     }
   }
   run_jobs(packs.left, jobs, end - 1, pitch);

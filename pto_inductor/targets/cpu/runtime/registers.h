@@ -18,6 +18,30 @@ INLINE void end_group() {
   if constexpr (GROUP < STRIPS) asm volatile("");
 }
 
+template <class V> INLINE void write_group(char* to, const V (&strips)[GROUP]) {
+  UNROLL for (int s = 0; s < GROUP; s++) write(to + s * sizeof(V), strips[s]);
+}
+
+// The same for words whose values fit a `T`, and are stored as that.
+template <class T> INLINE void write_packed_group(char* to, const Words (&strips)[GROUP]) {
+#if VECTOR_BYTES == 32
+  // These instructions work on each half of a vector by itself.
+  Words pairs[2];
+  UNROLL for (int i = 0; i < 2; i++)
+    asm("vpackusdw %2, %1, %0" : "=x"(pairs[i]) : "x"(strips[2 * i]), "x"(strips[2 * i + 1]));
+  if constexpr (sizeof(T) == 2) {
+    UNROLL for (int i = 0; i < 2; i++) asm("vpermq $0xd8, %0, %0" : "+x"(pairs[i]));
+    write(to, pairs[0]), write(to + VECTOR_BYTES, pairs[1]);
+  } else {
+#define BY_EIGHTHS(i) (i % 2 * 4 + i / 2)
+    asm("vpackuswb %1, %0, %0" : "+x"(pairs[0]) : "x"(pairs[1]));
+    write(to, SHUFFLE(pairs[0], pairs[0], BY_EIGHTHS));
+  }
+#else
+  UNROLL for (int s = 0; s < GROUP; s++) write(to + s * LANES * sizeof(T), narrowed<T>(strips[s]));
+#endif
+}
+
 // The number, within its register, of the `SIZE`-byte lane at `byte` of each word of strip `s`.
 template <int SIZE> INLINE Ints lanes_at(int s, int byte) {
   return lane_numbers() * (4 / SIZE) + (s * VECTOR_BYTES + byte) / SIZE;
@@ -120,8 +144,8 @@ struct FreshWindow {
   }
 };
 
-// Where in global memory a tile with rows of `ROW_BYTES` is going.
-template <int ROW_BYTES> struct Outbound {
+// Where in global memory a tile with rows of `ROW_BYTES` is going, or will next come from.
+template <int ROW_BYTES> struct Counterpart {
   const char* tensor;
   i64 start, pitch;
 

@@ -38,7 +38,6 @@ from pto_inductor.targets.cpu.code import (
 )
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.vector import across, passes
-from pto_inductor.targets.cpu.vector.outbound import plan_prefetches
 from pto_inductor.targets.cpu.vector.passes import (
     MASK_MAKERS,
     Uses,
@@ -47,9 +46,10 @@ from pto_inductor.targets.cpu.vector.passes import (
     registers_read,
     registers_written,
 )
+from pto_inductor.targets.cpu.vector.prefetches import plan_prefetches
 from pto_inductor.targets.cpu.vector.runs import Run, broadcast_source, inputs_of, is_transfer, runs_of, width
 from pto_inductor.targets.cpu.vector.strip import WORD, Prepared
-from pto_inductor.targets.cpu.vector.versions import SHORT_RUN, Versions
+from pto_inductor.targets.cpu.vector.versions import Reach, Versions
 from pto_inductor.targets.settings import Unsupported
 
 
@@ -80,8 +80,8 @@ def _require_supported(op: Op) -> None:
 
 
 class _Function:
-    def __init__(self, context: Context, body: Body, outbound: Mapping[Op, str]) -> None:
-        self.context, self.code, self.body, self.outbound = context, context.code, body, outbound
+    def __init__(self, context: Context, body: Body, prefetched: Mapping[Op, str]) -> None:
+        self.context, self.code, self.body, self.prefetched = context, context.code, body, prefetched
         self.ops = [statement for statement in nodes.walk(body) if isinstance(statement, Op)]
         self.uses, self.prepared = Uses(body), Prepared()
         self.windows: dict[tuple[Any, Scalar], str] = {}
@@ -177,22 +177,27 @@ class _Function:
         if not tails:
             emit_control(self.code, loop, self._emit_body)
             return
-        for head, full in ((self.versions.if_full(tails), True), ("else", False)):
+        versions = (
+            (self.versions.if_full(tails), Reach.FULL),
+            (f"else {self.versions.if_first(tails)}", Reach.FIRST_STRIP),
+            ("else", Reach.ANY),
+        )
+        for head, reach in versions:
             with self.code.block(head):
-                emit_control(self.code, loop, functools.partial(self._emit_body, full=full))
+                emit_control(self.code, loop, functools.partial(self._emit_body, reach=reach))
 
-    def _emit_body(self, body: Body, full: bool | None = None) -> None:
-        """`full` says whether all masks from outside the loops are full, if that is known."""
+    def _emit_body(self, body: Body, reach: Reach | None = None) -> None:
+        """`reach` is that of all masks from outside the loops, if it has been tested."""
         for item in runs_of(body):
-            if isinstance(item, nodes.For) and full is None:
+            if isinstance(item, nodes.For) and reach is None:
                 self._emit_loop(item)
                 continue
             if isinstance(item, nodes.If | nodes.For | nodes.While):
-                emit_control(self.code, item, functools.partial(self._emit_body, full=full))
+                emit_control(self.code, item, functools.partial(self._emit_body, reach=reach))
                 continue
             with self.code.block():
                 if isinstance(item, Run):
-                    self._emit_run(item, full)
+                    self._emit_run(item, reach)
                     continue
                 assert isinstance(item, Op)
                 if item.record.form not in across.FORMS:
@@ -260,25 +265,26 @@ class _Function:
                 code.line(f"{prepared.scalars[statement]} = {uniform};")
             elif uniform:
                 prepared.scalars[statement] = code.let("uniform", uniform)
-            if statement in self.outbound:
+            if statement in self.prefetched:
                 offset, size = prepared.places[statement][1], REGISTER_BYTES // WORD * (width(statement) or 0)
-                code.line(f"{self.outbound[statement]}.prefetch({offset}, {size});")
+                code.line(f"{self.prefetched[statement]}.prefetch({offset}, {size});")
 
-    def _emit_run(self, run: Run, full: bool | None) -> None:
+    def _emit_run(self, run: Run, reach: Reach | None) -> None:
         code, versions, ops = self.code, self.versions, self._computed(run.ops)
         self._emit_prelude(run)
         tails = versions.tails(ops)
-        changing = [mask for mask in tails if not (full and mask in self.outermost)]
+        changing = [mask for mask in tails if not (reach is Reach.FULL and mask in self.outermost)]
         if not ops:
             return
         if not changing:
             versions.whole(ops)
-        elif self.outermost.issuperset(ops) or (full is False and len(ops) > SHORT_RUN):
+        elif reach is Reach.FIRST_STRIP and self.outermost.issuperset(tails):
+            versions.narrow(ops)
+        elif self.outermost.issuperset(ops) or reach in (Reach.FIRST_STRIP, Reach.ANY):
             versions.general(ops)  # not worth building twice
         else:
-            first = " && ".join(f"{reach} <= VECTOR_BYTES" for reach in versions.reach(tails))
-            with code.block(f"if ({first})" if full is False else versions.if_full(changing)):
-                (versions.narrow if full is False else versions.whole)(ops)
+            with code.block(versions.if_full(changing)):
+                versions.whole(ops)
             with code.block("else"):
                 versions.general(ops)
 

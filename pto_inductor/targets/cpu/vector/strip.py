@@ -41,6 +41,7 @@ class Value:
     flags: tuple[Flag, ...] | None = None  # for each byte of a mask
     codes: str | None = None  # the low byte of each word, packed
     numbers: Mapping[int, Number] = field(default_factory=dict)  # by their first byte in a word
+    size: int = WORD  # bytes of each word, above which all bits are 0
 
     def flag(self, byte: int) -> Flag:
         return self.flags[byte] if self.flags else f"is_set({self.bits}, {byte})"
@@ -173,7 +174,8 @@ class Strip:
         def bits_at(byte: int) -> str:
             return compute(*(self.lanes(op, operand, source, byte + picked) for operand in sources(op)))
 
-        return self.lanewise(op, wide, bits_at, placed, picked)
+        size = WORD - wide + placed + lane_bytes(target)
+        return replace(self.lanewise(op, wide, bits_at, placed, picked), size=size)
 
 
 def _counted_mask(strip: Strip, op: Op) -> Value:
@@ -262,37 +264,51 @@ def _holds(dtype: DType, narrower: DType) -> bool:
     return dtype in (DType.FP16, DType.BF16) and narrower.bits <= 8 and narrower is not DType.FP8E8M0
 
 
+def _exact(strip: Strip, op: Op, lanes: Mapping[int, tuple[str, Flag]], narrowest: DType) -> Value:
+    """A conversion that changes no number keeps them as floats, so that a chain of them costs no more."""
+    target, numbers = op.results[0].dtype, {}
+    for byte, (each, flag) in lanes.items():
+        floats = (
+            each
+            if dtype_of(op.operands["src"]).is_float
+            else f"__builtin_convertvector((Ints){each}, Floats)"
+        )
+        numbers[byte] = Number(strip.code.let("x", choose(flag, floats, "Floats{}")), target, narrowest)
+    spelling = "(Words){} >> 16" if target is DType.BF16 else f"encode<{element_type(op, target)}>({{}})"
+    bits = " | ".join(f"({spelling.format(each.lanes)}) << {8 * byte}" for byte, each in numbers.items())
+    return replace(strip.words(bits), numbers=numbers, size=max(numbers) + lane_bytes(target))
+
+
 def _astype_in_pairs(strip: Strip, op: Op) -> Value:
     """A byte of two 4-bit elements, to or from a word of two 16-bit ones."""
     source, target, (mode, saturates) = dtype_of(op.operands["src"]), op.results[0].dtype, rounding(op)
     position, bits = op.options["layout"].value, strip.read(op.operands["src"]).bits
     picked, placed = (position, 0) if source.bits == 4 else (0, position)
-    parts = []
-    for half in (0, 1):
-        lanes = f"decode<{converted_type(op, source)}>({bits} >> {8 * picked + half * source.bits})"
-        parts.append(f"{conversion(op, source, target, mode, saturates, lanes)} << {half * target.bits}")
-    return strip.lanewise(op, WORD, lambda _: f"({' | '.join(parts)})", placed, picked)
+    low, high = (
+        f"decode<{converted_type(op, source)}>({bits} >> {8 * picked + shift})" for shift in (0, source.bits)
+    )
+    if _holds(target, source):
+        flag = strip.active(op, picked)
+        return _exact(strip, op, {0: (low, flag), 2: (high, flag)}, source)
+    low, high = (conversion(op, source, target, mode, saturates, each) for each in (low, high))
+    return strip.lanewise(op, WORD, lambda _: f"({low} | {high} << {target.bits})", placed, picked)
 
 
 def _astype_exactly(strip: Strip, op: Op) -> Value | None:
-    """A conversion that changes no number keeps them as floats, so that a chain of them costs no more."""
     source, target, operand = dtype_of(op.operands["src"]), op.results[0].dtype, op.operands["src"]
     wide, position = max(lane_bytes(source), lane_bytes(target)), op.options["layout"].value
     picked, placed = (position * lane_bytes(dtype) % wide for dtype in (source, target))
-    numbers = {}
-    for byte in range(0, WORD, wide):
-        known = strip.read(operand).numbers.get(byte + picked)
-        narrowest = known.source if known and known.dtype is source else source
-        if rounding(op)[1] or not _holds(target, narrowest):
-            return None
-        floats = strip.lanes(op, operand, source, byte + picked)
-        if not source.is_float:
-            floats = f"__builtin_convertvector((Ints){floats}, Floats)"
-        lanes = strip.code.let("x", choose(strip.active(op, byte + picked), floats, "Floats{}"))
-        numbers[byte + placed] = Number(lanes, target, narrowest)
-    spelling = "(Words){} >> 16" if target is DType.BF16 else f"encode<{element_type(op, target)}>({{}})"
-    bits = " | ".join(f"({spelling.format(each.lanes)}) << {8 * byte}" for byte, each in numbers.items())
-    return replace(strip.words(bits), numbers=numbers)
+    known = [strip.read(operand).numbers.get(byte) for byte in range(picked, WORD, wide)]
+    narrowest = (
+        known[0].source if known[0] and all(each and each.dtype is source for each in known) else source
+    )
+    if rounding(op)[1] or not _holds(target, narrowest):
+        return None
+    lanes = {
+        byte + placed: (strip.lanes(op, operand, source, byte + picked), strip.active(op, byte + picked))
+        for byte in range(0, WORD, wide)
+    }
+    return _exact(strip, op, lanes, narrowest)
 
 
 def _astype(strip: Strip, op: Op) -> Value:

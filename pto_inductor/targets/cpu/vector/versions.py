@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from pto_inductor.chip import REGISTER_BYTES
@@ -18,6 +19,14 @@ from pto_inductor.targets.cpu.vector.runs import inputs_of, width
 from pto_inductor.targets.cpu.vector.strip import WORD, Prepared, Strip, array_of, stored_lanes
 
 SHORT_RUN = 6  # ops. A longer run hides the latency of its sums, and is not worth building many times over
+
+
+class Reach(Enum):
+    """How much of a register some masks turn on."""
+
+    FULL = auto()
+    FIRST_STRIP = auto()
+    ANY = auto()
 
 
 def _copy_of(register: Any) -> str:
@@ -52,6 +61,9 @@ class Versions:
             f"if (__builtin_expect({' && '.join(f'{n} == REGISTER_BYTES' for n in self.reach(masks))}, true))"
         )
 
+    def if_first(self, masks: Iterable[Op]) -> str:
+        return f"if ({' && '.join(f'{n} <= VECTOR_BYTES' for n in self.reach(masks))})"
+
     def whole(self, ops: list[Op]) -> None:
         """For full masks. Stores wait for the end of their group, or no load could move ahead of them."""
         code = self.code
@@ -60,11 +72,15 @@ class Versions:
         with code.block(f"{unroll} for (int g = 0; g < STRIPS; g += GROUP)"):
             for op, name in held.items():
                 code.line(f"Vector<u{8 * (width(op) or 0)}> {name}[GROUP];")
+                code.line(f"Words {name}_words[GROUP];")
             assumed = dict.fromkeys(self.tails(ops), True)
-            for op in self._strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, held):
-                to, name = code.let("to", self._destination(op)), held[op]
-                with code.block("UNROLL for (int s = 0; s < GROUP; s++)"):
-                    code.call("write", f"{to} + (g + s) * sizeof *{name}", f"{name}[s]")
+            waiting = self._strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, held)
+            for op, as_words in waiting.items():
+                to = f"{self._destination(op)} + g * sizeof *{held[op]}"
+                if as_words:
+                    code.call(f"write_packed_group<u{8 * (width(op) or 0)}>", to, f"{held[op]}_words")
+                else:
+                    code.call("write_group", to, held[op])
             code.line("end_group();")
 
     def narrow(self, ops: list[Op]) -> None:
@@ -109,9 +125,9 @@ class Versions:
         assumed: Mapping[Op, bool],
         held: Mapping[Op, str] | None = None,
         array: Callable[[Any], str] = array_of,
-    ) -> list[Op]:
-        """Returns the stores whose vectors were left in the arrays `held`."""
-        code, waiting = self.code, []
+    ) -> dict[Op, bool]:
+        """Returns the stores whose vectors were left in the arrays `held`, and whether as whole words."""
+        code, waiting = self.code, {}
         with code.block(loop):
             strip = Strip(code, self.prepared, assumed, array)
             for op in ops:
@@ -121,8 +137,12 @@ class Versions:
                 vector, keep = stored_lanes(strip, op)
                 window, offset, site = self.prepared.places[op]
                 if keep is True and held:
-                    code.line(f"{held[op]}[s - g] = {vector};")
-                    waiting.append(op)
+                    value = strip.read(op.operands["src"])
+                    waiting[op] = value.size == width(op) != WORD and not value.halves
+                    array_name, kept = (
+                        (f"{held[op]}_words", value.bits) if waiting[op] else (held[op], vector)
+                    )
+                    code.line(f"{array_name}[s - g] = {kept};")
                 elif keep is True:
                     code.line(f"write({self._destination(op)} + s * sizeof({vector}), {vector});")
                 elif keep:
