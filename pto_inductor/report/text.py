@@ -47,7 +47,7 @@ def as_text(report: Report) -> str:
     kernels, total, floor = report.kernels, report.modelled_us, report.floor_us
     lines = [f"{len(kernels)} kernels, {sum(kernel.launches for kernel in kernels)} launches"]
     if report.matmul_share is not None:
-        lines.append(f"{report.matmul_share:.0%} of the matmul work ran in pl kernels")
+        lines.append(f"{report.matmul_share:.0%} of the matmul work in compiled graphs ran in pl kernels")
     if total and floor:
         lines.append(f"{total:,.1f} µs modelled, and the floor is {floor:,.1f} µs")
     if report._lacks_values:
