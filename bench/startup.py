@@ -1,4 +1,6 @@
-"""The first call of soft-capped attention in a fresh process, and the cost of a call on tiny inputs.
+"""In a fresh process, soft-capped attention's first call and SmolLM2's first token; and a tiny call.
+
+A first time includes the import of the backend, so `measuring`, which imports ours, is only for the parent.
 
 python bench/startup.py
 """
@@ -12,9 +14,9 @@ import time
 
 import torch
 import workloads
-from measuring import median_seconds, print_table, require_kernels
 
 BACKENDS = ("pto", "inductor")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def first_call(backend):
@@ -24,16 +26,39 @@ def first_call(backend):
     return time.perf_counter() - start
 
 
-def in_fresh_process(backend, folder):
+def first_token(backend):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    expected = model.generate(**prompt, max_new_tokens=1, do_sample=False)
+    start = time.perf_counter()
+    model.compile(backend=backend)
+    tokens = model.generate(**prompt, max_new_tokens=1, do_sample=False)
+    seconds = time.perf_counter() - start
+    assert torch.equal(tokens, expected)
+    return seconds
+
+
+FIRSTS = {"First call": first_call, "First token of SmolLM2": first_token}
+
+
+def in_fresh_process(first, backend, folder):
     caches = {
         "PTO_CACHE_DIR": f"{folder}/pto",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
         "TMPDIR": folder,
     }
-    return float(subprocess.check_output([sys.executable, __file__, backend], env=os.environ | caches))
+    return float(subprocess.check_output([sys.executable, __file__, first, backend], env=os.environ | caches))
 
 
 def tiny_calls():
+    from measuring import median_seconds, require_kernels
+
     inputs = [torch.randn(1, 1, 4, 8) for _ in range(3)]
     calls = {
         name: functools.partial(torch.compile(workloads.soft_cap, backend=name), *inputs) for name in BACKENDS
@@ -43,11 +68,14 @@ def tiny_calls():
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        rows = {
-            name: {backend: in_fresh_process(backend, folder) for backend in BACKENDS}
-            for name in ("First call, empty caches, s", "First call, warm caches, s")
-        }
+    from measuring import print_table
+
+    rows = {}
+    for first in FIRSTS:
+        with tempfile.TemporaryDirectory() as folder:
+            for caches in ("empty", "warm"):
+                times = {backend: in_fresh_process(first, backend, folder) for backend in BACKENDS}
+                rows[f"{first}, {caches} caches, s"] = times
     rows["Call on tiny inputs, µs"] = {name: seconds * 1e6 for name, seconds in tiny_calls().items()}
     print_table(
         ["", "pto", "Inductor", "Ratio"],
@@ -59,4 +87,4 @@ def main():
 
 
 if __name__ == "__main__":
-    print(first_call(sys.argv[1])) if len(sys.argv) > 1 else main()
+    print(FIRSTS[sys.argv[1]](sys.argv[2])) if len(sys.argv) > 1 else main()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -23,12 +24,14 @@ from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.graphs import CompiledGraph
 from pto_inductor.runtime.machines import machine_for, target_of
 from pto_inductor.runtime.reporting import run_whole
+from pto_inductor.runtime.traces import DO_NOT_KEEP, Trace
 from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
 from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
 
 Compiled = Callable[..., Any]
 _SAVED_FROM = "pto_saved_from"  # in a forward graph's `meta`: how many of its outputs are the caller's
+_STATIC = "pto_static"  # likewise: the places of the inputs that seldom move
 
 
 def compile_graph(
@@ -77,32 +80,48 @@ class Compiler:
                 return torch.compiler.disable(calls.guarded(fused, self.compile))
 
     def _trace(self, calls: AttentionCalls, example_inputs: Sequence[Any]) -> Compiled:
-        def compile_backward(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
-            return torch.compiler.disable(self.compile_aten(module, example_inputs, is_backward=True))
-
         parameters = [at for at, each in enumerate(example_inputs) if isinstance(each, torch.nn.Parameter)]
         # A call that is kept whole must not be taken apart further down.
         any_whole = calls.any_whole
         on_meta = any(torch.is_tensor(each) and each.is_meta for each in example_inputs)
         with calls.written_out(), composites.taken_apart(hidden_attention=not any_whole, on_meta=on_meta):
-            return aot_module_simplified(
-                calls.module,
-                example_inputs,
-                fw_compiler=self.compile_aten,
-                bw_compiler=torch.compiler.disable(compile_backward),
-                partition_fn=functools.partial(self._partition, parameters),
-                decompositions=WITH_ATTENTION_WHOLE if any_whole else DECOMPOSITIONS,
-                keep_inference_input_mutations=True,
-            )
+            trace = Trace(calls, self.compile_aten, self._choices())
+
+            def forward_pass(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+                if self.captures:
+                    module.meta[_STATIC] = static_inputs()
+                return trace.forward_pass(module, example_inputs)
+
+            with trace.cached():
+                fused = aot_module_simplified(
+                    calls.module,
+                    example_inputs,
+                    fw_compiler=forward_pass,
+                    bw_compiler=torch.compiler.disable(trace.backward_pass),
+                    partition_fn=functools.partial(self._partition, parameters),
+                    decompositions=WITH_ATTENTION_WHOLE if any_whole else DECOMPOSITIONS,
+                    keep_inference_input_mutations=True,
+                )
+        assert trace.forward is not None
+        trace.forward.compiled()  # now, since a refusal has the graph traced again
+        return fused
+
+    def _choices(self) -> str:
+        """As text that is the same in every process."""
+        records = [dataclasses.asdict(self.options), dataclasses.asdict(self.machine), self.captures]
+        return json.dumps(records, default=lambda x: sorted(map(str, x)) if isinstance(x, Set) else str(x))
 
     def _partition(self, parameters: list[int], joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
         """Splits the joint graph into a forward pass, and a backward pass that recomputes the scores."""
+        failure = None
         try:
             recompute_scores(joint, kwargs["num_fwd_outputs"], parameters, self.machine)
         except Exception as error:  # every step of the rewrite leaves a graph that is right
-            self.failures.excuse(error, "Attention's backward pass runs in ATen instead.")
+            failure = self.failures.excuse(error, "Attention's backward pass runs in ATen instead.")
         forward, backward = default_partition(joint, inputs, **kwargs)
         forward.meta[_SAVED_FROM] = kwargs["num_fwd_outputs"]
+        if failure:  # or a later process would have no warning
+            forward.meta[DO_NOT_KEEP] = failure
         return forward, backward
 
     def compile_aten(
@@ -130,7 +149,7 @@ class Compiler:
             return run
         if reason := capture.obstacle(module.graph):
             return _boxed(_reported(lambda *inputs: run(list(inputs)), "graph capture", reason))
-        static = [] if is_backward else static_inputs()
+        static = [] if is_backward else module.meta[_STATIC]
         excuse = functools.partial(self.failures.excuse, outcome="This graph runs without capture.")
         return capture.Captured(run, module.graph, static, module.meta.get(_SAVED_FROM), excuse)
 

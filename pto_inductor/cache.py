@@ -1,4 +1,4 @@
-"""The disk cache: kernel sources, built libraries and tuning records.
+"""The disk cache: kernel sources, built libraries, graphs' groupings and tuning records.
 
 Entries appear by an atomic rename and are checked when they are read, so a damaged entry is a miss and
 deleting one is always safe. Where the folder cannot be used, a temporary one serves until the process ends.
@@ -24,6 +24,7 @@ import platformdirs
 
 SOURCES = "sources"
 LIBRARIES = "libraries"
+GROUPINGS = "groupings"
 RECORDS = "records"
 
 _DISK_FAULTS = (
@@ -38,13 +39,13 @@ _DISK_FAULTS = (
 _DIGEST_LENGTH = 24
 _DIGEST = "[0-9a-f]" * _DIGEST_LENGTH
 # The folder may be one that holds other files too, so only these are entries.
-_NAMES = {SOURCES: f"{_DIGEST}.*", LIBRARIES: f"{_DIGEST}.so", RECORDS: "*.json"}
+_NAMES = {SOURCES: f"{_DIGEST}.*", LIBRARIES: f"{_DIGEST}.so", GROUPINGS: f"{_DIGEST}.bin", RECORDS: "*.json"}
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
 class Entry:
-    kind: str  # SOURCES, LIBRARIES or RECORDS
+    kind: str  # SOURCES, LIBRARIES, GROUPINGS or RECORDS
     path: Path
     bytes: int
 
@@ -125,13 +126,19 @@ def entries() -> list[Entry]:
 
 
 def clear(records: bool = False) -> list[Entry]:
-    """Delete sources and libraries, and tuning records if asked. Returns what was deleted."""
+    """Delete the entries, but tuning records only if asked. Returns what was deleted."""
     deleted = [entry for entry in entries() if records or entry.kind != RECORDS]
     for entry in deleted:
         entry.path.unlink(missing_ok=True)
     for lock in (root() / LIBRARIES).glob(f".{_DIGEST}.lock"):
         lock.unlink(missing_ok=True)
     return deleted
+
+
+def is_own(folder: Path) -> bool:
+    """For a folder that torch made, with whatever rights the umask gave the user's group."""
+    status = folder.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
 
 
 def _read_private(path: Path) -> bytes | None:

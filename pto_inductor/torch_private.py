@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import sympy
 import torch
 
 
@@ -77,9 +78,22 @@ _PLACES = {
     "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "jagged_ops": "torch.nested._internal.ops",
     "nested_view": "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths",
+    # Keeping traces.
+    "OutputCode": "torch._inductor.output_code:OutputCode",
+    "BypassCache": "torch._functorch._aot_autograd.autograd_cache:BypassAOTAutogradCache",
+    "autograd_config": "torch._functorch.config",
+    "inductor_config": "torch._inductor.config",
+    "codecache": "torch._inductor.codecache",
+    "inductor_folder": "torch._inductor.runtime.cache_dir_utils:cache_dir",
+    "tracing_context_or_none": "torch._guards:TracingContext.try_get",
+    "lazy_graph_module": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "ShapeEnv": f"{_SHAPES}:ShapeEnv",
+    "SymNode": "torch.fx.experimental.sym_node:SymNode",
     # Ops, and the dispatcher.
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
     "safe_softmax": "torch:_safe_softmax",
     "DispatchKey": "torch._C:DispatchKey",
@@ -105,6 +119,9 @@ _PLACES = {
     "storage_use_count": "torch._C:_storage_Use_Count",
 }
 _SUBSTITUTES = {
+    "OutputCode": object,
+    "tracing_context_or_none": lambda: None,
+    "lazy_graph_module": torch.fx.GraphModule,
     "OpOverload": type(torch.ops.aten.add.Tensor),
     "optimization_hint": _optimization_hint,
     "symbol_hint": _symbol_hint,
@@ -151,6 +168,18 @@ def dual_level() -> int:
 def schema_of(op: Any) -> Any:
     """None for anything but one overload of an op."""
     return getattr(op, "_schema", None) if isinstance(op, _find("OpOverload")) else None
+
+
+def overloads_of(target: Any) -> list[Any]:
+    """Those that a node's target may come to, if it is an op."""
+    if isinstance(target, _find("OpOverloadPacket")):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, _find("OpOverload")) else []
+
+
+def is_composite(op: Any) -> bool:
+    """Whether tracing records the ops that it calls, in its place."""
+    return op.has_kernel_for_dispatch_key(_find("DispatchKey").CompositeImplicitAutograd)
 
 
 def quickest_call(op: Any) -> Any:
@@ -209,6 +238,79 @@ def nested_like(values: torch.Tensor, like: Any) -> torch.Tensor:
 def static_inputs() -> list[int]:
     """The places of parameters, buffers and tensors marked static, among the inputs of the graph in hand."""
     return list(_find("tracing_context")().fw_metadata.static_input_indices)
+
+
+def donate_nothing() -> None:
+    """Torch refuses `retain_graph` if a backward pass may overwrite what was saved. Ours never does."""
+    if metadata := getattr(_find("tracing_context_or_none")(), "fw_metadata", None):
+        metadata.bw_donated_idxs = []
+
+
+def autograd_cache_folder() -> Path | None:
+    """Where AOTAutograd's cache is, if this release lets it hold a backend's own results."""
+    if torch.__version__ < "2.13" or _find("OutputCode") is object:
+        return None
+    try:
+        return Path(_find("inductor_folder")())
+    except (OSError, MissingName):
+        return None
+
+
+@contextlib.contextmanager
+def autograd_cache(tag: str, functions: Iterable[Any], enabled: bool) -> Iterator[None]:
+    """Inside the block, `tag` is part of the cache's key, and stands for the code of `functions`."""
+    if autograd_cache_folder() is None:
+        yield
+        return
+    # An entry holds both passes, and a backward pass that torch asks for later would miss these settings.
+    switches = ("force_autograd_cache", "bundled_autograd_cache", "force_non_lazy_backward_lowering")
+    inductor = _find("inductor_config")
+    public: Any = torch.compiler.config
+    vouched = {f"{each.__module__}.{each.__name__}": tag for each in functions}
+    with (
+        _find("autograd_config").patch(dict.fromkeys(switches if enabled else (), True)),
+        inductor.patch(
+            unsafe_marked_cacheable_functions=inductor.unsafe_marked_cacheable_functions | vouched
+        ),
+        public.patch(cache_key_tag=public.cache_key_tag + tag),
+        _without_inductors_backends(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _without_inductors_backends() -> Iterator[None]:
+    """To name their custom passes, the key would import Inductor's code generators: most of a second."""
+    names = vars(_find("codecache"))
+    register, names["init_backend_registration"] = names.get("init_backend_registration"), lambda: None
+    try:
+        yield
+    finally:
+        names["init_backend_registration"] = register
+
+
+def known_of_symbols(shape_env: Any) -> dict[str, Any]:
+    """Their first values, and what tracing has learnt about them."""
+    names = (
+        "backed_var_to_val",
+        "var_to_hint_override",
+        "var_to_range",
+        "replacements",
+        "divisible",
+        "axioms",
+    )
+    return {name: getattr(shape_env, name) for name in (*names, "size_like")}
+
+
+def fake_mode_knowing(known: dict[str, Any], hints: dict[Any, int | None]) -> Any:
+    """One for tensors over symbols of which that is known, and whose first values are now `hints`."""
+    shape_env = _find("ShapeEnv")()
+    vars(shape_env).update(known)
+    values = shape_env.backed_var_to_val
+    values.update(
+        {symbol: sympy.Integer(hint) for symbol, hint in hints.items() if symbol in values and hint}
+    )
+    return _find("FakeTensorMode")(shape_env=shape_env)
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

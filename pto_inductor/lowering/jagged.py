@@ -66,8 +66,7 @@ def _is_packed(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: A
 def _holds_documents(tensor: Any) -> bool:
     """Whether it has heads, and sequences that follow one another with no gaps."""
     return (
-        torch.is_tensor(tensor)
-        and tensor.layout == torch.jagged
+        getattr(tensor, "layout", None) == torch.jagged
         and tensor.dtype in KERNEL_FLOATS
         and tensor.dim() == 4
         and isinstance(tensor.shape[_TOKENS], torch.SymInt)

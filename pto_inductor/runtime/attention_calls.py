@@ -71,17 +71,22 @@ class AttentionCalls:
         self.module = module
         self.has_changed = False  # whether more are kept whole than when the graph was last compiled
         self.needs_graph_break = False
+        self.refusals: dict[int, str] = {}  # why calls were kept whole, by their places among the nodes
         self._calls: dict[Hashable, Call] = {}
         # A checkpointed region is a graph of its own.
         self._modules = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-        for node in self._nodes():
+        for node in self.nodes():
             adopt_jagged_attention(node)
 
     @property
     def any_whole(self) -> bool:
-        return any(hasattr(node.target, "pto_refusal") for node in self._nodes())
+        return any(hasattr(node.target, "pto_refusal") for node in self.nodes())
 
-    def _nodes(self) -> Iterator[fx.Node]:
+    @property
+    def tagged(self) -> list[Call]:
+        return list(self._calls.values())
+
+    def nodes(self) -> Iterator[fx.Node]:
         return (node for module in self._modules for node in module.graph.nodes)
 
     @contextlib.contextmanager
@@ -89,7 +94,7 @@ class AttentionCalls:
         """Inside the block, torch_npu's small ops and the calls that are not kept whole are in plain ops."""
         originals = {}
         self.has_changed, self._calls = False, {}
-        for node in self._nodes():
+        for place, node in enumerate(self.nodes()):
             original = node.target, node.args, node.kwargs
             alike = node.target, str(fx.map_arg((node.args, node.kwargs), _layout))
             tag = getattr(node.target, "pto_refusal", None)
@@ -100,6 +105,9 @@ class AttentionCalls:
             if _hides_attention(node) or (is_attention and "flex" not in str(original[0])):
                 tag = self._calls.setdefault(alike, Call(self))
                 tag.nodes.append(node)
+            elif tag:  # a cache's key can name the function, but not what wraps it
+                originals[node], self.refusals[place] = original, tag
+                node.target = vars(node.target)["pto_function"]
             if tag:
                 node.meta["custom"] = {**node.meta.get("custom", {}), ATTENTION_CALL: tag}
         self._recompile()
@@ -160,6 +168,7 @@ class AttentionCalls:
                 whole = self.compiled_again(backend)
             return whole(*args)
 
+        vars(run).update(serialize=getattr(fused, "serialize", None))  # by which `aot_compile` saves it
         return run
 
 
@@ -194,7 +203,7 @@ def _kept_whole(function: Any, reason: str, is_untraceable: bool) -> Any:
     def attention(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    attention.pto_refusal = reason  # type: ignore[attr-defined]
+    vars(attention).update(pto_refusal=reason, pto_function=function)
     return (torch.compiler.disable if is_untraceable else torch.compiler.allow_in_graph)(attention)
 
 

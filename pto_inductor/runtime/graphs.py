@@ -16,6 +16,7 @@ from pto_inductor.options import Options
 from pto_inductor.report import is_recording
 from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.reporting import run_whole
+from pto_inductor.runtime.stored_groupings import remembered
 from pto_inductor.runtime.wrapper import find_symbols, write_wrapper
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.joining import join_prologues
@@ -63,6 +64,11 @@ class CompiledGraph:
         return self._by_bucket.setdefault(_bucket(sizes), wrapper)
 
     def _group(self, symbols: Mapping[sympy.Symbol, int]) -> Grouping:
+        bucket = _bucket([self._graph.hint(symbol, symbols) for symbol in self._sizes])
+        named = sorted(zip(map(str, self._sizes), bucket, strict=True))
+        return remembered(self._graph, tuple(named), lambda: self._group_anew(symbols))
+
+    def _group_anew(self, symbols: Mapping[sympy.Symbol, int]) -> Grouping:
         costs = Costs(self._graph, self._machine, symbols, self._options)
         grouping = group(costs)
         join_prologues(grouping, costs)

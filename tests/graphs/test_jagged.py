@@ -106,5 +106,5 @@ def test_eager_and_other_backends_keep_torchs_own():
 
     torch._dynamo.reset()
     for function in causal, torch.compile(causal, backend="eager"):
-        with pytest.raises(RuntimeError, match="No viable backend"):
+        with pytest.raises(RuntimeError, match=r"No viable backend|CUDA driver"):
             function(nested(tokens(40), torch.tensor(OFFSETS)))

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from tests.rehearsal.device import tally
-from tests.rehearsal.support import compared
+from tests.rehearsal.support import assert_close, compared, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 npu = torch.ops.npu
@@ -72,3 +73,22 @@ def test_operands_that_the_vendor_refuses_are_not_broadcast(function):
     for each in function, torch.compile(function, backend="pto", **STRICT):
         with pytest.raises(RuntimeError, match=r"normalized_shape|must be even"):
             each(randn(4, 8))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's cache holds only Inductor's results")
+def test_a_graph_of_them_is_loaded_from_torchs_cache_and_captured(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, gamma = randn(4, 32, trains=True), torch.nn.Parameter(randn(32))
+
+    def function(x, gamma):
+        return npu.npu_swiglu(npu.npu_rms_norm(x, gamma)[0])
+
+    counters.clear()
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend="pto", mode="reduce-overhead")
+        tally.reset()
+        for _ in range(4):
+            assert_close(with_gradients(compiled, x, gamma), with_gradients(function, x, gamma))
+        assert tally.captures >= 2 and tally.launches
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
