@@ -48,16 +48,20 @@ class Simulation:
         values = dict(zip(self.kernel.params, args, strict=True))
         tensors = {param: value for param, value in values.items() if isinstance(param, Pointer)}
         scalars = {param: value for param, value in values.items() if not isinstance(param, Pointer)}
-        scalar_reads = {}
-        if not any(tensor is not None and tensor.is_meta for tensor in tensors.values()):
-            arguments = bind({pointer.name: tensor for pointer, tensor in tensors.items()})
-            scalar_reads = self._compute(blocks, arguments, scalars, settings)
+        real = {pointer.name: each for pointer, each in tensors.items() if each is None or not each.is_meta}
+        arguments, is_computed = bind(real), len(real) == len(tensors)
+        scalar_reads = self._compute(blocks, arguments, scalars, settings) if is_computed else {}
         inputs = [
             _place(values[param]) if isinstance(param, Pointer) else _scalar_input(param, values[param])
             for param in self.kernel.params
         ]
         shapes = tuple(tuple(tensor.shape) for tensor in tensors.values() if tensor is not None)
-        return Timing(self._model, blocks, CHIPS[settings.chip], inputs, scalar_reads, shapes)
+        timing = Timing(self._model, blocks, CHIPS[settings.chip], inputs, scalar_reads, shapes)
+        return (
+            timing
+            if is_computed or all(each is None for each in real.values())
+            else timing.reading(arguments)
+        )
 
     def _compute(
         self, blocks: int, arguments: dict[str, Argument], scalars: dict[Var | Array, Any], settings: Settings

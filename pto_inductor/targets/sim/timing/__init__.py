@@ -23,14 +23,17 @@ from pto_inductor.report.extents import Extent
 from pto_inductor.report.residue import Resident
 from pto_inductor.report.roofline import Work
 from pto_inductor.targets.sim.cores import CUBE
+from pto_inductor.targets.sim.memory import Argument
 from pto_inductor.targets.sim.timing.lockstep import Irregular, Lockstep, survey_in_lockstep
 from pto_inductor.targets.sim.timing.memory import Misses
 from pto_inductor.targets.sim.timing.profile import Profile
 from pto_inductor.targets.sim.timing.program import (
     DatalessCore,
     MatmulTally,
+    ScalarReader,
     full_program,
     matmul_program,
+    reading_program,
     survey_program,
 )
 from pto_inductor.targets.sim.timing.recorder import Recorder
@@ -79,6 +82,10 @@ class Model:
         return {side: survey_program(self.kernel, side) for side in self._sides}
 
     @cached_property
+    def readers(self) -> dict[Side, Program]:
+        return {side: reading_program(self.kernel, side) for side in self._sides}
+
+    @cached_property
     def matmuls(self) -> Program:
         return matmul_program(self.kernel)
 
@@ -113,6 +120,12 @@ class Timing:
 
     def after(self, residue: tuple[Resident, ...], shared: dict[Hashable, Any]) -> Timing:
         return replace(self, residue=residue, shared=shared)
+
+    def reading(self, arguments: Mapping[str, Argument]) -> Timing:
+        """For a launch that computed nothing, though these of its tensors have values."""
+        places = [(block, core) for block in range(self.blocks) for core in self.model.cores]
+        reads = {at: self._execute(self.model.readers, ScalarReader(arguments), *at).found for at in places}
+        return replace(self, scalar_reads=reads)
 
     @property
     def total_us(self) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from pto_inductor import chip
 from pto_inductor.ir.nodes import (
@@ -18,6 +20,7 @@ from pto_inductor.ir.nodes import (
     Section,
     Slot,
     Statement,
+    TensorRef,
     TileRef,
     Var,
     VectorFunction,
@@ -30,6 +33,8 @@ from pto_inductor.ir.ops.record import OpRecord
 from pto_inductor.ir.rewrite import prune, rewrite, tiles_of
 from pto_inductor.ir.scalars import ZERO, binary, cast, integer
 from pto_inductor.ir.types import DType, Layout, Pipe, Side, Space
+from pto_inductor.targets.sim.expressions import scalar_value
+from pto_inductor.targets.sim.memory import Argument
 from pto_inductor.targets.sim.pipes import Site
 from pto_inductor.targets.sim.timing.costs import cost_of
 from pto_inductor.targets.sim.timing.functions import FunctionCost
@@ -79,6 +84,23 @@ class MatmulTally(DatalessCore):
     """The cycles that a cube core's matmuls take at its peak, with no rounding up to fractals."""
 
     cycles = 0.0
+
+
+class ScalarReader(DatalessCore):
+    """Notes what a core reads from those of its tensors that have values. From the others it reads 0."""
+
+    def __init__(self, arguments: Mapping[str, Argument]) -> None:
+        super().__init__([])
+        self.arguments = arguments
+        self.found: list[Any] = []
+
+    def read(self, name: str, dtype: DType, start: int) -> Any:
+        argument = self.arguments.get(name)
+        if argument is None or argument.memory is None:
+            return 0
+        return scalar_value(
+            np.frombuffer(argument.memory.data, dtype.numpy, 1, argument.start + start)[0].item(), dtype
+        )
 
 
 def copied_tile(op: Op) -> TileRef:
@@ -187,6 +209,23 @@ class _MatmulWriter(_TimingWriter):
             self._emit(f"core.cycles += {left}[0] * {left}[1] * {right}[1] / {peak}", op.span)
 
 
+class _ReadingWriter(_TimingWriter):
+    def _op(self, op: Op, written: Op) -> None:
+        tensor = op.operands.get("container")
+        if op.record.form == "getval" and isinstance(tensor, TensorRef):
+            offset = f"{self._value(op.operands['offset'])} * {tensor.dtype.bits // 8}"
+            start = f"{self._value(tensor.byte_offset)} + {offset}"
+            value = f"core.read({tensor.pointer.name!r}, {self._bind(tensor.dtype)}, {start})"
+            self._emit(f"{self._value(written.results[0])} = {value}", op.span)
+        elif op.record.form != "counted":
+            super()._op(op, written)
+        for result in op.operands["struct_var"] if op.record.form == "ssbuf_load" else written.results:  # type: ignore[union-attr]
+            self._emit(f"core.found.append({self._value(result)})", op.span)
+
+    def _work(self, op: Op, arguments: str) -> None:
+        pass
+
+
 def _one_side(kernel: Kernel, side: Side) -> Body:
     def keep(statement: Statement) -> Body:
         return () if isinstance(statement, Section) and statement.side is not side else (statement,)
@@ -201,6 +240,11 @@ def full_program(kernel: Kernel, side: Side) -> Program:
 def survey_program(kernel: Kernel, side: Side) -> Program:
     """Several times faster: it gives the copies to and from global memory, and only counts the other ops."""
     return Program(_thinned(kernel, side, COPIES), side, _TimingWriter)
+
+
+def reading_program(kernel: Kernel, side: Side) -> Program:
+    """For a `ScalarReader`."""
+    return Program(_thinned(kernel, side, ()), side, _ReadingWriter)
 
 
 def matmul_program(kernel: Kernel) -> Program:
