@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import fx
 
-from pto_inductor.lowering.nodes import base_of, has_effect
+from pto_inductor.lowering.nodes import has_effect, owner_of
 from pto_inductor.lowering.scores import simplify_scores
+from pto_inductor.lowering.writes import write_in_place
 from pto_inductor.torch_private import is_contiguous_or_false, run_with_rng_state, statically_known_true
 
 aten = torch.ops.aten
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-_UNDECLARED_VIEWS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-_IN_PLACE = {
-    aten.index_copy.default: aten.index_copy_.default,
-    aten.index_put.default: aten.index_put_.default,
-}
 _EMPTY = (
     aten.empty.memory_format,
     aten.empty_like.default,
@@ -33,12 +28,12 @@ def clean_up(graph: fx.Graph) -> None:
         _skip_empty_parts(node)
     simplify_scores(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-    returned = {_owner(node) for node in graph.output_node().all_input_nodes}
+    returned = {owner_of(node) for node in graph.output_node().all_input_nodes}
     casts: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target is aten.clone.default and _is_needless_clone(node, returned):
             if node in returned:
-                returned.add(_owner(node.all_input_nodes[0]))
+                returned.add(owner_of(node.all_input_nodes[0]))
             _replace(node, node.all_input_nodes[0])
         elif node.target in _CASTS and node not in returned:  # autocast casts a tensor anew for each use
             first = casts.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
@@ -46,17 +41,9 @@ def clean_up(graph: fx.Graph) -> None:
                 _replace(node, first)
         elif node.target is run_with_rng_state and "val" not in node.meta:
             _describe_replayed_draw(node)
-        elif node.target is aten.copy_.default:
-            _update_in_place(node, returned)
         elif "_all_bases" in node.kwargs:
             _mutate_in_place(node, returned)
-
-
-def _owner(node: fx.Node) -> fx.Node:
-    """The node that allocated `node`'s memory, through the ops that alias without saying so too."""
-    node = base_of(node)
-    whole = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return _owner(whole.all_input_nodes[0]) if whole.target in _UNDECLARED_VIEWS else node
+    write_in_place(graph)
 
 
 def _replace(node: fx.Node, replacement: fx.Node) -> None:
@@ -94,24 +81,11 @@ def _describe_replayed_draw(node: fx.Node) -> None:
 def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:
     """Dropout leaves such clones outside training."""
     source = clone.all_input_nodes[0]
-    base = _owner(source)
+    base = owner_of(source)
     if base.op != "call_function" or has_effect(base) or (clone in returned and base in returned):
         return False
     same_memory = str(base.meta["val"].numel()) == str(clone.meta["val"].numel())
     return same_memory and _layout(source) is not None and _layout(source) == _layout(clone)
-
-
-def _update_in_place(write_back: fx.Node, returned: set[fx.Node]) -> None:
-    """Writes a few entries straight into an input, such as a static cache, rather than copy it twice."""
-    target, update = write_back.args[:2]
-    if not isinstance(target, fx.Node) or not isinstance(update, fx.Node) or update.target not in _IN_PLACE:
-        return
-    is_only_reader = set(target.users) == {update, write_back} and update.args[0] is target
-    reads_once = len(update.all_input_nodes) > 1 and target not in update.args[1:]
-    stays_private = update not in returned and sum(map(has_effect, update.users)) == 1
-    if is_only_reader and reads_once and stays_private and _layout(update) == _layout(target):
-        update.target = _IN_PLACE[update.target]
-        _replace(write_back, update)
 
 
 def _mutate_in_place(call: fx.Node, returned: set[fx.Node]) -> None:

@@ -12,10 +12,10 @@ from torch import fx
 
 from pto_inductor.lowering import Refusal, rules
 from pto_inductor.lowering.expr import cast
-from pto_inductor.lowering.nodes import SYMBOLIC, is_in_memory, is_size_query, op_name
+from pto_inductor.lowering.nodes import IN_PLACE, SYMBOLIC, has_effect, is_in_memory, is_size_query, op_name
 from pto_inductor.lowering.pointwise import converted_to
 from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
-from pto_inductor.lowering.values import Opaque, Pointwise, Value
+from pto_inductor.lowering.values import Opaque, Pointwise, Store, Value
 from pto_inductor.lowering.verify import verify_values
 from pto_inductor.torch_private import (
     OperatorBase,
@@ -72,7 +72,11 @@ class Graph:
         for result, value in results.items():
             value.node, self.value_of[result] = result, value
             example = result.meta.get("val")
-            if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            if (
+                isinstance(example, torch.Tensor)
+                and example.layout == torch.strided
+                and not isinstance(value, Store)
+            ):
                 value.shape, value.dtype = tuple(map(self.size, example.shape)), example.dtype
                 value.strides = tuple(map(self.size, example.stride()))
         for value in results.values():
@@ -98,7 +102,8 @@ class Graph:
         if getattr(next(iter(node.args), None), "namespace", None) == "pto":
             raise Refusal  # it wraps the launch of a hand-written kernel, which reports itself
         name = op_name(node)
-        if name not in rules.RULES or not isinstance(node.target, OpOverload):
+        is_write_back = name.endswith("_") and has_effect(node) and IN_PLACE not in node.meta
+        if name not in rules.RULES or not isinstance(node.target, OpOverload) or is_write_back:
             raise Refusal(_CHIP_LACKS.get(name, "generated kernels have no form of this op"))
         self._check_tensors(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._argument)

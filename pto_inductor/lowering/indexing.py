@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pto_inductor.lowering.sizes import Size, at_most, contiguous_strides, plain, quotient
 
 
 @dataclass(frozen=True)
 class Loop:
-    """One loop of a kernel. It is longer than 1."""
+    """One loop of a kernel. It is longer than 1. One over pages has a fraction if the last is cut off."""
 
-    name: Hashable
+    name: Any  # hashable
     size: Size
+
+
+@dataclass(frozen=True)
+class Lookup(Loop):
+    """A position below `size` that a tensor holds. Its name is the value that looks it up."""
+
+    table: Any  # a stored value
+    index: Index  # in that value's memory
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,20 @@ class Index:
 
     @property
     def loops(self) -> set[Loop]:
-        return {loop for loop, _ in self.steps}
+        """Those that it varies along, by way of its lookups too."""
+        return {
+            each
+            for loop, _ in self.steps
+            for each in (loop.index.loops if isinstance(loop, Lookup) else [loop])
+        }
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [loop for loop, _ in self.steps if isinstance(loop, Lookup)]
+
+    @property
+    def direct(self) -> Index:
+        return Index(frozenset(each for each in self.steps if not isinstance(each[0], Lookup)), self.offset)
 
     def step(self, loop: Loop) -> Size:
         return next((step for each, step in self.steps if each == loop), 0)
@@ -36,10 +58,14 @@ class NeedsSplit(Exception):
 
     def __init__(self, loop: Loop, inner: Size) -> None:
         self.loop, self.inner = loop, inner
+        self.chooses_part = False  # the outer loop goes through the parts of a concatenation
 
 
 class NotAffine(Exception):
-    """No split of the loops makes an index affine."""
+    """No split of the loops makes an index affine, but for `ragged`, whose outer loop would not be whole."""
+
+    def __init__(self, ragged: NeedsSplit | None = None) -> None:
+        self.ragged = ragged
 
 
 def combine(indices: Iterable[Index], strides: Iterable[Size], offset: Size = 0) -> Index:
@@ -74,7 +100,8 @@ def divide(index: Index, size: Size) -> tuple[Index, Index]:
         count = quotient(size, step)
         if count is not None and quotient(loop.size, count) not in (None, 1):
             raise NeedsSplit(loop, count)
-    raise NotAffine
+    is_plain = inner_offset == 0 and [step for _, step in inner] == [1]
+    raise NotAffine(NeedsSplit(inner[0][0], size) if is_plain else None)
 
 
 def _divide_offset(offset: Size, size: Size) -> tuple[Size, Size]:

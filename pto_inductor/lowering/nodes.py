@@ -13,8 +13,11 @@ from pto_inductor.torch_private import OpOverload, is_zero_tensor
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+UNDECLARED_VIEWS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 UNROUNDED = "pto_unrounded"  # tags a copy of attention's output that needs only 16-bit factors' precision
 ATTENTION_CALL = "pto_attention"  # in `meta["custom"]`: tags the ops that a call of SDPA was written out as
+# Tags a write that `writes.py` put in place, with whether it may be done twice.
+IN_PLACE = "pto_in_place"
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
@@ -53,6 +56,13 @@ def base_of(node: fx.Node) -> fx.Node:
     while is_alias(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def owner_of(node: fx.Node) -> fx.Node:
+    """The same, through the ops that alias without saying so too."""
+    node = base_of(node)
+    whole = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return owner_of(whole.all_input_nodes[0]) if whole.target in UNDECLARED_VIEWS else node
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -34,7 +34,7 @@ def pointwise(
         if each not in KERNEL_TYPES:
             raise Refusal(f"generated kernels do not compute in {each}")
     sources = list(dict.fromkeys(each for each in (*args, *kwargs.values()) if isinstance(each, Value)))
-    shape = tuple(_broadcast_shape(sources) if shape is None else shape)
+    shape = tuple(broadcast_shape(sources) if shape is None else shape)
 
     def operand(key: int | str, given: Any) -> Any:
         target = arithmetic_type(common) if key in unrounded else common
@@ -63,7 +63,7 @@ def converted_to(value: Value, dtype: torch.dtype) -> Value:
     return pointwise(lambda element: element, value, dtype=dtype)
 
 
-def _broadcast_shape(sources: Sequence[Value]) -> list[Size]:
+def broadcast_shape(sources: Sequence[Value]) -> list[Size]:
     shape: list[Size] = [1] * max(len(each.shape) for each in sources)
     for each in sources:
         for dim, size in enumerate(each.shape, len(shape) - len(each.shape)):

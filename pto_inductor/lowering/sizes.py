@@ -57,6 +57,14 @@ def without_exact_divisions(size: sympy.Expr) -> sympy.Expr:
     return size.replace(FloorDiv, divided)
 
 
+def rounded_up(size: Size) -> Size:
+    """Of a fraction."""
+    if quotient(size, 1) is not None:
+        return size
+    dividend, divisor = sympy.together(size).as_numer_denom()
+    return plain(FloorDiv(dividend + divisor - 1, divisor))
+
+
 def at_most(size: Size, limit: Size) -> bool:
     """Whether `size <= limit` is known to hold."""
     room = plain(limit - size)

@@ -17,6 +17,8 @@ from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.expr import Expr, cast
 from pto_inductor.lowering.sizes import Size, product
 
+Read = tuple[int | None, Size, Size]  # the dimension that it runs along, its step and its start
+
 
 @dataclass(eq=False, repr=False)
 class Value:
@@ -58,7 +60,7 @@ class Reshape(Value):
 class Reindex(Value):
     """Permutes, broadcasts and slices. Source dimension `d` is read at `start + step * index[dim]`."""
 
-    reads: tuple[tuple[int | None, Size, Size], ...]  # (dim, step, start) for each source dimension
+    reads: tuple[Read, ...]  # for each source dimension
 
     @property
     def broadcasts(self) -> bool:
@@ -107,8 +109,45 @@ class Pick(Value):
     ignored: int | None  # the one label that may be out of range
 
 
+@dataclass(eq=False, repr=False)
+class Indexed(Value):
+    """Elements of the first source, which is in memory, at places that tensors of integers give."""
+
+    reads: tuple[Read, ...]  # as for `Reindex`
+    looked_up: tuple[int, ...]  # for each index, the dimension that it moves along
+    wraps: bool  # a negative index counts from the end
+
+    @property
+    def indices(self) -> tuple[Value, ...]:
+        return self.sources[1 : 1 + len(self.looked_up)]
+
+
+class Gather(Indexed):
+    """Reads those elements."""
+
+
+class Store(Indexed):
+    """Writes its last source to those elements. It has that source's shape, and no users."""
+
+
 class Matmul(Value):
     """`[..., m, k] @ [..., k, n]`, with equal batch dimensions."""
+
+    @property
+    def factors(self) -> tuple[Value, ...]:
+        return self.sources[:2]
+
+
+class GroupedMatmul(Matmul):
+    """The third source has the ends of groups.
+
+    In `[m, k] @ [groups, k, n]` they divide the rows. In `[m, k] @ [k, n]` they divide the depth, and each
+    has a product of its own.
+    """
+
+    @property
+    def divides_depth(self) -> bool:
+        return len(self.shape) == 3
 
 
 def argument(position: int, dtype: torch.dtype) -> Expr:
@@ -143,7 +182,7 @@ def reshape(source: Value, shape: Sequence[Size]) -> Value:
     return Reshape(tuple(shape), source.dtype, (source,))
 
 
-def reindex(source: Value, shape: Sequence[Size], reads: Sequence[tuple[int | None, Size, Size]]) -> Value:
+def reindex(source: Value, shape: Sequence[Size], reads: Sequence[Read]) -> Value:
     return Reindex(tuple(shape), source.dtype, (source,), tuple(reads))
 
 

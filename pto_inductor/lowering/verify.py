@@ -56,7 +56,7 @@ def verify_values(values: Iterable[Value]) -> None:
             require(value.shape[value.dim] == 1, "a reduced dimension keeps size 1", value)
             require(value.source.dtype in KERNEL_FLOATS, "reductions take floats", value)
         elif isinstance(value, Matmul):
-            left, right = sources
+            left, right = value.factors
             fits = left.shape[-1] == right.shape[-2] and left.dtype == right.dtype
             require(fits, "factors share their depth and their type", value)
 

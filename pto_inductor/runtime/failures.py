@@ -14,6 +14,7 @@ from pto_inductor.lowering.nodes import source_line
 from pto_inductor.options import OptionError
 from pto_inductor.report import is_recording, record_fallback
 from pto_inductor.runtime.attention_calls import Refused, calls_fused_by
+from pto_inductor.runtime.indices import OddIndices
 from pto_inductor.runtime.reporting import ReportedGraph
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.targets.npu import VendorFailure
@@ -61,7 +62,7 @@ class Unfused:
             if is_refusal
             else self._failures.excuse(error, f"The kernel {name} runs in ATen instead.")
         )
-        if calls := calls_fused_by(self._fusion.nodes):
+        if not isinstance(error, OddIndices) and (calls := calls_fused_by(self._fusion.nodes)):
             refusal = Refused(calls, reason, at_any_size=not is_refusal)
             if self._can_restart:
                 raise refusal

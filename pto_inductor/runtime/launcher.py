@@ -12,6 +12,7 @@ import torch
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import Options
 from pto_inductor.runtime.executor import Executor
+from pto_inductor.runtime.indices import checker
 from pto_inductor.runtime.loader import load
 from pto_inductor.runtime.machines import budget_for, machine_for, settings_for
 from pto_inductor.scheduler.form import Axis, Form
@@ -24,7 +25,7 @@ _REMEMBERED_SHAPES = 1024  # a growing cache of keys brings a new length with ev
 
 
 class Launcher:
-    """Called with one tensor per operand, then the scalars. It changes none of them, whatever it raises."""
+    """Called with one tensor per operand, then the scalars. It changes only an output's target."""
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class Launcher:
         self.form, self.options, self.dynamic, self.origins = form, options, dynamic, origins
         self._tensors = len(form.operands)
         self._takes_integers = any(scalar.dtype == torch.int64 for scalar in form.scalars)
+        self._check = checker(form)
         self._prepared: dict[Any, Executor] = {}
         self._tuned: dict[tuple[Outline, Settings], Options] = {}
 
@@ -46,6 +48,8 @@ class Launcher:
         cores = budget_for(tensors) if device.type == "npu" else torch.get_num_threads()
         large = self._takes_integers and are_large(self.form, args[self._tensors :])
         key = (ambient, device, cores, large, *[tensor.shape for tensor in tensors])
+        if self._check and device.type == "cpu":
+            self._check(tensors)
         try:
             prepared = self._prepared.get(key)
             if prepared is None:

@@ -22,6 +22,7 @@ from torch import fx
 from pto_inductor import report
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import (
+    IN_PLACE,
     SYMBOLIC,
     base_of,
     has_effect,
@@ -31,7 +32,7 @@ from pto_inductor.lowering.nodes import (
     source_line,
 )
 from pto_inductor.lowering.sizes import Size
-from pto_inductor.lowering.values import Opaque, Value
+from pto_inductor.lowering.values import Opaque, Store, Value
 from pto_inductor.options import Options
 from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.failures import Failures, Unfused
@@ -220,7 +221,7 @@ class _Writer:
             )
         self._begin(node)
         arguments = [self._literal(each, self._refer) for each in node.args]
-        self.can_restart = self.can_restart and _can_run_twice(node)
+        self._note_effect(node)
         if node.kwargs:
             arguments.append(f"**{self._literal(dict(node.kwargs), self._refer)}")
         function = quickest_call(node.target)
@@ -229,6 +230,13 @@ class _Writer:
         callee = self._constant(function, _label(node), stand_in)
         self.statements.append(f"{self._name(node)} = {callee}({', '.join(arguments)})")
         return self.variables[node]
+
+    def _note_effect(self, node: fx.Node) -> None:
+        """Writing the same entries of a cache again does no harm. A random draw counts as an effect."""
+        is_harmless = op_name(node).startswith("_assert") or not has_effect(node)
+        self.can_restart = self.can_restart and node.meta.get(IN_PLACE, is_harmless)
+        if IN_PLACE in node.meta:  # a copy of an operand may be out of date
+            self.variables = {key: name for key, name in self.variables.items() if isinstance(key, fx.Node)}
 
     def _begin(self, step: fx.Node | Fusion) -> None:
         if step in self.begun:
@@ -327,7 +335,11 @@ class _Writer:
         names = [self._name(node) for node in results]
         self.checked.update(results)
         launch = f"{_tuple(names)} = {launcher}({', '.join(arguments)})"
-        body = [*checks, launch, *map(self._result, names, kernel.results)]
+        made = (
+            each for each in zip(names, kernel.results, strict=True) if not isinstance(each[1].value, Store)
+        )
+        body = [*checks, launch, *(self._result(*each) for each in made)]
+        self._note_effect(results[0])
         self.statements.append(
             "try:\n"
             + "".join(f"    {line}\n" for line in body)
@@ -344,14 +356,6 @@ def _shared_by(fusion: Fusion) -> _Shared:
 def _label(node: fx.Node) -> str:
     """Only torch's own ops are named: a user's may be called anything."""
     return f"aten_{op_name(node)}" if getattr(node.target, "namespace", None) == "aten" else "call"
-
-
-def _can_run_twice(node: fx.Node) -> bool:
-    """Writing the same entries of a cache again does no harm. A random draw counts as an effect."""
-    name = op_name(node)
-    if name == "index_put_":
-        return not (any(node.args[3:]) or node.kwargs.get("accumulate"))
-    return name == "index_copy_" or name.startswith("_assert") or not has_effect(node)
 
 
 def _tuple(items: Iterable[str]) -> str:

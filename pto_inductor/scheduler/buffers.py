@@ -41,6 +41,8 @@ class Buffer:
     locked: bool = True  # two pipes of one core use it; events order what two cores share
     may_double: bool = False  # it takes a second slot if there is room
     alias_of: str | None = None  # it shares that buffer's addresses and mutexes
+    parts: Size | int = 1  # of such an alias: it starts at so many places in each slot, `shift` bytes apart
+    shift: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Factor:
     axes: tuple[Axis, Axis]
     operand: Operand | None = None  # None: the vector cores compute it
     resident: bool = False  # it arrives once, for all steps of a piece of work
+    parts: str | None = None  # the buffer through which each granule of a paged operand lands in its place
 
     @property
     def loads_transposed(self) -> bool:

@@ -12,6 +12,7 @@ from pto_inductor.scheduler.buffers import Buffer, Factor, Handoff, Product, sto
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.form import Axis, Output
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, ceil_div, round_up, tile_size
+from pto_inductor.scheduler.traits import paged_factors
 from pto_inductor.scheduler.vector.routines import Frame, Tile, Varies
 
 
@@ -44,8 +45,16 @@ def add_product(
         )
         made = Factor(buffer, axes, operand, design.has_steps and not chunked and form.streamed not in axes)
         layout = Layout.ZN if made.loads_transposed else None
-        design.add(Buffer(buffer, Space.Mat, shape, dtype, layout=layout, may_double=style.depth > 1))
-        return made
+        whole = Buffer(buffer, Space.Mat, shape, dtype, layout=layout, may_double=style.depth > 1)
+        design.add(whole)
+        if operand not in paged_factors(form):
+            return made
+        # The snapshot cannot slice a tile of L1. A like tile that starts some lines further on does the same.
+        granule = design.define("GRANULE", style.granule, "keys that are copied at a time: they share a page")
+        count, shift = FloorDiv(spans[form.streamed], granule), style.granule * chip.DATA_BLOCK_BYTES
+        parts = dataclasses.replace(whole, name=f"{buffer}_part", alias_of=buffer, parts=count, shift=shift)
+        design.add(dataclasses.replace(parts, compact=0))
+        return dataclasses.replace(made, parts=parts.name)
 
     left, right = (
         factor(result[0], (result[0], summed), (m, k)),

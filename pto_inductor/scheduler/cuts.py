@@ -26,6 +26,7 @@ from pto_inductor.scheduler.form import (
     Span,
     loads,
     renamed,
+    with_tables,
 )
 from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.symbols import FloorDiv, Smaller, ceil_div, length, symbol
@@ -127,7 +128,7 @@ def split_stream(form: Form, prefix: str = "") -> tuple[Form, Merge, Form | None
 
 
 def _read(output: Output) -> Expr:
-    return Operand(output.name, output.dtype, output.dims, output.dense).value
+    return (output.target or Operand(output.name, output.dtype, output.dims, output.dense)).value
 
 
 def _with(outputs: Sequence[Output], known: Mapping[Expr, Expr]) -> list[Output]:
@@ -139,7 +140,8 @@ def _part_of(form: Form, name: str, outputs: Iterable[Output]) -> Form:
     """A form over the same axes, which takes just what `outputs` read."""
     outputs = tuple(outputs)
     values = [output.value for output in outputs]
-    operands, scalars = (tuple(node.detail for node in find(values, op)) for op in ("load", "scalar"))
+    read, scalars = (tuple(node.detail for node in find(values, op)) for op in ("load", "scalar"))
+    operands = with_tables((*read, *(output.target for output in outputs if output.target)))
     return dataclasses.replace(form, name=name, operands=operands, scalars=scalars, outputs=outputs)
 
 

@@ -51,6 +51,7 @@ class Style:
     single_tile: bool  # one tile spans the streamed axis, so no state is carried
     whole_depth: bool  # L1 holds all of each early contraction's K
     sharers: int  # the vector cores among which a matmul's result is split
+    granule: int = 0  # the keys of one copy, where the cube reads through tables
 
 
 @dataclass(eq=False)

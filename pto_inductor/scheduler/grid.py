@@ -12,6 +12,7 @@ from pto_inductor.scheduler.symbols import Size, ceil_div, length, symbol, tile_
 from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
 
 ENTRIES, WORKERS = symbol("entries"), symbol("workers")  # of the batch; the cores that take pieces of work
+GROUPS = symbol("groups")
 BAND = 8  # tiles of the held axis that run side by side, and so share the other factor while it is in L2
 _LANES = chip.REGISTER_BYTES // 4
 _even_step = sympy.Function("even_step")

@@ -34,7 +34,7 @@ def slot_bytes(design: Design, constants: Mapping[str, int]) -> dict[str, int]:
             * evaluate(buffer.shape[1], constants)
             * buffer.dtype.bits
             // 8
-        )
+        ) + buffer.shift * (evaluate(buffer.parts, constants) - 1)
         owner = buffer.alias_of or buffer.name
         sizes[owner] = max(sizes.get(owner, 0), -(-size // alignment) * alignment)
     return sizes
@@ -85,6 +85,7 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
     )
     mutex_ids = _mutex_ids(owners, slots)
     event_ids = itertools.count()
+    parts = {name: range(evaluate(buffer.parts, constants)) for name, buffer in design.buffers.items()}
 
     def events(name: str) -> tuple[int, ...]:
         automatic = name in shared and not design.explicit_events
@@ -92,8 +93,10 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
 
     return {
         name: Place(
-            tuple(addresses[buffer.alias_of or name]),
-            mutex_ids[buffer.alias_of or name],
+            tuple(
+                at + part * buffer.shift for at in addresses[buffer.alias_of or name] for part in parts[name]
+            ),
+            tuple(each for each in mutex_ids[buffer.alias_of or name] for _ in parts[name]),
             events(name),
             events(name),
         )

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from pto_inductor.errors import CapacityError
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.expr import find, rewrite
+from pto_inductor.lowering.expr import cast, find, rewrite, widened
+from pto_inductor.lowering.formulas import maximum
 from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
 from pto_inductor.scheduler.form import Form, Operand, loads, renamed
@@ -18,7 +19,7 @@ from pto_inductor.scheduler.traits import lanes_along_held
 def held_factor(form: Form) -> Operand | None:
     """The operand that a prologue could stand for: all the matmuls' factor along the held axis."""
     factors = {factor for node in form.stages.early for factor in node.args}
-    if lanes_along_held(form) or form.stages.prologue:
+    if lanes_along_held(form) or form.stages.prologue or (form.groups and form.groups.axis != form.held):
         return None
     held = [factor.detail for factor in factors if form.held in factor.detail.dims]
     return held[0] if len(held) == 1 and held[0] not in loads(form.values) else None
@@ -34,11 +35,14 @@ def with_prologue(producer: Form, consumer: Form) -> Form | None:
     is_whole = not others and output.dims == (*consumer.batch, consumer.held, producer.streamed)
     if factor is None or producer.stages.early or not is_whole or not gives_lengths:
         return None
-    if producer.joined or find(producer.values, "cumsum"):
+    if producer.joined or output.target or find(producer.values, "cumsum"):
         return None
     (depth,) = (axis for axis in consumer.inner if axis in factor.dims)
     early = renamed(producer, {producer.streamed: depth}, prefix="early_")
-    values = rewrite(consumer.values, known={factor.value: early.values[0]})
+    (made,) = early.values
+    if made.op == "load":  # gathered rows go through the vector cores too, which takes an op
+        made = cast(maximum(widened(made), widened(made)), made.dtype)
+    values = rewrite(consumer.values, known={factor.value: made})
     return dataclasses.replace(
         consumer.with_values(values),
         name=f"{producer.name}_{consumer.name}",

@@ -156,7 +156,9 @@ def outlines(problem: Problem, options: Options, machine: Machine) -> list[Outli
 
 @functools.lru_cache(maxsize=512)
 def _splits(form: Form, machine: Machine) -> dict[str, list[Piece]]:
-    splits = {}
+    splits: dict[str, list[Piece]] = {}
+    if form.groups:
+        return splits
     if cuts.can_split_stream(form):
         splits["columns"] = by_stream(form, form, machine)
     if cuts.can_store_product(form):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from pto_inductor import chip
@@ -19,11 +20,12 @@ from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes, round_up
-from pto_inductor.scheduler.traits import lanes_along_held
+from pto_inductor.scheduler.traits import lanes_along_held, paged_factors
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
 _LONGEST_VECTOR_SIDE = 16384
+_MOST_COPIES = 32  # into one tile. Each has an address of its own in the source
 _design = functools.lru_cache(maxsize=1024)(design_for)
 
 
@@ -92,8 +94,10 @@ def _candidates(
             continue
         single_tile = may_take_passes and not form.span and tile[str(form.streamed.tile)] >= length
         whole_depth = all(tile.get(str(axis.tile), sizes[axis]) >= sizes[axis] for axis in form.inner)
+        whole_depth = whole_depth and not (form.groups and form.groups.axis in form.inner)
         sharers = _sharers(form, tile[str(form.held.tile)], machine)
-        yield Style(handoff, preload, vector, depth, single_tile, whole_depth, sharers), order, tile
+        granule = math.gcd(sizes.granule, tile[str(form.streamed.tile)]) if paged_factors(form) else 0
+        yield Style(handoff, preload, vector, depth, single_tile, whole_depth, sharers, granule), order, tile
 
 
 def _sharers(form: Form, held: int, machine: Machine) -> int:
@@ -106,8 +110,11 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
     mixed, late, turned = bool(form.stages.early), bool(form.stages.late), lanes_along_held(form)
     held, streamed = sizes[form.held], sizes[form.streamed]
     sides = [*_SIDES, *((192, 96, 48, 16) if wide else ())]
+    if form.groups:  # some are longer than the mean
+        held *= 2
     if late:
-        options = {"m": _up_to(max(held, 32), sides), "n": _up_to(streamed, sides)}
+        most = _MOST_COPIES * sizes.granule if paged_factors(form) else streamed
+        options = {"m": _up_to(max(held, 32), sides), "n": _up_to(min(streamed, most), sides)}
     elif mixed:
         whole = [round_up(streamed, chip.FRACTAL_ROWS)] * (streamed <= _LONGEST_MATMUL_SIDE)
         options = {

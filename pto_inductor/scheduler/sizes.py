@@ -14,12 +14,14 @@ from pto_inductor import chip
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import find
 from pto_inductor.scheduler.form import LONGEST_AXIS, PART, Axis, Form, Operand
-from pto_inductor.scheduler.traits import sums_on_cube
+from pto_inductor.scheduler.traits import paged_factors, sums_on_cube
 
 WIDEST_HEAD = 1024
 FEW_QUERIES = 16  # up to here, attention is decoding
 _FEW_ROWS = 64  # up to here, a matmul only streams its weights
+_FEW_GROUPS = 8
 _SEQUENCE, _MATRIX, _ENTRIES = 2048, 8192, 32  # what a plan assumes of a dynamic size that is large
+_LONGEST_GRANULE = 64  # the parts of a split axis start at multiples of this
 _UNINDEXED_AXIS = 2**31  # the longest, where no position on it is computed with
 
 
@@ -30,6 +32,7 @@ class Sizes:
     large_scalars: bool = False  # an integer scalar is beyond LONGEST_AXIS, so that all take 64 bits
     parts: int = 1  # the length of the batch axis PART
     repeats: tuple[tuple[str, int], ...] = ()  # how many entries of the batch share each broadcast operand
+    granule: int = 0  # if the cube reads through tables: so many keys always lie in one page
 
     def __getitem__(self, axis: Axis) -> int:
         return self._by_axis[axis]
@@ -41,7 +44,9 @@ class Sizes:
 
 def sources_of(form: Form, axis: Axis) -> list[tuple[Operand, int]]:
     """The operands that run along an axis, each with its dimension. With none, the axis has length 1."""
-    return [(operand, operand.dims.index(axis)) for operand in form.operands if axis in operand.dims]
+    return [
+        (each, each.dims.index(axis)) for each in form.operands if axis in each.dims and each.paged != axis
+    ]
 
 
 def measure(form: Form, shapes: Sequence[Sequence[int]], scalars: Sequence[float] = ()) -> Sizes:
@@ -55,11 +60,21 @@ def measure(form: Form, shapes: Sequence[Sequence[int]], scalars: Sequence[float
     batch = math.prod(map(length, batch_axes))
     is_empty = any(0 in each for each in shapes)
     own = {
-        each: math.prod(n for axis, n in zip(each.dims, shape[each], strict=True) if axis in batch_axes)
+        each: math.prod(
+            max(shape[part][dim] for part in (each, *each.tables))
+            for dim, axis in enumerate(each.dims)
+            if axis in batch_axes
+        )
         for each in form.operands
     }
     repeats = tuple((each.name, batch // count) for each, count in own.items() if 0 < count < batch)
-    return Sizes(0 if is_empty else batch, lengths, are_large(form, scalars), length(PART), repeats)
+    if form.groups and not is_empty:  # a plan takes them to be even
+        total = length(form.groups.axis)
+        batch, repeats = min(shape[form.groups.ends][-2], total), ()
+        lengths = tuple((axis, -(-total // batch) if axis == form.groups.axis else n) for axis, n in lengths)
+    slots = [shape[each][each.dims.index(each.paged)] if each.paged else 1 for each in paged_factors(form)]
+    granule = math.gcd(_LONGEST_GRANULE, *slots) if slots else 0
+    return Sizes(0 if is_empty else batch, lengths, are_large(form, scalars), length(PART), repeats, granule)
 
 
 def are_large(form: Form, scalars: Sequence[float]) -> bool:
@@ -101,10 +116,12 @@ def bucket(form: Form, sizes: Sizes, dynamic: Collection[Axis]) -> Sizes:
     lengths = tuple(
         (axis, _assumed(form, axis, length) if axis in dynamic else length) for axis, length in sizes.lengths
     )
+    if form.groups and form.groups.axis in dynamic:  # few rows use few of the groups
+        return Sizes(_FEW_GROUPS if sizes.batch <= _FEW_GROUPS else _ENTRIES, lengths, sizes.large_scalars)
     if not any(axis in dynamic for axis in form.batch):
         return dataclasses.replace(sizes, lengths=lengths)
     fills_the_cores = form.stages.late or PART in form.batch or form.held not in dynamic
-    return Sizes(_ENTRIES if fills_the_cores else 1, lengths, sizes.large_scalars)
+    return Sizes(_ENTRIES if fills_the_cores else 1, lengths, sizes.large_scalars, granule=sizes.granule)
 
 
 def _assumed(form: Form, axis: Axis, length: int) -> int:

@@ -11,7 +11,7 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 from pto_inductor.scheduler import host_helpers
-from pto_inductor.scheduler.form import Axis, Form
+from pto_inductor.scheduler.form import Axis, Form, Operand, Tensor, in_memory
 
 Size: TypeAlias = sympy.Expr
 
@@ -43,8 +43,19 @@ def extent(form: Form, axis: Axis | None) -> Extent:
         return Extent(f"{name}_count", name, "1")
     if axis not in form.inner:
         return Extent(f"{name}_count", f"{name}_start", f"{name}s")
-    is_split = form.span and form.span.axis == axis
+    is_split = any(each and each.axis == axis for each in (form.span, form.groups))
     return Extent(name, f"{name}_start", f"{name}s") if is_split else Extent(name, "0", name)
+
+
+def own_sizes(tensor: Tensor) -> dict[int, str]:
+    """The variables for the sizes of a tensor's dimensions that no axis has: its entries, pages or slots."""
+    operand = in_memory(tensor)
+    if not isinstance(operand, Operand):
+        return {}
+    names = {dim: f"{operand.name}_entries_{number}" for number, dim in enumerate(operand.entry_dims)}
+    if operand.paged:
+        names[operand.dims.index(operand.paged)] = f"{operand.name}_{'slots' if operand.tables else 'pages'}"
+    return names
 
 
 def length(form: Form, axis: Axis | None) -> Size:

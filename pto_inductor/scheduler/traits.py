@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from pto_inductor.lowering.expr import find
-from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form import Form, Operand
 
 
 def sums_on_cube(form: Form) -> bool:
@@ -14,6 +14,17 @@ def sums_on_cube(form: Form) -> bool:
     The vector cores have room for the running sum of only one, and only over the streamed axis.
     """
     return len(form.stages.late) > 1 or form.held in form.reduced
+
+
+def paged_factors(form: Form) -> list[Operand]:
+    """Those that the cube loads a few keys at a time, since a table says where each page of them lies."""
+    loaded = (
+        each.detail
+        for node in (*form.stages.early, *form.stages.late)
+        for each in node.args
+        if each.op == "load"
+    )
+    return [each for each in loaded if any(form.streamed in table.dims for table in each.tables)]
 
 
 @functools.lru_cache(maxsize=512)

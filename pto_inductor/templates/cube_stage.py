@@ -9,6 +9,7 @@ from pto_inductor.scheduler.buffers import CubeStage, Factor, Product
 from pto_inductor.scheduler.form import Axis
 from pto_inductor.scheduler.symbols import Extent, to_source
 from pto_inductor.templates import handoffs
+from pto_inductor.templates.lookups import entries_at
 from pto_inductor.templates.scope import Scope, plus
 from pto_inductor.templates.tree import Code, call, listed
 
@@ -56,6 +57,11 @@ def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] =
     scope.pick(code, product.acc)
     code.valid_shape(product.acc, extents[product.left.axes[0]].count, extents[product.right.axes[1]].count)
     depth, chunk = extents[product.summed], to_source(product.k)
+    turn = (
+        f"task * (({depth.count} + {chunk} - 1) // {chunk}) + k_start // {chunk}"
+        if product.chunked
+        else "task"
+    )
     with code.loop("k_start", 0, depth.count, chunk) if product.chunked else code.block(None):
         if product.chunked:
             code.let("k_count", f"pl.min({chunk}, {depth.count} - k_start)")
@@ -65,22 +71,41 @@ def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] =
             )
         for factor in (each for each in (product.left, product.right) if each.operand):
             with code.when("step == 0" if factor.resident else None):
-                _load(scope, code, factor, extents)
+                _load(scope, code, factor, extents, turn)
             if factor.resident:
                 code.assign(factor.buffer, f"{factor.buffer}_tiles.current()")
         _multiply_in_steps(scope, code, product, extents, first)
 
 
-def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent]) -> None:
+def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent], turn: str) -> None:
+    """`turn` counts the loads of this factor."""
     operand, turned = factor.operand, factor.loads_transposed
     assert operand is not None
     across, along = factor.axes[::-1] if turned else factor.axes
-    rank = len(scope.batch_of(operand)) + 2
-    scope.pick(code, factor.buffer)
-    code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
-    place = scope.offsets(operand, extents[across].start, extents[along].start)
+    rank = len(scope.batch_of(operand)) + len(operand.tables) + 2
     order = listed(rank - 1, rank - 2) if turned else None
-    code.call("pl.load", factor.buffer, scope.view(operand, turned), place, order=order)
+
+    def copy(tile: str, start: str) -> None:
+        with entries_at(scope, code, operand, start) as (entries, line):
+            place = scope.offsets(operand, line, extents[along].start, entries)
+            code.call("pl.load", tile, scope.view(operand, turned), place, order=order)
+
+    if factor.parts is None:
+        scope.pick(code, factor.buffer)
+        code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
+        copy(factor.buffer, extents[across].start)
+        return
+    slot, parts = f"{factor.buffer}_slot", to_source(scope.design.buffers[factor.parts].parts)
+    code.let(slot, f"({turn}) % {scope.plan.slots[factor.buffer]}")
+    code.assign(factor.buffer, f"{factor.buffer}_tiles[{slot}]")
+    code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
+    with code.loop("key_offset", 0, extents[across].count, "GRANULE"):
+        code.assign(factor.parts, f"{factor.parts}_tiles[{slot} * ({parts}) + key_offset // GRANULE]")
+        keys = f"pl.min(GRANULE, {extents[across].count} - key_offset)"
+        code.valid_shape(
+            factor.parts, *(keys if axis == across else extents[axis].count for axis in factor.axes)
+        )
+        copy(factor.parts, f"{extents[across].start} + key_offset")
 
 
 def _multiply_in_steps(

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 
 from pto_inductor.ir.types import Space
 from pto_inductor.scheduler.buffers import Buffer, pointer_type, storage_type, words_of
-from pto_inductor.scheduler.form import Tensor
-from pto_inductor.scheduler.symbols import to_source
+from pto_inductor.scheduler.form import Tensor, in_memory
+from pto_inductor.scheduler.symbols import own_sizes, to_source
 from pto_inductor.templates.scope import Scope, times
 from pto_inductor.templates.tree import Address, Code, call, listed
 
 
 def strides_of(scope: Scope, tensor: Tensor) -> dict[str, int]:
-    """The parameters that hold a tensor's strides, each with its dimension: the batch's, then the lines'."""
+    """The parameters that hold a tensor's strides, each with its dimension: the batch's, entries', lines'."""
     across, _ = scope.design.form.plane(tensor)
     batch = {f"{tensor.name}_stride_{axis.name}": tensor.dims.index(axis) for axis in scope.batch_of(tensor)}
-    return batch | ({f"{tensor.name}_pitch": tensor.dims.index(across)} if across else {})
+    entries = {f"{tensor.name}_stride_entry_{number}": dim for number, dim in enumerate(_entry_dims(tensor))}
+    return batch | entries | ({f"{tensor.name}_pitch": tensor.dims.index(across)} if across else {})
+
+
+def _entry_dims(tensor: Tensor) -> Sequence[int]:
+    return getattr(in_memory(tensor), "entry_dims", ())
 
 
 def declare_tensors(scope: Scope, code: Code) -> None:
@@ -24,7 +30,10 @@ def declare_tensors(scope: Scope, code: Code) -> None:
     for name, tensor in scope.tensors.items():
         across, along = design.form.plane(tensor)
         words, stored_as = words_of(tensor.dtype), storage_type(tensor.dtype)
-        lengths = [scope.extent(axis).length for axis in (*scope.batch_of(tensor), across)]
+        own, dims = own_sizes(tensor), strides_of(scope, tensor).values()
+        lengths = [own.get(dim) or scope.extent(tensor.dims[dim]).length for dim in dims] + ["1"] * (
+            across is None
+        )
         line = times(scope.extent(along).length, words)
         strides = [times(each, words) for each in strides_of(scope, tensor)] + [line] * (across is None)
         dtype = None if stored_as is pointer_type(tensor.dtype) else f"pl.DT_{stored_as.name}"

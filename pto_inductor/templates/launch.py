@@ -11,8 +11,9 @@ import torch
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.scheduler import host
 from pto_inductor.scheduler.form import Form, Tensor
+from pto_inductor.scheduler.grid import GROUPS
 from pto_inductor.scheduler.host import Argument, HostProgram, Launch, Step
-from pto_inductor.scheduler.symbols import Size, extent, to_source
+from pto_inductor.scheduler.symbols import Size, extent, own_sizes, to_source
 from pto_inductor.templates.kernel import KernelSource
 from pto_inductor.templates.tree import Code, Expression, Function, call, listed
 
@@ -35,7 +36,10 @@ def write_launch(program: HostProgram, kernels: Mapping[Launch, KernelSource]) -
 
 
 def _shape(form: Form, tensor: Tensor) -> list[str]:
-    return [extent(form, axis).length for axis in tensor.dims]
+    own = own_sizes(tensor) | (
+        {len(form.batch): GROUPS.name} if form.groups and tensor == form.groups.ends else {}
+    )
+    return [own.get(dim) or extent(form, axis).length for dim, axis in enumerate(tensor.dims)]
 
 
 def _summary(program: HostProgram) -> str:
@@ -47,12 +51,18 @@ def _summary(program: HostProgram) -> str:
     lines = ["Allocates the results, runs the kernels, and returns the results.", "", "Takes"]
     for operand in form.operands:
         dense = f", with stride 1 along {extent(form, operand.dense).length}" if operand.dense else ""
-        lines.append(f"    {described(operand)}{dense}")
+        tables = " and ".join(table.name for table in operand.tables)
+        lines.append(
+            f"    {described(operand)}{dense}" + f"; its entries are picked by {tables}" * bool(tables)
+        )
     lines += [
         f"    {each.name}: {'an integer' if each.dtype == torch.int64 else 'a number'}"
         for each in form.scalars
     ]
-    lines += ["Returns", *(f"    {described(output)}" for output in form.outputs)]
+    lines += [
+        "Returns",
+        *(f"    {each.target.name if each.target else described(each)}" for each in form.outputs),
+    ]
     limits = [step for step in host.walk(program.steps) if isinstance(step, host.Require)]
     lines += [
         "Needs",

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from pto_inductor.scheduler.bounds import OFFSETS_HOLD, offset_symbol
 from pto_inductor.scheduler.buffers import words_of
-from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Operand
-from pto_inductor.scheduler.grid import BAND, step_of
+from pto_inductor.scheduler.form import LONGEST_AXIS, MEMBER, Axis, Operand
+from pto_inductor.scheduler.grid import BAND, GROUPS, step_of
 from pto_inductor.scheduler.symbols import Size, tile_size, to_source
 from pto_inductor.scheduler.traits import owns_streamed_axis
 from pto_inductor.templates.declarations import strides_of
-from pto_inductor.templates.scope import Scope, plus, times
-from pto_inductor.templates.tree import Code, call
+from pto_inductor.templates.lookups import read_word
+from pto_inductor.templates.scope import Scope, plus
+from pto_inductor.templates.tree import Code
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Loops:
     """A block takes pieces of `work`, and each piece takes `steps`. One step is one task of the pipeline."""
 
     before: Code = field(default_factory=Code)
+    per_group: tuple[Code, Code] | None = None  # ahead of a group's work, and after it
     bounds: tuple[str, str, str] = ("block", "works", "blocks")
     per_work: Code = field(default_factory=Code)
     per_step: Code | None = None  # None: a piece of work is a single task
@@ -28,7 +30,10 @@ class Loops:
 def write_loops(scope: Scope) -> Loops:
     form, loops = scope.design.form, Loops()
     step = str(step_of(form, form.held))
-    tiles = _count_tiles(scope, loops.before, form.held, step)
+    if form.groups and form.groups.axis == form.held:
+        tiles = _deal_groups(scope, loops, step)
+    else:
+        tiles = _count_tiles(scope, loops.before, form.held, step)
     if not owns_streamed_axis(form):
         _take_single_tiles(scope, loops, tiles, step)
         return loops
@@ -49,15 +54,54 @@ def write_loops(scope: Scope) -> Loops:
     return loops
 
 
+def _deal_groups(scope: Scope, loops: Loops, step: str) -> str:
+    """Each block goes through all the groups, and the dealing of one's work goes on where the last one's ended."""
+    form, before, after = scope.design.form, Code(), Code()
+    rows, tile = scope.extent(form.held), tile_size(form.held)
+    loops.before.assign("dealt", "blocks - blocks")
+    loops.before.assign("group_end", f"{rows.length} - {rows.length}")
+    before.assign("group_start", "group_end")
+    before.comment("Rows past the last end go with the last group, so that every result is written.")
+    given = f"pl.max(pl.min({_end_of_group(scope, 'group')}, {rows.length}), group_start)"
+    before.assign("group_end", f"{rows.length} if group + 1 == {GROUPS} else {given}")
+    before.let("members", "group_end - group_start")
+    before.let("group_tiles", f"(members + {tile} - 1) // {tile}")
+    before.let(step, "(members + 16 * pl.max(group_tiles, 1) - 1) // (16 * pl.max(group_tiles, 1)) * 16")
+    columns = "" if owns_streamed_axis(form) else f" * {form.streamed.name}_tiles"
+    before.let("works", f"group_tiles{columns}")
+    after.assign("dealt", "(dealt + works) % blocks")
+    loops.per_group, loops.bounds = (before, after), ("(block + blocks - dealt) % blocks", "works", "blocks")
+    return "group_tiles"
+
+
+def _end_of_group(scope: Scope, number: str) -> str:
+    groups = scope.design.form.groups
+    assert groups
+    return f"pl.getval({scope.view(groups.ends)}, {number})"
+
+
+def _enter_group(scope: Scope, code: Code, axis: Axis) -> None:
+    """Along a matmul's depth. An empty group still multiplies one element, whose product is not used."""
+    form, part = scope.design.form, scope.extent(axis)
+    group = scope.extent(form.batch[0]).start if form.batch else "0"
+    code.let("earlier_end", f"pl.max({_end_of_group(scope, f'pl.max({group}, 1) - 1')}, 0)")
+    code.let("group_start", f"pl.min(earlier_end, {part.length}) * pl.min({group}, 1)")
+    end = f"pl.max(pl.min({_end_of_group(scope, group)}, {part.length}), group_start)"
+    code.let(scope.extent(MEMBER).length, f"{end} - group_start")
+    code.let(part.start, f"pl.min(group_start, {part.length} - 1)")
+    code.let(part.count, f"pl.max({scope.extent(MEMBER).length}, 1)")
+
+
 def _count_tiles(scope: Scope, code: Code, axis: Axis, size: str) -> str:
     code.let(f"{axis.name}_tiles", f"({scope.extent(axis).length} + {size} - 1) // {size}")
     return f"{axis.name}_tiles"
 
 
 def _enter_tile(scope: Scope, code: Code, axis: Axis, tile: str, size: str) -> None:
-    extent = scope.extent(axis)
-    code.let(extent.start, f"({tile}) * {size}")
-    code.let(extent.count, f"pl.min({size}, {extent.length} - {extent.start})")
+    extent, groups = scope.extent(axis), scope.design.form.groups
+    start, end = ("group_start", "group_end") if groups and groups.axis == axis else ("0", extent.length)
+    code.let(extent.start, plus(start, f"({tile}) * {size}"))
+    code.let(extent.count, f"pl.min({size}, {end} - {extent.start})")
 
 
 def _split_batch(scope: Scope, code: Code, flat: str) -> None:
@@ -84,6 +128,8 @@ def _take_single_tiles(scope: Scope, loops: Loops, held_tiles: str, held_step: s
         held, streamed = "band_start + in_band % band_rows", "in_band // band_rows"
     _enter_tile(scope, code, form.held, held, held_step)
     _enter_tile(scope, code, form.streamed, streamed, step)
+    if form.groups and form.groups.axis in form.inner:
+        _enter_group(scope, code, form.groups.axis)
     if form.span:
         part = scope.extent(form.span.axis)
         code.let(part.start, to_source(form.span.first))
@@ -156,6 +202,9 @@ def _live_part(scope: Scope, code: Code) -> tuple[str, str]:
         first = f"pl.max({start}, {proved(live.first, '0')})" if form.span else proved(live.first, "0")
         code.let("live_start", f"pl.min({first}, {end} - 1)")
         start = "live_start"
+    if scope.design.style.granule > 1 and start != "0":
+        code.let("first_key", f"{start} // GRANULE * GRANULE")
+        start = "first_key"
     return start, end
 
 
@@ -164,9 +213,8 @@ def _read_offsets(scope: Scope, code: Code) -> None:
     conditions = []
     for operand in scope.design.form.offsets:
         name, words = offset_symbol(operand).name, words_of(operand.dtype)
-        place = times(_start_of_entry(scope, operand), words)
-        code.let(f"{name}_low", call("pl.getval", scope.view(operand), place))
-        code.let(f"{name}_high", call("pl.getval", scope.view(operand), plus(place, "1")))
+        code.let(f"{name}_low", read_word(scope, operand))
+        code.let(f"{name}_high", read_word(scope, operand, word=1))
         code.let(name, f"pl.max({name}_low, 0)")
         conditions += [
             f"{name}_low >= 0",

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from pto_inductor.scheduler.buffers import CubeStage
 from pto_inductor.scheduler.design import Design
+from pto_inductor.scheduler.grid import GROUPS
 from pto_inductor.templates.cube_stage import write_cube_stage
-from pto_inductor.templates.loops import write_loops
+from pto_inductor.templates.loops import Loops, write_loops
 from pto_inductor.templates.scope import Scope
 from pto_inductor.templates.tree import Code
 from pto_inductor.templates.vector_stage import write_prologue, write_vector_stage
@@ -89,25 +90,34 @@ def write_pipeline(scope: Scope) -> Code:
     _balance_free_slots(code, balanced, "set", "Every slot starts free.")
     if counts_tasks:
         code.assign("task", 0)
-    with code.loop("work", *loops.bounds):
-        code.extend(loops.per_work)
-        if design.prologue:
-            filling = Code()
-            filling.do(write_prologue(scope, design.prologue))
-            with _section(code, on_cube=False):
-                code.extend(_between_events(filling, [_PROLOGUE], _PROLOGUE.producer))
-            with _section(code, on_cube=True):
-                _PROLOGUE.event(code, "wait", producing=False)
-        with code.loop("step", 0, "steps") if loops.per_step else code.block(None):
-            code.extend(loops.per_step or Code())
-            code.extend(calls)
-            if counts_tasks:
-                code.assign("task", "task + 1")
-        if design.prologue:
-            with _section(code, on_cube=True):
-                _PROLOGUE.event(code, "set", producing=False)
+    before, after = loops.per_group or (Code(), Code())
+    with code.loop("group", 0, GROUPS.name) if loops.per_group else code.block(None):
+        code.extend(before)
+        with code.loop("work", *loops.bounds):
+            _write_work(scope, code, loops, calls, counts_tasks)
+        code.extend(after)
     _balance_free_slots(code, balanced, "wait", "Leave every counter at 0.")
     return code
+
+
+def _write_work(scope: Scope, code: Code, loops: Loops, calls: Code, counts_tasks: bool) -> None:
+    design = scope.design
+    code.extend(loops.per_work)
+    if design.prologue:
+        filling = Code()
+        filling.do(write_prologue(scope, design.prologue))
+        with _section(code, on_cube=False):
+            code.extend(_between_events(filling, [_PROLOGUE], _PROLOGUE.producer))
+        with _section(code, on_cube=True):
+            _PROLOGUE.event(code, "wait", producing=False)
+    with code.loop("step", 0, "steps") if loops.per_step else code.block(None):
+        code.extend(loops.per_step or Code())
+        code.extend(calls)
+        if counts_tasks:
+            code.assign("task", "task + 1")
+    if design.prologue:
+        with _section(code, on_cube=True):
+            _PROLOGUE.event(code, "set", producing=False)
 
 
 def _between_events(body: Code, links: Sequence[_Link], stage: int) -> Code:

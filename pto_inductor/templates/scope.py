@@ -66,8 +66,8 @@ class Scope:
     def batch_of(self, tensor: Tensor) -> list[Axis]:
         return [axis for axis in self.design.form.batch if axis in tensor.dims]
 
-    def offsets(self, tensor: Tensor, line: str, element: str) -> ast.List:
-        return listed(*(self.extent(axis).start for axis in self.batch_of(tensor)), line, element)
+    def offsets(self, tensor: Tensor, line: str, element: str, entries: Iterable[str] = ()) -> ast.List:
+        return listed(*(self.extent(axis).start for axis in self.batch_of(tensor)), *entries, line, element)
 
 
 def times(position: str, pitch: object) -> str:

@@ -7,10 +7,12 @@ from collections import Counter
 
 from pto_inductor import chip
 from pto_inductor.scheduler.buffers import Call, Handoff, Prologue, Transfer, VectorStage, When
-from pto_inductor.scheduler.symbols import to_source
+from pto_inductor.scheduler.form import Output
+from pto_inductor.scheduler.symbols import Extent, to_source
 from pto_inductor.scheduler.vector.routines import Frame
 from pto_inductor.templates import handoffs
-from pto_inductor.templates.scope import Scope, times
+from pto_inductor.templates.lookups import entries_at, looks_up_along, slots_of
+from pto_inductor.templates.scope import Scope, plus, times
 from pto_inductor.templates.tile_ops import write_tile_program
 from pto_inductor.templates.tree import Code
 from pto_inductor.templates.turning import write_turn
@@ -81,32 +83,60 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
     for handoff in sent:
         handoffs.send_to_cube(scope, code, handoff)
     for output in outputs:
-        place = _set_shapes(scope, code, output, frame)
+        extents = _set_shapes(scope, code, output, frame)
         if output.computed != output.moved:
             write_turn(scope, code, output.moved, output.computed)
-        code.call("pl.store", scope.view(output.tensor), output.moved.name, place)
+        _copy(scope, code, output, *extents)
 
 
 def _load_inputs(scope: Scope, code: Code, routine: str) -> None:
     for source in scope.design.inputs_of(routine):
         scope.pick(code, source.moved.name)
-        place = _set_shapes(scope, code, source, scope.design.routines[routine].frame)
-        code.call("pl.load", source.moved.name, scope.view(source.tensor), place)
+        extents = _set_shapes(scope, code, source, scope.design.routines[routine].frame)
+        _copy(scope, code, source, *extents)
         if source.computed != source.moved:
             write_turn(scope, code, source.computed, source.moved)
 
 
-def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> ast.List:
-    """Sets the valid shapes of a transfer's tiles, and returns their place in the tensor."""
+def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> tuple[Extent, Extent]:
+    """Sets the valid shapes of a transfer's tiles. Returns its lines, and its words along them."""
     extents = {side.axis: side.valid for side in (frame.held, frame.swept)}
     across, along = (
         extents[axis] if axis else scope.extent(None) for axis in scope.design.form.plane(transfer.tensor)
     )
     words = transfer.moved.words[1]
-    code.valid_shape(transfer.moved.name, across.count, times(along.count, words))
+    along = Extent(along.length, times(along.start, words), times(along.count, words))
+    code.valid_shape(transfer.moved.name, across.count, along.count)
     if transfer.computed != transfer.moved:
-        code.valid_shape(transfer.computed.name, times(along.count, words), across.count)
-    return scope.offsets(transfer.tensor, across.start, times(along.start, words))
+        code.valid_shape(transfer.computed.name, along.count, across.count)
+    return across, along
+
+
+def _copy(scope: Scope, code: Code, transfer: Transfer, across: Extent, along: Extent) -> None:
+    """Loads an operand's tile, or stores an output's: at once, or else by the lines that a table picks."""
+    tensor, tile = transfer.tensor, transfer.moved.name
+
+    def copy(tile: str, start: str) -> None:
+        with entries_at(scope, code, tensor, start) as (entries, line):
+            ends = (scope.view(tensor), tile) if isinstance(tensor, Output) else (tile, scope.view(tensor))
+            place = scope.offsets(tensor, line, along.start, entries)
+            code.call("pl.store" if isinstance(tensor, Output) else "pl.load", *ends, place)
+
+    if not looks_up_along(tensor, scope.design.form.plane(tensor)[0]):
+        copy(tile, across.start)
+        return
+    slots, part, first, count = slots_of(tensor), f"{tile}_part", f"{tile}_line", f"{tile}_lines"
+    end = plus(across.start, across.count)
+    if slots:
+        loop = code.loop(f"{tile}_page", f"{across.start} // {slots}", f"({end} + {slots} - 1) // {slots}")
+    else:
+        loop = code.loop(first, 0, across.count)
+    with loop:
+        if slots:
+            code.let(first, f"pl.max({tile}_page * {slots}, {across.start}) - {across.start}")
+            code.let(count, f"pl.min(({tile}_page + 1) * {slots}, {end}) - {across.start} - {first}")
+        code.assign(part, f"{tile}[{first}:{first} + {count if slots else 1}, 0:{along.count}]")
+        copy(part, plus(across.start, first))
 
 
 def _run(scope: Scope, code: Code, routine: str) -> None:

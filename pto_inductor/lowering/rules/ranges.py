@@ -1,39 +1,42 @@
-"""The rule for indexing by ranges, which is only a view. `transformers` builds its masks that way."""
+"""Finds the indices that are only ranges, and so read as a view. `transformers` builds its masks that way."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 import torch
 
-from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.lowering.pointwise import converted_to
-from pto_inductor.lowering.rules.table import Result, rule
 from pto_inductor.lowering.sizes import Size, at_most, plain
-from pto_inductor.lowering.values import Iota, Pointwise, Reindex, Reshape, Value, expand, reindex
+from pto_inductor.lowering.values import Iota, Pointwise, Read, Reindex, Reshape, Value
 
-Range = tuple[int | None, Size, Size]  # the dimension that it runs along, its step and its start
-_NOT_A_RANGE = "indexing is fused only where the indices are ranges that stay in bounds"
 _LINEAR = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
-@rule("index")
-def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
-    if len(indices) != len(x.shape) or None in indices:
-        raise Refusal(_NOT_A_RANGE)
-    ranges = [_range_of(expand(each, out.shape)) for each in indices if each]
-    for (dim, step, start), size in zip(ranges, x.shape, strict=True):
-        last = start if dim is None else start + step * (out.shape[dim] - 1)
-        if not (at_most(0, start) and at_most(0, step) and at_most(last, size - 1)):
-            raise Refusal(_NOT_A_RANGE)
-    return converted_to(reindex(x, out.shape, ranges), out.dtype)
+class _NotARange(Exception):
+    pass
 
 
-def _range_of(value: Value) -> Range:
+def as_range(index: Value, size: Size) -> Read | None:
+    """None unless the index is a range that is known to stay inside a dimension of `size`."""
+    try:
+        dim, step, start = _range_of(index)
+    except _NotARange:
+        return None
+    last = start if dim is None else start + step * (index.shape[dim] - 1)
+    return (dim, step, start) if at_most(0, start) and at_most(0, step) and at_most(last, size - 1) else None
+
+
+def is_range(index: Value) -> bool:
+    try:
+        return bool(_range_of(index))
+    except _NotARange:
+        return False
+
+
+def _range_of(value: Value) -> Read:
     if value.dtype != torch.int64:
-        raise Refusal(_NOT_A_RANGE)
+        raise _NotARange
     long = [dim for dim, size in enumerate(value.shape) if size != 1]
     match value:
         case Iota():
@@ -48,7 +51,7 @@ def _range_of(value: Value) -> Range:
         case Pointwise() if len(value.sources) <= 1:
             dim, step, start = _range_of(value.source) if value.sources else (None, 0, 0)
             return dim, *_through(value.formula, step, start)
-    raise Refusal(_NOT_A_RANGE)
+    raise _NotARange
 
 
 def _through(formula: Expr, step: Size, start: Size) -> tuple[Size, Size]:
@@ -56,13 +59,13 @@ def _through(formula: Expr, step: Size, start: Size) -> tuple[Size, Size]:
     lines: dict[Expr, tuple[Size, Size]] = {}
     for node in postorder([formula]):
         if node.dtype != torch.int64 or (node.args and node.op not in _LINEAR):
-            raise Refusal(_NOT_A_RANGE)
+            raise _NotARange
         if not node.args:
             lines[node] = (step, start) if node.op == "argument" else (0, node.detail)
             continue
         (a, b), (c, d) = (lines[arg] for arg in node.args)
         if node.op == "mul" and 0 not in (a, c):
-            raise Refusal(_NOT_A_RANGE)
+            raise _NotARange
         slope = a * d + c * b if node.op == "mul" else _LINEAR[node.op](a, c)
         lines[node] = plain(slope), plain(_LINEAR[node.op](b, d))
     return lines[formula]

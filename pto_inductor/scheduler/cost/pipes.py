@@ -54,7 +54,9 @@ class _Links:
             missed = copy.size * self.misses[copy.tensor] if copy.tensor and is_load else 0
             shared = max(_moved(copy) / _L2_BYTES_PER_CYCLE, missed / self.memory_bytes_per_cycle)
             rows = missed / copy.line_bytes * _FITTED.missed_row_cycles
-            cycles += max(_moved(copy) / rate, rows, shared * self.rivals * cores, _FITTED.copy_cycles)
+            cycles += max(
+                _moved(copy) / rate, rows, shared * self.rivals * cores, _FITTED.copy_cycles * copy.count
+            )
         return cycles
 
     def latency(self, copies: Iterable[Copy]) -> float:

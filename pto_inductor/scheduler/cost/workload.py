@@ -13,7 +13,7 @@ from pto_inductor.lowering.expr import Expr
 from pto_inductor.scheduler.bounds import offset_symbol
 from pto_inductor.scheduler.buffers import Product, VectorStage, When
 from pto_inductor.scheduler.design import Design
-from pto_inductor.scheduler.form import Axis, Form, Tensor
+from pto_inductor.scheduler.form import Axis, Form, Tensor, in_memory, tables_of
 from pto_inductor.scheduler.grid import ENTRIES, WORKERS, grid, step_of
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import round_up
@@ -34,6 +34,7 @@ class Copy(NamedTuple):
     lines: float
     line_bytes: float
     is_aligned: bool = True  # each line starts where one of memory's does
+    count: float = 1  # the instructions that it takes
 
     @property
     def size(self) -> float:
@@ -160,9 +161,14 @@ def _copy(plan: Plan, tensor: Tensor, extents: Extents) -> Copy:
     """A tile that holds whole lines of a tensor is taken to be one run of memory."""
     across, along = _plane(plan.design.form, tensor)
     size, whole = tensor.dtype.itemsize, plan.sizes[along] if along else 1
+    is_aligned = whole * size % chip.GM_LINE_BYTES == 0
+    if across and any(across in table.dims for table in tables_of(tensor)):
+        granule = plan.sizes.granule if getattr(in_memory(tensor), "paged", None) else 1
+        count = math.ceil(extents[across] / (granule or chip.FRACTAL_ROWS))
+        return Copy(tensor, extents[across], extents[along] * size, is_aligned, count)
     if extents[along] >= whole:
         return Copy(tensor, 1, extents[across] * whole * size)
-    return Copy(tensor, extents[across], extents[along] * size, whole * size % chip.GM_LINE_BYTES == 0)
+    return Copy(tensor, extents[across], extents[along] * size, is_aligned)
 
 
 def _matmul(plan: Plan, product: Product, extents: Extents) -> Matmul:

@@ -47,6 +47,7 @@ class Axis:
 ROW, COLUMN = Axis("row", "m"), Axis("column", "n")
 DEPTH, WIDTH = Axis("depth", "k"), Axis("width")
 PART = Axis("part")  # a batch axis that counts the parts of a reduced one
+MEMBER = Axis("member")  # of the group at hand
 Dims = tuple[Axis | None, ...]  # the axis along each dimension of a tensor; None where its size is 1
 
 
@@ -62,6 +63,15 @@ class Operand:
     dtype: torch.dtype
     dims: Dims
     dense: Axis | None  # the axis with stride 1: the chip moves only such runs
+    # Tensors of integers. Each picks the entry along one more dimension, just ahead of the last two.
+    tables: tuple[Operand, ...] = ()
+    # A position on this axis is a page and a slot. A table has the pages, and what it indexes has the slots.
+    paged: Axis | None = None
+    wraps: bool = False  # of a table: a negative entry counts from the end, and is no error
+
+    @property
+    def entry_dims(self) -> range:
+        return range(len(self.dims) - 2 - len(self.tables), len(self.dims) - 2)
 
     @property
     def value(self) -> Expr:
@@ -87,6 +97,7 @@ class Output:
     dims: Dims
     dense: Axis
     nesting: tuple[int, ...] | None = None  # its dimensions, outermost in memory first; None: in order
+    target: Operand | None = None  # it is written into this, and nothing is allocated
 
     @property
     def dtype(self) -> torch.dtype:
@@ -94,6 +105,14 @@ class Output:
 
 
 Tensor = Operand | Output
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    return (tensor.target or tensor) if isinstance(tensor, Output) else tensor
+
+
+def tables_of(tensor: Tensor) -> tuple[Operand, ...]:
+    return getattr(in_memory(tensor), "tables", ())
 
 
 @dataclass(frozen=True)
@@ -119,6 +138,18 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Division:
+    """Groups along an axis, by the position at which each ends.
+
+    Along the held axis, no tile spans two groups, and `ends` is the table that picks each group's weights.
+    Along a matmul's depth, each entry of the batch is one group, and MEMBER's size is its length.
+    """
+
+    axis: Axis
+    ends: Operand
+
+
+@dataclass(frozen=True)
 class Stages:
     """What the cube and the vector cores do in turn. A vector stage follows each of the cube's."""
 
@@ -141,6 +172,7 @@ class Form:
     joined: bool = False
     # Single integers in tensors, such as a cache's length, that the kernel reads to find the tiles to skip.
     offsets: tuple[Operand, ...] = ()
+    groups: Division | None = None
 
     @property
     def values(self) -> list[Expr]:
@@ -202,7 +234,11 @@ def renamed(form: Form, axes: Mapping[Axis, Axis], prefix: str = "") -> Form:
         dims = tuple(axes.get(axis, axis) for axis in tensor.dims)
         return replace(tensor, dims=dims, dense=axes.get(tensor.dense, tensor.dense), **changes)
 
-    operands = {each: moved(each, name=prefix + each.name) for each in form.operands}
+    def operand(each: Operand) -> Operand:
+        paged = each.paged and axes.get(each.paged, each.paged)
+        return moved(each, name=prefix + each.name, tables=tuple(map(operand, each.tables)), paged=paged)
+
+    operands = {each: operand(each) for each in form.operands}
     scalars = {each: replace(each, name=prefix + each.name) for each in form.scalars}
     details: dict[Any, Any] = {**axes, **operands, **scalars}
     values = rewrite(form.values, lambda n: Expr(n.op, n.dtype, n.args, details.get(n.detail, n.detail)))
@@ -213,7 +249,10 @@ def renamed(form: Form, axes: Mapping[Axis, Axis], prefix: str = "") -> Form:
         axes.get(form.streamed, form.streamed),
         tuple(operands.values()),
         tuple(scalars.values()),
-        tuple(moved(output, value=value) for output, value in zip(form.outputs, values, strict=True)),
+        tuple(
+            moved(output, value=value, target=output.target and operands[output.target])
+            for output, value in zip(form.outputs, values, strict=True)
+        ),
     )
 
 
@@ -246,6 +285,10 @@ def axes_of(roots: Iterable[Expr]) -> dict[Expr, frozenset[Axis]]:
 def loads(roots: Iterable[Expr]) -> list[Operand]:
     """The operands that the vector cores read for these values. The cube reads those of contractions."""
     return [node.detail for node in postorder(roots, lambda node: node.op == "contract") if node.op == "load"]
+
+
+def with_tables(operands: Iterable[Operand]) -> tuple[Operand, ...]:
+    return tuple(dict.fromkeys(each for operand in operands for each in (*operand.tables, operand)))
 
 
 def computed_factor(contraction: Expr) -> Expr:

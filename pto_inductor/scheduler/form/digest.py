@@ -10,7 +10,7 @@ from typing import Any
 
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.scheduler.form import Axis, Form, Tensor, reduced_axis
+from pto_inductor.scheduler.form import Axis, Form, Tensor, reduced_axis, tables_of
 
 
 def describe(form: Form) -> str:
@@ -18,10 +18,11 @@ def describe(form: Form) -> str:
     nodes = {node: number for number, node in enumerate(postorder(form.values))}
 
     def axis_number(axis: Axis | None) -> int | None:
-        return None if axis is None else axes.index(axis)
+        return axes.index(axis) if axis in axes else None
 
     def layout(tensor: Tensor) -> list[Any]:
-        return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense)]
+        tables = [[form.operands.index(each), axis_number(each.paged)] for each in tables_of(tensor)]
+        return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense), *tables]
 
     def detail(node: Expr) -> Any:
         match node.op:
@@ -41,5 +42,6 @@ def describe(form: Form) -> str:
             "outputs": [[nodes[output.value], *layout(output)] for output in form.outputs],
             "span": form.span is not None,
             "joined": form.joined,
+            **({"groups": axis_number(form.groups.axis)} if form.groups else {}),
         }
     )

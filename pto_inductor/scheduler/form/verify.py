@@ -18,7 +18,7 @@ def verify_form(form: Form) -> None:
     for node in find(form.values, "load", "scalar"):
         declared = node.detail in form.parameters and node is node.detail.value
         require(declared, "a kernel reads only its operands and scalars", node)
-    for tensor in form.tensors:
+    for tensor in (*(node.detail for node in find(form.values, "load")), *form.outputs):
         tiled = [axis for axis in tensor.dims if axis and axis not in form.batch]
         fits = len(tiled) <= 2 and (not tiled or tensor.dense in tiled)
         require(fits, "a tile has at most two axes, and stride 1 along one", tensor.name)

@@ -16,7 +16,7 @@ import torch
 from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, where
 from pto_inductor.lowering.formulas import eq, le
 from pto_inductor.scheduler.bounds import dead_where
-from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads
+from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads, with_tables
 from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import measured, with_results
@@ -92,7 +92,11 @@ def search_form(form: Form, excluded: Expr) -> Form:
         Output(name, cast(each, torch.int32), dims, form.held) for name, each in zip(_ENDS, ends, strict=True)
     )
     return dataclasses.replace(
-        form, name="find_key_ranges", operands=tuple(loads([excluded])), outputs=tuple(outputs), offsets=()
+        form,
+        name="find_key_ranges",
+        operands=with_tables(loads([excluded])),
+        outputs=tuple(outputs),
+        offsets=(),
     )
 
 

@@ -9,11 +9,22 @@ import sympy
 import torch
 
 from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Output
-from pto_inductor.scheduler.grid import ENTRIES, WORKERS, grid
-from pto_inductor.scheduler.host import CORES, Allocate, Copy, Launch, Let, Measure, Require, Step, Zero
+from pto_inductor.scheduler.grid import ENTRIES, GROUPS, WORKERS, grid
+from pto_inductor.scheduler.host import CORES, Allocate, Copy, Launch, Let, Measure, Require, Step, View, Zero
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import sources_of
-from pto_inductor.scheduler.symbols import Larger, Size, Smaller, extent, length, symbol
+from pto_inductor.scheduler.symbols import (
+    FloorDiv,
+    Larger,
+    Size,
+    Smaller,
+    ceil_div,
+    extent,
+    length,
+    own_sizes,
+    symbol,
+)
+from pto_inductor.scheduler.traits import paged_factors
 
 Lengths = Mapping[Axis, Size]
 _mask_offset = sympy.Function("mask_offset")
@@ -26,6 +37,11 @@ def measured(form: Form) -> tuple[list[Step], dict[Axis, Size]]:
     for axis in axes:
         dims = [(operand.name, dim) for operand, dim in sources_of(form, axis)]
         steps.append(Measure(extent(form, axis).length, tuple(dims if axis in form.batch else dims[:1])))
+    steps += [
+        Measure(name, ((each.name, dim),)) for each in form.operands for dim, name in own_sizes(each).items()
+    ]
+    if form.groups:
+        steps.append(Measure(GROUPS.name, ((form.groups.ends.name, len(form.batch)),)))
     return steps, {axis: length(form, axis) for axis in axes}
 
 
@@ -45,6 +61,9 @@ def with_results(
     on_cube = {product.output.name: product for product in plan.design.products if product.output}
     for output in form.outputs:
         name = output.name
+        if output.target:
+            before.append(View(name, output.target.name, ()))
+            continue
         if name in on_cube and output.dtype != torch.float32:  # the cube adds up in fp32
             name = tensors[output.name] = f"{output.name}_sum"
             after += [allocate(output, lengths), Copy(output.name, name)]
@@ -68,6 +87,8 @@ def launch(
         for axis in (*form.batch, form.held, form.streamed, *form.inner)
     }
     numbers |= {each.name: scalars.get(each.name, sympy.Symbol(each.name)) for each in form.scalars}
+    numbers |= {name: symbol(name) for each in form.operands for name in own_sizes(each).values()}
+    numbers |= {GROUPS.name: GROUPS} if form.groups else {}
     outside = {symbol(name): symbol(prefix.upper() + name) for name in plan.constants}
     outside |= {kind(name): value for name, value in numbers.items() for kind in (symbol, sympy.Symbol)}
     steps: list[Step] = []
@@ -79,6 +100,19 @@ def launch(
 
     for axis, limit in design.limits.items():
         steps.append(Require(lengths[axis], limit.xreplace(outside), f"the length of `{axis.name}`"))
+    for each in (each for each in form.operands if each.paged and each.tables):
+        slots = symbol(own_sizes(each)[each.dims.index(each.paged)])
+        for pages in (name for table in each.tables for name in own_sizes(table).values()):
+            steps.append(
+                Require(lengths[each.paged], slots * symbol(pages), f"the length of `{each.paged.name}`")
+            )  # type: ignore[index, union-attr]
+        if design.style.granule and each in paged_factors(form):
+            rest = slots - FloorDiv(slots, design.style.granule) * design.style.granule
+            steps.append(
+                Require(
+                    rest, sympy.S.Zero, f"what is left of a page after runs of {design.style.granule} slots"
+                )
+            )
     for each in form.scalars if not design.large_scalars else ():
         if each.dtype == torch.int64 and each.name not in scalars:
             size = Larger(numbers[each.name], -numbers[each.name])
@@ -91,6 +125,9 @@ def launch(
     cores = CORES * (1 if design.products else design.machine.vector_cores // design.machine.blocks)
     entries = math.prod((lengths[axis] for axis in form.batch), start=sympy.S.One)
     outside |= {ENTRIES: entries, WORKERS: cores}
+    if form.groups and form.groups.axis == form.held:  # the kernel counts its own work, so a guess will do
+        used = Smaller(GROUPS, lengths[form.held])
+        outside |= {ENTRIES: used, length(form, form.held): ceil_div(lengths[form.held], used)}
     *_, works = [let(name, value) for name, value in grid(form).items()]
     queues = design.machine.queues_blocks and design.on_chip  # a workspace has a region for each block
     blocks = let("blocks", works if queues else Smaller(works, cores)).xreplace(outside)

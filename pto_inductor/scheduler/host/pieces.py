@@ -39,7 +39,7 @@ class Piece:
         lengths = ((axis, own.get(axis) or sizes[axis]) for axis in (form.held, form.streamed, *form.inner))
         batch = sizes.batch * math.prod(own.get(axis, 1) for axis in form.batch if axis != PART)
         parts = own.get(PART, sizes.parts) if PART in form.batch else 1
-        return Sizes(batch, tuple(lengths), sizes.large_scalars, parts, sizes.repeats)
+        return Sizes(batch, tuple(lengths), sizes.large_scalars, parts, sizes.repeats, sizes.granule)
 
     def bucket(self, whole: Form, sizes: Sizes, dynamic: Collection[Axis], machine: Machine) -> Sizes:
         changing = {

@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, rewrite
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.indexing import Index, Loop
+from pto_inductor.lowering.indexing import Index, Lookup, Loop, flat_index
 from pto_inductor.lowering.nodes import op_name
-from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product
-from pto_inductor.lowering.values import Concat, Iota, Pick, Value, read_as
-from pto_inductor.scheduler.form import PART, Axis, Contraction, Form, Operand, Output, Scalar, batch_axes
+from pto_inductor.lowering.rules.ranges import is_range
+from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product, quotient, rounded_up
+from pto_inductor.lowering.values import Concat, Gather, GroupedMatmul, Iota, Pick, Store, Value, read_as
+from pto_inductor.scheduler.form import (
+    COLUMN,
+    DEPTH,
+    MEMBER,
+    PART,
+    ROW,
+    Axis,
+    Contraction,
+    Dims,
+    Division,
+    Form,
+    Operand,
+    Output,
+    Scalar,
+    batch_axes,
+)
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
-from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run
+from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
+
+_INDEXING = ("index", "index_select", "embedding", "index_put_", "index_copy_")
 
 
 def length(run: Run) -> Size:
@@ -58,7 +78,8 @@ def stored_at(reader: Reader, value: Value, loops: Iterable[Loop]) -> Elements |
     places = list(reader.readings[value])
     if len(places) != 1:
         return None
-    elements, loops = Elements.at(value, places[0]), tuple(loops)
+    elements = reader.indexed(value, places[0]) if isinstance(value, Store) else Elements.at(value, places[0])
+    loops = tuple(loops)
     return elements if elements.index.loops == set(loops) and length(loops) == value.numel else None
 
 
@@ -96,12 +117,27 @@ class Binder:
         self._known: dict[Expr, Expr] = {}
         self._factors: dict[tuple[Elements, Along, Along], Expr] = {}
         self._names: Counter[str] = Counter()
+        self._unread: dict[tuple[Operand, Argument], Operand] = {}
+        if any(quotient(length(each.run), 1) is None for each in (*self.batch, *plane)):
+            raise Cut(reader.region.ordered(Gather)[-1], "a part of its last page is cut off")
+        if reader.groups and not self._takes_groups(reader.groups):
+            raise Cut(reader.groups.matmul, "what follows it does not run along its groups")
+
+    def _takes_groups(self, groups: Groups) -> bool:
+        if groups.number is None:
+            return not self.batch and self.plane[0].run == groups.divided
+        return len(self.batch) <= 1 and groups.number == flat_index(self.batch[0].run if self.batch else ())
 
     def factor(self, name: str, elements: Elements, first: Along, second: Along) -> Expr:
         """An operand of a matmul, which has both of its axes even where their length is 1."""
         key = elements, first, second
         if key not in self._factors:
             self._factors[key] = self._operand(name, elements, (first, second))
+            operand = self._factors[key].detail
+            # The cube would copy a few bytes at a time, unless it reads the keys of attention.
+            picked = {axis for table in operand.tables for axis in table.dims[-2:] if axis}
+            if picked and not (self.reader.chained and picked == {COLUMN} == {self.streamed.axis}):
+                raise Cut(elements.index.lookups[0].name, "a matmul's rows are gathered ahead of it")
         return self._factors[key]
 
     def contraction(self, node: Expr, left: Expr, right: Expr, over: Contraction) -> None:
@@ -134,7 +170,19 @@ class Binder:
         self._outputs[output] = result
         return result
 
+    def store(
+        self, store: Store, value: Expr, elements: Elements, first: Along, second: Along | None
+    ) -> None:
+        """Adds an output that goes into a tensor which the kernel is given."""
+        target = self._operand("target", elements, (first, second)).detail
+        if self._operands[target].packed_shape or target.dense is None:
+            raise Cut(store, "the chip cannot write to elements that are so far apart")
+        output = Output(self._name("out"), self.translate(value), target.dims, target.dense, target=target)
+        self._outputs[output] = Result(store)
+
     def form(self, name: str) -> Form:
+        groups = self.reader.groups
+        grouped = groups and Division(DEPTH if groups.number is not None else ROW, self._ends(groups))
         if not self._operands:
             raise Cut(self.reader.region.roots[0], "it is arithmetic on single numbers")
         if len(self._operands) > MAX_INPUTS + 4:
@@ -149,6 +197,7 @@ class Binder:
             tuple(self._scalars.values()),
             tuple(self._outputs),
             joined=bool(self.joined),
+            groups=grouped,
         )
 
     def fusion(self, form: Form) -> Fusion:
@@ -157,7 +206,8 @@ class Binder:
             node for each in region.ordered(Value) for node in (each.origin, each.node) if node
         )
         # Indexing by ranges reads no index, so the nodes that make those are only for ATen to fall back on.
-        waiting = [each for node in nodes if op_name(node) == "index" for each in node.all_input_nodes[1:]]
+        indices = (each for node in nodes if op_name(node) in _INDEXING for each in node.all_input_nodes[1:])
+        waiting = [each for each in indices if is_range(self.graph.value_of[each])]
         while waiting:
             node = waiting.pop()
             if node not in nodes and isinstance(node.meta.get("val"), torch.Tensor):
@@ -201,6 +251,8 @@ class Binder:
                 return self._number(node.detail, node.dtype)
             case "position":
                 return self._position(node.detail)
+            case "members":
+                return MEMBER.size
             case "size" if self.joined:
                 return self._number(length(node.detail), node.dtype)
             case op if op in ("size", "cumsum", *REDUCTIONS):
@@ -246,6 +298,8 @@ class Binder:
     def _operand(self, name: str, elements: Elements, last: tuple[Along | None, Along | None]) -> Expr:
         """Passes a view wherever the chip can load it, and else a contiguous copy."""
         value, index = elements.value, elements.index
+        if index.lookups:
+            return self._indexed(name, elements, last).value
         runs = [each.run if varies(index, each.run) else () for each in self.batch]
         runs += [each.run if each else () for each in last]
         shape, steps = tuple(map(length, runs)), [stride(index, run) for run in runs]
@@ -260,12 +314,98 @@ class Binder:
                 if not runs[dim]:
                     steps[dim] = 1 if dim == (dense or -1) else shape[other]
             argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
+        elif any(quotient(loop.size, 1) is None for run in runs for loop in run):
+            raise Cut(self.reader.region.ordered(Gather)[-1], "a part of its last page is cut off")
         else:
             argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
         axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
         operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None)
         self._operands[operand] = argument
         return operand.value
+
+    def _indexed(self, name: str, elements: Elements, last: tuple[Along | None, Along | None]) -> Operand:
+        """Tables may vary along the batch and the lines of a tile. Each line is then a run of memory."""
+        index, groups = elements.index, self.reader.groups
+        lookups = sorted(index.lookups, key=lambda each: -self.graph.hint(index.step(each)))
+        origin: Any = lookups[0].name
+        tables = [each for each in lookups if not isinstance(each.name, GroupedMatmul)]
+        looked = {loop for each in tables for loop in each.index.loops}
+        along, *others = [each for each in last if each and looked & set(each.run)] or [None]
+        pages = along.run[: max(map(along.run.index, looked & set(along.run))) + 1] if along else ()
+        slots = along.run[len(pages) :] if along else ()
+        paged = along.axis if along and slots else None
+
+        batch = [each.run if varies(index.direct, each.run) else () for each in self.batch]
+        plane = [slots if each is along and slots else each.run if each else () for each in last]
+        steps = [stride(index, run) for run in (*batch, *plane)]
+        candidates = (dim for dim in (-1, -2) if last[dim] and last[dim] is not along)
+        dense = next((dim for dim in candidates if steps[dim] == 1 or not plane[dim]), None)
+        is_even = None not in steps and not (slots and (varies(index.direct, pages) or 0 in steps[-2:]))
+        if others or not is_even or (any(last) and not dense):
+            raise Cut(origin, "its indices do not pick whole runs of memory")
+        if dense:
+            steps[dense] = 1
+
+        shape = (*map(length, batch), *(each.size for each in lookups), *map(length, plane))
+        strides = (*steps[:-2], *map(index.step, lookups), *steps[-2:])
+        axes = [
+            each.axis if each else None for each in (*self._batch_of(index), *[None] * len(lookups), *last)
+        ]
+        found = [
+            self._table(each, along, pages, paged) if each in tables else self._ends(groups)
+            for each in lookups
+        ]  # type: ignore[arg-type]
+        operand = Operand(
+            self._name(name),
+            elements.value.dtype,
+            tuple(axes),
+            axes[dense] if dense else None,
+            tuple(found),
+            paged,
+        )
+        self._operands[operand] = Argument(
+            Window(elements.value, shape, strides, index.offset), operand.dtype
+        )
+        if along and paged:
+            # Neither the pages nor the slots give the length of their axis.
+            ruler = Window(
+                tables[0].table, (*[1] * len(self.batch), length(along.run), 1), (0,) * (len(self.batch) + 2)
+            )
+            self._scalars_of("extent", ruler, (*[None] * len(self.batch), paged, None))
+        return operand
+
+    def _table(self, lookup: Lookup, along: Along | None, pages: Run, paged: Axis | None) -> Operand:
+        index, origin = lookup.index, lookup.name
+        along = along if varies(index, pages) else None
+        runs = [
+            *(each.run if varies(index, each.run) else () for each in self.batch),
+            pages if along else (),
+            (),
+        ]
+        steps = tuple(stride(index, run) for run in runs)
+        if None in steps:
+            raise Cut(origin, "its indices are not evenly spaced along the kernel's loops")
+        window = Window(lookup.table, tuple(rounded_up(length(run)) for run in runs), steps, index.offset)
+        axes = tuple(each.axis if each else None for each in (*self._batch_of(index), along, None))
+        return self._scalars_of("table", window, axes, paged=paged if along else None, wraps=origin.wraps)
+
+    def _ends(self, groups: Groups) -> Operand:
+        ends, rank = groups.ends.value, len(self.batch)
+        if ends.shape != (1,) and ends.strides != (1,):
+            raise Cut(groups.matmul, "the ends of its groups are not side by side in memory")
+        window = Window(ends, (*[1] * rank, *ends.shape, 1), (*[0] * rank, 1, 1))
+        return self._scalars_of("ends", window, (None,) * (rank + 2))
+
+    def _scalars_of(self, stem: str, window: Window, axes: Dims, **traits: Any) -> Operand:
+        """An operand that no tile holds. Equal ones are passed once."""
+        unnamed, argument = (
+            Operand(stem, window.value.dtype, axes, None, **traits),
+            Argument(window, window.value.dtype),
+        )
+        if (unnamed, argument) not in self._unread:
+            operand = self._unread[unnamed, argument] = dataclasses.replace(unnamed, name=self._name(stem))
+            self._operands[operand] = argument
+        return self._unread[unnamed, argument]
 
     def _spanning_arguments(self) -> tuple[Argument, ...]:
         """The arguments, with any batch axis that none of them has given to one, by a stride of 0."""

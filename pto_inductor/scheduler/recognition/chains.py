@@ -14,6 +14,7 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import flat_index
 from pto_inductor.lowering.nodes import UNROUNDED
 from pto_inductor.lowering.values import (
+    Gather,
     Matmul,
     Opaque,
     Pick,
@@ -246,6 +247,8 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
         name, second = ("out", wide) if is_wide(each) else ("statistic", None)
         binder.output(name, formulas[each], stores[each], rows, second)
     form = in_one_pass(binder.form("chained_matmul"))
+    if not region.ordered(Reduce) and region.ordered(Gather):  # it may run in chunks, which are plain views
+        raise Cut(region.ordered(Gather)[-1], "only attention reads pages")
     if carried(form).passes > 1:
         raise Refusal("its factor needs a pass of its own over the rows")
     return binder.fusion(dataclasses.replace(form, name="attention") if has_softmax(form) else form)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import sympy
 import torch
@@ -15,7 +16,18 @@ from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.lowering.sizes import Size
-from pto_inductor.lowering.values import Matmul, Pick, Pointwise, Reduce, Scan, Value, is_copy
+from pto_inductor.lowering.values import (
+    Gather,
+    GroupedMatmul,
+    Matmul,
+    Pick,
+    Pointwise,
+    Reduce,
+    Scan,
+    Store,
+    Value,
+    is_copy,
+)
 from pto_inductor.machine import Library, Machine, Roofline
 from pto_inductor.options import Options
 from pto_inductor.scheduler.cuts import without_matmuls
@@ -65,8 +77,12 @@ class Costs:
     def problem(self, fusion: Fusion) -> Problem:
         return Problem(fusion.form, self.sizes(fusion), fusion.dynamic)
 
-    def require_something_to_fuse(self, region: Region) -> None:
-        if any(map(self._beats_library, region.ordered(Matmul))):
+    def require_something_to_fuse(self, region: Region, readers: Sequence[Value]) -> None:
+        """`readers` are the root's."""
+        if any(map(self._beats_library, region.ordered(Matmul))) or _picks_weights(region):
+            return
+        may_be_prologue = len(readers) == 1 and isinstance(readers[0], Matmul)
+        if may_be_prologue and region.ordered(Gather) and not isinstance(self.machine.library, Library):
             return
         if all(each.numel == 1 and not isinstance(each, Reduce | Pick | Matmul) for each in region.members):
             raise Refusal("it is arithmetic on single numbers")
@@ -88,6 +104,8 @@ class Costs:
         if self.options.handoff == "library" and (matmuls := region.ordered(Matmul)):
             raise Cut(matmuls[0], "the option handoff='library' leaves matmuls to ATen")
         library = self.machine.library
+        if _picks_weights(region):
+            return
         nodes = [node for node in dict.fromkeys(each.origin for each in region.owned) if not is_alias(node)]
         if isinstance(library, Roofline):
             self._require_gain_over_roofline(fusion, region, nodes, library)
@@ -147,7 +165,15 @@ class Costs:
             return
         in_aten = sum(library.call_us + self._bytes_moved(node) / library.bytes_per_us for node in nodes)
         moved = sum(self._bytes(result.value) * (3 if result.scatter else 1) for result in fusion.results)
-        for value, copied in {each.window.value: each.packed_shape for each in fusion.arguments}.items():
+        given = zip(fusion.form.operands, fusion.arguments, strict=True)
+        moved += sum(self._bytes(each) for each in region.ordered(Gather))
+        targets = [output.target for output in fusion.form.outputs]
+        read = {
+            each.window.value: each.packed_shape
+            for own, each in given
+            if not own.tables and own not in targets
+        }
+        for value, copied in read.items():
             largest = max(
                 math.prod(map(self.size, each.shape))
                 for each in fusion.arguments
@@ -197,7 +223,7 @@ class Costs:
         return depth >= DEEP_MATMUL and self.size(matmul.numel) * depth >= 8 * LARGE_MATMUL
 
     def _bytes(self, value: Value) -> int:
-        sizes = (size for size, step in zip(value.shape, value.strides, strict=True) if step != 0)
+        sizes = (size for size, step in zip_longest(value.shape, value.strides) if step != 0)
         return math.prod(map(self.size, sizes)) * value.dtype.itemsize
 
     def _bytes_moved(self, node: fx.Node) -> int:
@@ -206,7 +232,16 @@ class Costs:
         tensors = (
             each for each in (*node.all_input_nodes, *results) if torch.is_tensor(each.meta.get("val"))
         )
-        return sum(self._bytes(self.graph.value_of[each]) for each in tensors)
+        values = [self.graph.value_of[each] for each in tensors]
+        if isinstance(values[-1], Gather | Store):  # only some elements of the tensor move
+            return 2 * self.size(values[-1].numel) * values[-1].dtype.itemsize
+        return sum(map(self._bytes, values))
+
+
+def _picks_weights(region: Region) -> bool:
+    """The library would copy those that an index picks, or take the groups one after another."""
+    factors = (factor for matmul in region.ordered(Matmul) for factor in matmul.factors)
+    return bool(region.ordered(GroupedMatmul)) or any(map(region.gathers, factors))
 
 
 def _is_work(value: Value) -> bool:

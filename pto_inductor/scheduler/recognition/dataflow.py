@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import is_alias
-from pto_inductor.lowering.values import Iota, Matmul, Opaque, Pointwise, Reindex, Value, is_copy, is_view
+from pto_inductor.lowering.nodes import IN_PLACE, base_of, is_alias
+from pto_inductor.lowering.values import (
+    Indexed,
+    Iota,
+    Matmul,
+    Opaque,
+    Pointwise,
+    Reindex,
+    Value,
+    is_copy,
+    is_view,
+)
 from pto_inductor.scheduler.recognition.precision import is_approximate, seen_by_steps
 
 RECOMPUTED_OPS = 32  # the most that a kernel spends to make a mask again, rather than load it
@@ -23,6 +33,11 @@ class Dataflow:
         self.matmuls: dict[Value, list[Value]] = {}  # the latest that reach a value, not by a broadcast
         self.seen_by_steps = seen_by_steps(self.values)
         self._recomputed_ops: dict[Value, int] = {}
+        self.writes: dict[Value, list[int]] = {}  # for each base that is changed in place, when
+        for value in self.values:
+            if IN_PLACE in value.origin.meta and value.node:
+                target = graph.value_of[base_of(value.node.all_input_nodes[0])]
+                self.writes.setdefault(target, []).append(value.order)
         for value in self.values:
             self._add(value)
 
@@ -32,6 +47,11 @@ class Dataflow:
     def is_generated(self, value: Value) -> bool:
         """Whether a value comes cheaply from indices and from tensors smaller than itself, as masks do."""
         return value in self._recomputed_ops
+
+    def is_stale(self, value: Value, order: int) -> bool:
+        """Whether a value reads memory that a write has changed by the time of the value at `order`."""
+        writes = (at for source in value.sources for at in self.writes.get(self.base[source], ()))
+        return any(value.order < at <= order for at in writes)
 
     def needs_eagers_bits(self, value: Value) -> bool:
         """Whether only ATen may compute a value. After a matmul, nothing has eager's bits."""
@@ -53,7 +73,7 @@ class Dataflow:
                 self.readers[base].append(value)
 
         broadcasts = isinstance(value, Reindex) and value.broadcasts
-        if broadcasts or isinstance(value, Matmul | Opaque):
+        if broadcasts or isinstance(value, Matmul | Opaque | Indexed):
             self.matmuls[value] = [value] if isinstance(value, Matmul) else []
         else:
             found = {each for source in value.sources for each in self.matmuls[source]}
@@ -64,5 +84,5 @@ class Dataflow:
             self._recomputed_ops[value] = costs[0] or 0
         elif (is_view(value) or isinstance(value, Pointwise | Iota)) and None not in costs:
             cost = sum(filter(None, costs)) + (not is_view(value))
-            if cost <= RECOMPUTED_OPS:
+            if cost <= RECOMPUTED_OPS and value not in self.writes:
                 self._recomputed_ops[value] = cost

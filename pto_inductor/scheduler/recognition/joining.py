@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 
 from torch import fx
 
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import is_alias
+from pto_inductor.lowering.nodes import IN_PLACE, is_alias
 from pto_inductor.lowering.sizes import contiguous_strides
 from pto_inductor.scheduler.prologues import held_factor, is_faster_joined, with_prologue
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion
-from pto_inductor.scheduler.recognition.sweep import Grouping
+from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
 
 
 def join_prologues(grouping: Grouping, costs: Costs) -> None:
@@ -22,17 +23,22 @@ def join_prologues(grouping: Grouping, costs: Costs) -> None:
     readers = Counter(base for nodes in inputs for base in {_views(node)[-1] for node in nodes})
     for consumer in fusions:
         factor = held_factor(consumer.form)
-        if factor is None:
+        if factor is None or factor.tables:
             continue
         left = consumer.arguments[consumer.form.operands.index(factor)]
         base = _base(left)
         producer = grouping.kernels.get(graph.value_of[base]) if base and readers[base] == 1 else None
         joined = producer and _join(producer, consumer, left, graph)
-        if producer and joined:
+        if producer and joined and not _has_write_between(producer, consumer, graph):
             whole, *parts = map(costs.problem, (joined, producer, consumer))
             if is_faster_joined(whole, parts, costs.options, costs.machine):
                 del grouping.kernels[producer.results[0].value]
                 grouping.kernels.update((result.value, joined) for result in joined.results)
+
+
+def _has_write_between(producer: Fusion, consumer: Fusion, graph: Graph) -> bool:
+    first, last = (kernel_position(each, graph) for each in (producer, consumer))
+    return any(IN_PLACE in node.meta for node in itertools.islice(graph.position, first, last + 1))
 
 
 def _join(producer: Fusion, consumer: Fusion, left: Argument, graph: Graph) -> Fusion | None:
@@ -56,8 +62,10 @@ def _join(producer: Fusion, consumer: Fusion, left: Argument, graph: Graph) -> F
 def _is_the_output(left: Argument, producer: Fusion) -> bool:
     """Whether the factor has the very axes that the producer writes, and a K that is known."""
     window = left.window
-    shapes = (each.shape for each in producer.arguments)
-    written = [next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True)]
+    given = zip(producer.form.operands, producer.arguments, strict=True)
+    sizes = (pair for operand, each in given for pair in zip(operand.dims, each.shape, strict=True))
+    lengths = {axis: size for axis, size in sizes if axis and size != 1}
+    written = [lengths.get(axis, 1) if axis else 1 for axis in producer.form.outputs[0].dims]
     steps = zip(window.shape, window.strides, contiguous_strides(window.shape), strict=True)
     return (
         left.packed_shape is None

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from pto_inductor.lowering.expr import Expr, find, uncast
 from pto_inductor.lowering.nodes import op_name
-from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Scan, Value, is_copy
+from pto_inductor.lowering.values import (
+    Concat,
+    Gather,
+    GroupedMatmul,
+    Matmul,
+    Pick,
+    Pointwise,
+    Reduce,
+    Scan,
+    Store,
+    Value,
+    is_copy,
+)
 from pto_inductor.scheduler.form.patterns import softmax_weight
 from pto_inductor.scheduler.recognition.region import CASTS, Region
 
@@ -27,7 +39,11 @@ def name_of(region: Region, values: list[Expr]) -> str:
     pattern = _pattern(region, values, ops)
     if pattern and not any(pattern in word or word.endswith("_norm") for word in words):
         words = [pattern]
-    return "_".join(["matmul"] * bool(region.ordered(Matmul)) + words) or "cast"
+    if region.ordered(Matmul):
+        words.insert(0, "grouped_matmul" if region.ordered(GroupedMatmul) else "matmul")
+    elif region.ordered(Gather) and not words:
+        words = ["gather"]
+    return "_".join(words + ["store"] * bool(region.ordered(Store))) or "cast"
 
 
 def _plain(op: str) -> str:

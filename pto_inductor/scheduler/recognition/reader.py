@@ -9,6 +9,7 @@ loops and graph values, and `binding.py` puts them in a form's terms. Their leav
 | `number`   | a SymPy expression of sizes  |
 | `position` | an `Index`                   |
 | `size`     | a `Run` of loops             |
+| `members`  | none: the length of a group  |
 
 A reduction or a contraction names the `Run` that it sums over.
 """
@@ -17,14 +18,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+import sympy
 import torch
 
 from pto_inductor.lowering.expr import (
     REDUCTIONS,
     Expr,
+    apply,
     cast,
     contract,
     find,
@@ -34,9 +37,10 @@ from pto_inductor.lowering.expr import (
     where,
     widened,
 )
-from pto_inductor.lowering.formulas import eq
+from pto_inductor.lowering.formulas import eq, gt
 from pto_inductor.lowering.indexing import (
     Index,
+    Lookup,
     Loop,
     NeedsSplit,
     NotAffine,
@@ -49,6 +53,9 @@ from pto_inductor.lowering.nodes import UNROUNDED
 from pto_inductor.lowering.sizes import Size, at_most, product, quotient
 from pto_inductor.lowering.values import (
     Concat,
+    Gather,
+    GroupedMatmul,
+    Indexed,
     Iota,
     Matmul,
     Pick,
@@ -57,9 +64,12 @@ from pto_inductor.lowering.values import (
     Reindex,
     Reshape,
     Scan,
+    Store,
     Value,
+    is_view,
     read_as,
 )
+from pto_inductor.scheduler.recognition.lookups import looked_up
 from pto_inductor.scheduler.recognition.precision import relaxed, split_scale
 from pto_inductor.scheduler.recognition.region import MAX_OPS, TOO_BIG, Cut, Region, halfway
 
@@ -80,22 +90,37 @@ class Elements:
         return cls(value, combine(place, value.strides))
 
 
+@dataclass(frozen=True)
+class Groups:
+    """Of a kernel's grouped matmuls."""
+
+    matmul: GroupedMatmul = field(compare=False)
+    ends: Elements
+    divided: Run
+    number: Index | None  # where they divide the depth: the group at hand
+
+
 class Reader:
-    def __init__(self, region: Region, splits: dict[Loop, Size]) -> None:
+    def __init__(self, region: Region, splits: dict[Loop, NeedsSplit]) -> None:
         self.region = region
         self.loops: list[Loop] = []
         self.columns: Run | None = None  # the loops that reductions run over
         # Matmuls with a factor that the kernel computes: which one, and the loops that it is summed over.
         self.chained: dict[Value, tuple[int, Run]] = {}
         self.readings: dict[Value, dict[Place, Expr]] = defaultdict(dict)
+        self.groups: Groups | None = None
+        self._halves: set[Loop] = set()  # the loops that choose a part of a concatenation
+        self._half: Loop | None = None  # that of a reduced axis. It is no column, and each half reduces both
         self._splits = splits
         self._count = 0
 
     def run(self, name: Hashable, size: Size) -> Run:
         loop = Loop(name, size)
         if loop in self._splits:
-            inner = self._splits[loop]
-            return self.run((name, "outer"), quotient(size, inner)) + self.run((name, "inner"), inner)
+            split = self._splits[loop]
+            outer = self.run((name, "outer"), quotient(size, split.inner) or sympy.S(size) / split.inner)
+            self._halves.update(outer if split.chooses_part else ())
+            return outer + self.run((name, "inner"), split.inner)
         return () if size == 1 else (loop,)
 
     def enter(self, shape: Sequence[Size]) -> list[Run]:
@@ -114,7 +139,9 @@ class Reader:
                 raise Cut(halfway(self.region), TOO_BIG)
             try:
                 known[place] = self._compute(value, place)
-            except NotAffine:
+            except NotAffine as error:
+                if error.ragged and self.region.gathers(value):
+                    raise error.ragged from None
                 raise Cut(value, "its elements are not evenly spaced along the kernel's loops") from None
         return known[place]
 
@@ -136,14 +163,14 @@ class Reader:
 
     def require_own_types(self, matmul: Value) -> None:
         """Has the casts of a matmul's factors stored, where the cube would load what lies behind them."""
-        for side, factor in enumerate(matmul.sources):
+        for side, factor in enumerate(matmul.sources[:2]):
             places = self.readings.get(factor, ()) if self.chained.get(matmul, (None,))[0] != side else ()
             if any(self.loaded(factor, place).value.dtype != factor.dtype for place in places):
                 raise Cut(self._first_computed(factor), "a matmul's factors must have one type")
 
     def check_no_waste(self) -> None:
         """Refuses to compute a matmul or a reduction more often than eager does."""
-        rows = [loop for loop in self.loops if loop not in (self.columns or ())]
+        rows = [loop for loop in self.loops if loop not in (*(self.columns or ()), self._half)]
         for value, places in self.readings.items():
             if isinstance(value, Matmul | Reduce | Pick | Scan) and value not in self.chained:
                 loops = self.loops if isinstance(value, Matmul | Scan) else rows
@@ -158,7 +185,7 @@ class Reader:
         return next((each for each in reversed(owned) if len(self.readings.get(each, ())) > 1), None)
 
     def _first_computed(self, value: Value) -> Value:
-        while isinstance(value, Reshape | Reindex) and value.source in self.region.members:
+        while is_view(value) and value.source in self.region.members:
             value = value.source
         return value
 
@@ -183,12 +210,31 @@ class Reader:
                 return self._scan(value, place)
             case Pick():
                 return self._pick(value, place)
+            case Gather():
+                return Expr("load", value.dtype, detail=self.indexed(value, place))
+            case Store():
+                return self.read(value.sources[-1], place)
+            case GroupedMatmul():
+                return cast(self._grouped_matmul(value, place), value.dtype)
             case Matmul():
                 return cast(self._matmul(value, place), value.dtype)
         raise AssertionError(f"{value} cannot be inside a kernel")
 
+    def indexed(self, value: Indexed, place: Place) -> Elements:
+        inside = list(reindexed(value, place))
+        for dim, index in zip(value.looked_up, value.indices, strict=True):
+            found = looked_up(self.read(index, place), value, value.source.shape[dim])
+            if found is None:
+                raise Cut(self._first_computed(index), "an index must be in memory")
+            inside[dim] = found
+        return Elements.at(value.source, tuple(inside))
+
     def _concatenation(self, value: Concat, place: Place) -> Expr:
-        half, within = divide(place[value.dim], value.source.shape[value.dim])
+        try:
+            half, within = divide(place[value.dim], value.source.shape[value.dim])
+        except NeedsSplit as split:
+            split.chooses_part = True
+            raise
         inside = replaced(place, value.dim, within)
         if not half.steps and isinstance(half.offset, int):
             return self.read(value.sources[half.offset], inside)
@@ -204,8 +250,11 @@ class Reader:
             if not spare:
                 spare = self.run("column", size)
                 self.loops += spare
+            elif len(spare) > 1 and spare[0] in self._halves and isinstance(value, Reduce):
+                self._half, spare = spare[0], spare[1:]
             self.columns = spare
-        if used & set(self.columns) or product(loop.size for loop in self.columns) != size:
+        covered = product(loop.size for loop in (*self.columns, self._half) if loop)
+        if used & set(self.columns) or covered != size or (self._half and isinstance(value, Pick)):
             raise Cut(value, "it reduces another axis than the rest of the kernel")
         return self.columns
 
@@ -213,13 +262,16 @@ class Reader:
         if value.source.shape[value.dim] == 1 and self.columns != ():
             return widened(self.read(value.source, place))
         loops = self.reduced_loops(value, place)
-        row = widened(self._row(value, place, loops))
+        starts = [0, product(loop.size for loop in loops)] if self._half else [0]
+        parts = [widened(self._row(value, place, loops, start)) for start in starts]
+        row = apply("maximum" if value.op == "max" else "add", *parts) if self._half else parts[0]
         if value.op == "mean":
-            return reduce("sum", row, loops) / cast(Expr("size", torch.int64, detail=loops), torch.float32)
+            count = cast(Expr("size", torch.int64, detail=loops), torch.float32) * len(parts)
+            return reduce("sum", row, loops) / count
         return reduce(value.op, row, loops)
 
-    def _row(self, value: Reduce | Pick | Scan, place: Place, loops: Run) -> Expr:
-        row = self.read(value.source, replaced(place, value.dim, flat_index(loops)))
+    def _row(self, value: Reduce | Pick | Scan, place: Place, loops: Run, start: Size = 0) -> Expr:
+        row = self.read(value.source, replaced(place, value.dim, Index(flat_index(loops).steps, start)))
         if find([row], "cumsum"):
             inner = [each for each in self.region.ordered(Scan) if each.order < value.order]
             raise Cut(inner[-1], "a running sum is stored before it is summed again")
@@ -261,6 +313,24 @@ class Reader:
         self.require_loadable(value, {side: places[side] for side in (0, 1) if side != computed})
         return contract(factors[0], factors[1], depth)
 
+    def _grouped_matmul(self, value: GroupedMatmul, place: Place) -> Expr:
+        *group, row, column = place
+        left, right, ends = value.sources
+        depth = self.run("depth", left.shape[-1])
+        divided = depth if group else tuple(loop for loop in self.loops if loop in row.loops)
+        groups = Groups(value, Elements.at(ends, (Index(),)), divided, group[0] if group else None)
+        whole = tuple(loop for loop in self.loops if loop in place[0].loops)
+        is_whole = place[0] == flat_index(whole) and product(loop.size for loop in whole) == value.shape[0]
+        if self.chained or self.columns is not None or not is_whole or self.groups not in (None, groups):
+            raise Cut(value, "only pointwise ops on whole groups follow a grouped matmul")
+        self.groups = groups
+        which = Index(frozenset([(Lookup(value, ends.shape[0], ends, row), 1)]))
+        places = (row, flat_index(depth)), (*[which] * (not group), flat_index(depth), column)
+        factors = [self.read(*each) for each in zip((left, right), places, strict=True)]
+        self.require_loadable(value, dict(enumerate(places)))
+        result = contract(factors[0], factors[1], depth)
+        return where(gt(Expr("members", torch.int64), 0), result, 0) if group else result
+
     def require_loadable(self, matmul: Matmul, places: dict[int, Place]) -> None:
         loaded = [self.loaded(matmul.sources[side], place) for side, place in places.items()]
         if len({each.value.dtype for each in loaded}) > 1:
@@ -268,18 +338,20 @@ class Reader:
 
 
 def with_splits(
-    region: Region, read: Callable[[Reader], T], reader: Callable[[Region, dict[Loop, Size]], Reader] = Reader
+    region: Region,
+    read: Callable[[Reader], T],
+    reader: Callable[[Region, dict[Loop, NeedsSplit]], Reader] = Reader,
 ) -> T:
     """Calls `read`, and again with finer loops for as long as a reshape asks for them."""
-    splits: dict[Loop, Size] = {}
+    splits: dict[Loop, NeedsSplit] = {}
     while True:
         try:
             return read(reader(region, splits))
         except NeedsSplit as split:
-            splits[split.loop] = split.inner
+            splits[split.loop] = split
 
 
-def reindexed(value: Reindex, place: Place) -> Place:
+def reindexed(value: Reindex | Indexed, place: Place) -> Place:
     return tuple(
         Index(offset=start) if dim is None else combine([place[dim]], [step], start)
         for dim, step, start in value.reads
@@ -296,7 +368,12 @@ def position(index: Index) -> Expr:
 
 def indices_of(nodes: Iterable[Expr]) -> list[Index]:
     """The index of every load and position among `nodes`."""
-    return [n.detail.index if n.op == "load" else n.detail for n in nodes if n.op in ("load", "position")]
+    found = (n.detail.index if n.op == "load" else n.detail for n in nodes if n.op in ("load", "position"))
+    return with_tables(found)
+
+
+def with_tables(indices: Iterable[Index]) -> list[Index]:
+    return [each for index in indices for each in (index, *(lookup.index for lookup in index.lookups))]
 
 
 def varies_along(node: Expr, loops: Run) -> bool:

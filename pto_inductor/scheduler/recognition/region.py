@@ -13,7 +13,19 @@ from torch import fx
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import postorder
 from pto_inductor.lowering.nodes import is_alias, op_name
-from pto_inductor.lowering.values import Matmul, Opaque, Pick, Pointwise, Value, is_copy, is_rounding
+from pto_inductor.lowering.values import (
+    Gather,
+    GroupedMatmul,
+    Indexed,
+    Matmul,
+    Opaque,
+    Pick,
+    Pointwise,
+    Value,
+    is_copy,
+    is_rounding,
+    is_view,
+)
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.precision import split_scale
 
@@ -58,6 +70,12 @@ class Region:
     def ordered(self, kind: type[T]) -> list[T]:
         return [each for each in sorted(self.members, key=lambda each: each.order) if isinstance(each, kind)]
 
+    def gathers(self, value: Value) -> bool:
+        """Whether a value is only what the kernel reads through an index."""
+        while value in self.members and (is_view(value) or is_copy(value)):
+            value = value.source
+        return value in self.members and isinstance(value, Gather)
+
 
 @dataclass
 class Policy:
@@ -79,7 +97,8 @@ class _Growth:
         self.factors: dict[Value, Matmul] = {}  # on the way into a matmul, which takes only what is loaded
         self.precise: set[Value] = set()  # on the way to a result that is wider than 16 bits
         self.inputs: set[Value] = set()
-        self.labels: set[Value] = set()  # their range is checked before the launch, so they must be stored
+        # What is indexed, and the labels and the ends of groups, which are checked before the launch.
+        self.in_memory: set[Value] = set()
         self.ops = 0
 
     def run(self) -> Region:
@@ -106,14 +125,15 @@ class _Growth:
             return Role.STORED
         if isinstance(value, Opaque) or value.origin in self.cuts or self.flow.needs_eagers_bits(value):
             return Role.LOADED
-        if value in self.labels:
+        if value in self.in_memory or value in self.flow.writes:
             return Role.LOADED
         if self.flow.base[value] is not value:
             if size >= MAX_VALUES and value.node:
                 raise Cut(value, TOO_BIG)
             return Role.SHARED
         is_full = size >= MAX_VALUES or self.ops >= MAX_OPS or len(self.inputs) >= MAX_INPUTS
-        if self.policy.is_excluded(value) or (is_full and value.node):
+        is_stale = self.flow.is_stale(value, max(root.order for root in self.region.roots))
+        if self.policy.is_excluded(value) or is_stale or (is_full and value.node):
             return Role.LOADED
         return self.role_by_readers(value)
 
@@ -122,10 +142,12 @@ class _Growth:
         is_settled = all(each in region.owned or policy.is_settled(each) for each in self.flow.readers[value])
         is_wanted = policy.is_wanted(value, region)
         unshared = Role.OWNED if is_settled and not is_wanted else Role.SHARED
-        if value in self.factors:
+        if value in self.factors and not isinstance(value, Gather):
             may_move = policy.hoists_scales and self.factors[value] not in self.flow.seen_by_steps
             is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
             return unshared if is_scale or (is_copy(value) and not is_rounding(value)) else Role.LOADED
+        if isinstance(value, Gather) and (value in self.factors or not is_wanted):
+            return unshared  # to read through an index again costs no more than to read a copy
         if self.flow.is_generated(value) or unshared is Role.OWNED or policy.may_recompute(value, region):
             return unshared
         if value.node is None:  # a step of an op with several results, which each of their kernels takes
@@ -163,7 +185,15 @@ class _Growth:
 
     def follow(self, value: Value, source: Value) -> None:
         if isinstance(value, Pick) and source is value.sources[1]:
-            self.labels.add(self.flow.base[source])
+            self.in_memory.add(self.flow.base[source])
+        if (
+            isinstance(value, Indexed | GroupedMatmul)
+            and source is value.sources[2 * isinstance(value, Matmul)]
+        ):
+            self.in_memory.add(source if source.node else self.flow.base[source])
+            return
+        if isinstance(value, Gather):  # its indices are no factors, and hold no digits
+            return
         is_computed_factor = source in self.policy.computed_factors
         if isinstance(value, Matmul):
             if not is_computed_factor:

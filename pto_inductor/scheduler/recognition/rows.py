@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pto_inductor.lowering.expr import Expr, find, postorder
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
-from pto_inductor.lowering.values import Matmul, Reduce, Value
+from pto_inductor.lowering.values import Matmul, Reduce, Store, Value
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, Axis, Contraction
 from pto_inductor.scheduler.recognition.binding import (
     Along,
@@ -21,7 +21,14 @@ from pto_inductor.scheduler.recognition.binding import (
 )
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.naming import name_of
-from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.reader import (
+    Elements,
+    Reader,
+    Run,
+    indices_of,
+    with_splits,
+    with_tables,
+)
 from pto_inductor.scheduler.recognition.region import Cut, Region
 
 MAX_MATMULS = 2
@@ -36,6 +43,10 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
     region, root = reader.region, reader.region.roots[0]
     reader.read(root, tuple(map(flat_index, reader.enter(root.shape))))
     reader.check_no_waste()
+    if reader.groups and reader.columns is not None:
+        raise Cut(
+            _before_reduction(region, reader.groups.matmul), "only pointwise ops follow a grouped matmul"
+        )
     stores = {value: _store(reader, value) for value in region.outputs}
     values = reader.relaxed(stores)
     contractions = find(values, "contract")
@@ -60,6 +71,9 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
             elements.index, columns.run
         )
         first, second = (columns, rows) if is_turned else (rows, None if per_row else columns)
+        if isinstance(value, Store):
+            binder.store(value, formula, elements, first, second)
+            continue
         result = binder.output("out", formula, elements, first, second)
         if result.scatter and value is not root and not per_row:
             raise Cut(value, "it is laid out unlike the kernel's other outputs")
@@ -86,11 +100,16 @@ def _choose_axes(
     """The loops of the batch, the rows and the columns, and those of the columns that are joined."""
     nodes, contractions = postorder(values), find(values, "contract")
     loaded = indices_of(node for node in nodes if node.op == "load")
-    indices = [*indices_of(nodes), *(each.index for each in stores)]
+    indices = [*indices_of(nodes), *with_tables(each.index for each in stores)]
     columns = reader.columns
-    loops = in_memory_order(
-        (each for each in reader.loops if each not in (columns or ())), stores[0].index, graph
-    )
+    root = reader.region.roots[0]
+    # The steps of a lookup are not known, so a store's loops keep the order of what is stored.
+    loops = [each for each in reader.loops if each not in (columns or ())]
+    loops = loops if isinstance(root, Store) else in_memory_order(loops, stores[0].index, graph)
+    if groups := reader.groups:  # they decide: the rows are those that they divide, or else a group's own
+        _, row, column = ((Index(),) * 3 + next(iter(reader.readings[groups.matmul])))[-3:]
+        rows, columns = (tuple(loop for loop in reader.loops if loop in each.loops) for each in (row, column))
+        return merge((each for each in loops if each not in (*rows, *columns)), indices), rows, columns, ()
     if columns is None:
         columns = merge(loops, indices)[-1] if loops else ()
         # Rows are what spreads a pointwise kernel over the cores, so some loops are left for them.
@@ -98,7 +117,7 @@ def _choose_axes(
             columns = columns[1:]
         loops = loops[: len(loops) - len(columns)]
     if not contractions and not any(varies(index, columns) or not columns for index in loaded):
-        raise Cut(reader.region.roots[0], "it fills rows from indices and single numbers alone")
+        raise Cut(root, "it fills rows from indices and single numbers alone")
 
     factors = [_oriented(node, columns) for node in contractions]
     for left, _ in factors:

@@ -12,7 +12,7 @@ from torch import fx
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import has_effect
-from pto_inductor.lowering.values import Matmul, Opaque, Value
+from pto_inductor.lowering.values import Matmul, Opaque, Store, Value
 from pto_inductor.scheduler.recognition.chains import fuse_chain
 from pto_inductor.scheduler.recognition.cost import Apart, Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
@@ -61,7 +61,7 @@ class _Sweep:
         # Chained matmuls go first, since a kernel of rows would take their first half and store the scores.
         self.fuse_all_chains()
         for value in reversed(self.graph.values):
-            is_required = isinstance(value, Opaque) and (
+            is_required = isinstance(value, Opaque | Store) and (
                 value.origin.op == "output" or has_effect(value.origin)
             )
             if (is_required or value in self.first_read) and value not in self.grouping.kernels:
@@ -72,7 +72,7 @@ class _Sweep:
         taken: set[fx.Node] = set()
         for value in self.flow.values:
             if (
-                isinstance(value, Matmul)
+                type(value) is Matmul
                 and value.node
                 and value not in self.fused_away
                 and value.node not in taken
@@ -86,7 +86,7 @@ class _Sweep:
         for value in reversed(self.flow.readers):
             unread = all(each in self.fused_away for each in self.flow.readers[value])
             if value in self.grouping.kernels or (
-                unread and not isinstance(value, Opaque) and value not in self.first_read
+                unread and not isinstance(value, Opaque | Store) and value not in self.first_read
             ):
                 self.fused_away.add(value)
 
@@ -135,7 +135,7 @@ class _Sweep:
         return with_cuts([root], self.flow, policy, self._worthwhile_kernel)
 
     def _worthwhile_kernel(self, region: Region) -> Fusion:
-        self.costs.require_something_to_fuse(region)
+        self.costs.require_something_to_fuse(region, self.flow.readers[region.roots[0]])
         fusion = fuse_rows(region, self.graph)
         try:
             self.costs.require_gain(fusion, region)

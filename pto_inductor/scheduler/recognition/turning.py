@@ -30,7 +30,9 @@ def turn_shared_operands(grouping: Grouping, costs: Costs) -> None:
         factors = (factor for node in form.stages.late for factor in node.args if factor.op != "load")
         for operand in loads(factors):
             argument = fusion.arguments[form.operands.index(operand)]
-            if form.plane(operand) == (form.held, form.streamed) and argument.packed_shape is None:
+            if form.plane(operand) == (form.held, form.streamed) and not (
+                argument.packed_shape or operand.tables
+            ):
                 size = 2 * math.prod(map(costs.size, argument.shape)) * operand.dtype.itemsize
                 copy = SHORTEST_LIBRARY_CALL + _COPY_IN_ROOFLINES * size / library.bytes_per_cycle
                 turned = _with_turned(best, operand)

@@ -1,0 +1,67 @@
+"""Checks the integers that steer a kernel, where the host can read them without waiting for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from pto_inductor.lowering import Refusal
+from pto_inductor.scheduler.form import Form, Operand
+
+
+class OddIndices(Refusal):
+    """The values of this one call are for ATen, which raises its own error or has its own order."""
+
+
+def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
+    """A function of the form's operands, or None if there is nothing to check."""
+    ends = form.groups and form.groups.ends
+    place = {operand: number for number, operand in enumerate(form.operands)}
+    tables = [
+        (place[table], table.wraps, place[operand], dim)
+        for operand in form.operands
+        for table, dim in zip(operand.tables, operand.entry_dims, strict=True)
+        if table != ends
+    ]
+    targets = [each.target for each in form.outputs if each.target and each.target.tables]
+    if form.groups:
+        divided = next(each for each in form.operands if form.groups.axis in each.dims)
+        along = divided.dims.index(form.groups.axis)
+
+    def check(tensors: Sequence[Tensor]) -> None:
+        for table, wraps, tensor, dim in tables:
+            lowest, highest = tensors[table].aminmax()
+            size = tensors[tensor].shape[dim]
+            if lowest.item() < -size * wraps or highest.item() >= size:
+                raise OddIndices("an index is out of range")
+        for target in targets:
+            _require_distinct(
+                target, tensors[place[target]], [tensors[place[each]] for each in target.tables]
+            )
+        if ends:
+            given = [0, *tensors[place[ends]].flatten().tolist(), tensors[place[divided]].shape[along]]
+            if given != sorted(given):
+                raise OddIndices("the ends of the groups decrease, or overrun the tensor")
+
+    return check if tables or ends else None
+
+
+def _require_distinct(target: Operand, tensor: Tensor, tables: list[Tensor]) -> None:
+    """Blocks would race for an entry that is written twice."""
+    if all(table.numel() == 1 for table in tables):
+        return
+    entries = zip(tables, target.entry_dims, strict=True)
+    starts: Tensor = sum((table.long() % tensor.shape[dim]) * tensor.stride(dim) for table, dim in entries)  # type: ignore[assignment]
+    for dim, axis in enumerate(target.tables[0].dims[:-2]):
+        if axis and starts.shape[dim] > 1 and tensor.shape[dim] > 1:
+            starts = starts + _steps(starts, dim) * tensor.stride(dim)
+    if lines := next((table.dims[-2] for table in target.tables if table.dims[-2] and not table.paged), None):
+        starts = starts + _steps(starts, starts.dim() - 2) * tensor.stride(target.dims.index(lines))
+    if len(set(starts.flatten().tolist())) < starts.numel():
+        raise OddIndices("an index is given twice, and the last write counts")
+
+
+def _steps(like: Tensor, dim: int) -> Tensor:
+    return torch.arange(like.shape[dim]).view(-1, *[1] * (like.dim() - dim - 1))
