@@ -69,7 +69,7 @@ def _lie_alike(a: torch.Tensor, b: torch.Tensor, same_start: bool = True) -> boo
 
 
 def _written(write: fx.Node) -> list[fx.Node]:
-    """What a write reads besides its target. An assignment to a slice is traced as a `copy` over the old one."""
+    """What a write reads besides its target. Assigning to a slice is traced as a `copy` over the old one."""
     found: list[fx.Node] = []
     fx.map_arg((write.args[1:], write.kwargs), found.append)
     if (

@@ -134,7 +134,7 @@ def record_key(problem: Problem, options: Options, settings: Settings) -> record
 
 
 class _Subject:
-    """A launch allocates its results and only reads its arguments, so trials can share the user's tensors."""
+    """A launch writes to no tensor that it reads, so trials can share the user's tensors."""
 
     def __init__(
         self,
@@ -147,15 +147,22 @@ class _Subject:
         self._executor, self._target, self._device = executor, target, args[0].device
         self._names = [output.name for output in problem.form.outputs]
         self._checked = self._timed = args
-        if target == "sim":
+        form = problem.form
+        # A smaller tensor would not fit its indices, and the loops depend on their values.
+        is_steered = form.groups or any(each.tables or each.grains for each in form.operands)
+        is_steered = is_steered or any(output.target for output in form.outputs)
+        self._has_answers = not (is_steered and any(torch.is_tensor(arg) and arg.is_meta for arg in args))
+        if target == "sim" and not is_steered:
             self._checked = [_shrunk(arg) if torch.is_tensor(arg) else arg for arg in args]
-            if problem.excluded is None:  # else its loops depend on values
+            if problem.excluded is None and not form.offsets:  # else its loops depend on values
                 self._timed = [_meta(arg) if torch.is_tensor(arg) else arg for arg in args]
         with report.aside():
-            self._expected = executor(default)(*self._checked)
+            self._expected = [each.clone() for each in executor(default)(*self._checked)]
         self._bits = narrowest_float([*filter(torch.is_tensor, args), *self._expected])
 
     def check(self, config: Config) -> None:
+        if not self._has_answers:
+            return
         for each in zip(self._names, self._executor(config)(*self._checked), self._expected, strict=True):
             require_close(*each, self._bits)
 

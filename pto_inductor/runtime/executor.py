@@ -62,6 +62,7 @@ class _FirstRun:
             self.numbers |= {
                 launch.prefix.upper() + name: value for name, value in launch.plan.constants.items()
             }
+        self.device = next((each for each in tensors if each.is_meta), tensors[0]).device
         self.actions: list[Action] = []
 
     def run(self) -> tuple[list[Action], list[int]]:
@@ -103,7 +104,8 @@ class _FirstRun:
                     self.launch(step)
 
     def allocate(self, step: host.Allocate) -> None:
-        shape, dtype, device = tuple(map(self.value, step.shape)), step.dtype, self.tensors[0].device
+        shape, dtype = tuple(map(self.value, step.shape)), step.dtype
+        device = self.tensors[self.places[step.like]].device if step.like else self.device
         steps, size = [0] * len(shape), 1
         for dim in reversed(step.nesting or range(len(shape))):
             steps[dim], size = size, size * shape[dim]

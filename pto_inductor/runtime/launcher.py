@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import Options
+from pto_inductor.runtime import assumed
 from pto_inductor.runtime.executor import Executor
 from pto_inductor.runtime.indices import checker
 from pto_inductor.runtime.loader import load
@@ -21,6 +22,7 @@ from pto_inductor.scheduler.sizes import are_large
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
 
+Run = Callable[..., tuple[torch.Tensor, ...]]
 _REMEMBERED_SHAPES = 1024  # a growing cache of keys brings a new length with every token
 
 
@@ -39,7 +41,7 @@ class Launcher:
         self._tensors = len(form.operands)
         self._takes_integers = any(scalar.dtype == torch.int64 for scalar in form.scalars)
         self._check = checker(form)
-        self._prepared: dict[Any, Executor] = {}
+        self._prepared: dict[Any, Run] = {}
         self._tuned: dict[tuple[Outline, Settings], Options] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -64,13 +66,26 @@ class Launcher:
             raise Refusal(str(error)) from None
         return results
 
-    def _prepare(self, ambient: Settings, budget: int | None, args: Sequence[Any]) -> Executor:
+    def _prepare(self, ambient: Settings, budget: int | None, args: Sequence[Any]) -> Run:
         tensors, scalars = args[: self._tensors], args[self._tensors :]
         settings = settings_for(self.options, ambient, tensors[0].device)
         # The plan and its source are for the whole chip. A stream's budget only changes the blocks.
         machine = machine_for(settings.target, self.options)
         cores, shapes = budget or machine.blocks, [tensor.shape for tensor in tensors]
-        problem = Problem.of(self.form, shapes, scalars, self.dynamic, not tensors[0].is_meta)
+        is_meta = tensors[0].is_meta
+        known = assumed.with_documents(tensors) if is_meta else tensors
+        unknown = [
+            operand.name for operand, each in zip(self.form.operands, known, strict=True) if each.is_meta
+        ]
+        problem = Problem.of(self.form, shapes, scalars, self.dynamic, unknown)
+
+        def with_values(*given: Any) -> Sequence[Any]:
+            return (
+                [*assumed.with_values(problem, given[: self._tensors]), *given[self._tensors :]]
+                if is_meta
+                else given
+            )
+
         options, outline = self.options, best_outline(problem, self.options, machine)
         if options.autotune:
             # Only the first call of a bucket tunes, so a new length never stalls a running model.
@@ -78,12 +93,13 @@ class Launcher:
                 from pto_inductor.runtime.autotune import tuned_options
 
                 self._tuned[outline, settings] = tuned_options(
-                    problem, options, settings, machine, cores, args
+                    problem, options, settings, machine, cores, with_values(*args)
                 )
             options = self._tuned[outline, settings]
             outline = best_outline(problem, options, machine)
         program = schedule(outline, options, machine)
-        return Executor(load(program, settings, self.origins), cores)
+        executor = Executor(load(program, settings, self.origins), cores)
+        return (lambda *given: executor(*with_values(*given))) if is_meta else executor
 
 
 @functools.cache

@@ -12,16 +12,17 @@ from torch import Tensor, fx
 
 from pto_inductor import report
 from pto_inductor.chip import CHIPS
-from pto_inductor.lowering.nodes import display_name, module_name, source_line
+from pto_inductor.lowering.nodes import display_name, module_name, op_name, source_line
 from pto_inductor.options import Options
-from pto_inductor.report.extents import extent_of
+from pto_inductor.report.extents import Extent, extent_of
 from pto_inductor.report.recording import current_origin, launches_so_far
 from pto_inductor.report.roofline import Work, cube_cycles
+from pto_inductor.runtime.assumed import note_result
 from pto_inductor.runtime.attention_calls import why_whole
 from pto_inductor.runtime.machines import target_of
 from pto_inductor.runtime.op_work import element_bits, work_of
 from pto_inductor.scheduler.bounds import live_range
-from pto_inductor.scheduler.form import Form
+from pto_inductor.scheduler.form import Form, Operand
 from pto_inductor.scheduler.host_helpers import mask_offset
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.sizes import Sizes, are_large, flops, measure
@@ -48,6 +49,7 @@ def reported_op(
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result, work = _with_work(node.target, function, args, kwargs)
+        note_result(op_name(node), args, result)
         if has_device and isinstance(result, Tensor) and result.is_cpu:
             work = None
         if reason or work:
@@ -125,11 +127,28 @@ def reported_launcher(fusion: Fusion, launcher: Callable[..., Any]) -> Callable[
             sizes = measure(form, shapes)
             written = flops(form, sizes)
             cycles = written and cube_cycles(written * _live_share(form, sizes, scalars), _factor_bits(form))
-            reads, writes = tuple(map(extent_of, tensors)), tuple(map(extent_of, results))
+            touched = {
+                each: _touched(form, sizes, each, tensor)
+                for each, tensor in zip(form.operands, tensors, strict=True)
+            }
+            given = zip(form.outputs, results, strict=True)
+            writes = tuple(
+                touched.pop(each.target) if each.target else extent_of(result) for each, result in given
+            )
+            reads = tuple(touched.values())
             group.work = Work(reads, writes, written, cycles, shapes)
         return results
 
     return call
+
+
+def _touched(form: Form, sizes: Sizes, operand: Operand, tensor: Tensor) -> Extent:
+    """Of a tensor that tables pick from, only so much is read as they can pick."""
+    if not operand.tables:
+        return extent_of(tensor)
+    entries = sizes.batch // dict(sizes.repeats).get(operand.name, 1)
+    plane = math.prod(sizes[axis] // operand.grain(axis) for axis in form.plane(operand) if axis)
+    return extent_of(tensor).limited(entries * plane * tensor.itemsize)
 
 
 def origin_of(fusion: Fusion) -> str | None:

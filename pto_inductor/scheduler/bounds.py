@@ -20,11 +20,11 @@ import torch
 from pto_inductor.lowering.expr import FALSE, REDUCTIONS, Expr, const, find, postorder, rewrite, where
 from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Operand, axes_of, computed_factor, loads
 from pto_inductor.scheduler.ranges import Ranges
-from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, extent, length, symbol
+from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, evaluate, extent, length, symbol
 
 _MASKING = -1e4  # a constant this low is taken for a mask, which few tiles will meet
 _LARGEST_TERM = 2**32  # times a position, it stays far inside a kernel's 64-bit counters
-_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _POLYNOMIAL: dict[str, Callable[..., sympy.Expr]] = {
     "cast": operator.pos,
     "neg": operator.neg,
@@ -50,8 +50,8 @@ class LiveRange:
         return self.first is not None or self.last is not None
 
 
-def live_range(form: Form, large_scalars: bool) -> LiveRange:
-    """For the piece of work at hand, of a form whose every result is a sum over its tiles."""
+def idle_where(form: Form) -> list[Expr]:
+    """A score adds nothing to any result where all of these hold."""
     conditions = [_zero_where(form, computed_factor(node)) for node in form.stages.late]
     for node in find(form.values, *REDUCTIONS):
         (term,) = node.args
@@ -59,8 +59,14 @@ def live_range(form: Form, large_scalars: bool) -> LiveRange:
             each.op == "const" and each.detail >= 0 for each in term.args[1:]
         )
         conditions.append(_zero_where(form, term) if node.op == "sum" or is_flag else dead_where(term))
+    return list(dict.fromkeys(conditions))
+
+
+def live_range(form: Form, large_scalars: bool) -> LiveRange:
+    """For the piece of work at hand, of a form whose every result is a sum over its tiles."""
+    conditions = idle_where(form)
     prover = _Prover(form, conditions, large_scalars)
-    alive = functools.reduce(_either, (prover.interval(each, False) for each in dict.fromkeys(conditions)))
+    alive = functools.reduce(_either, (prover.interval(each, False) for each in conditions))
     return LiveRange(*(alive or _EVERYTHING), prover.offsets)
 
 
@@ -94,16 +100,48 @@ def offset_symbol(operand: Operand) -> sympy.Symbol:
     return symbol(f"{operand.name}_offset")
 
 
+def offset_ends(operand: Operand) -> tuple[sympy.Symbol, sympy.Symbol]:
+    """Of one that differs from row to row: its least and its greatest in a tile."""
+    return symbol(f"{operand.name}_least"), symbol(f"{operand.name}_most")
+
+
+def offset_names(form: Form) -> list[str]:
+    return [each.name for operand in form.offsets for each in (offset_symbol(operand), *offset_ends(operand))]
+
+
+def full_offset(form: Form, live: LiveRange, held: int, streamed: int) -> int:
+    """What offsets are taken to be where they are not known: just enough for the last row to see every key."""
+    rows = extent(form, form.held)
+    numbers = {
+        rows.length: held,
+        rows.start: held - 1,
+        rows.count: 1,
+        extent(form, form.streamed).length: streamed,
+    }
+    for offset in (
+        (max(streamed - held, 0), streamed - 1) if live.last is not None and not live.offsets else ()
+    ):
+        if evaluate(live.last, numbers | dict.fromkeys(offset_names(form), offset)) >= streamed - 1:
+            return offset
+    return streamed
+
+
 @functools.lru_cache(maxsize=256)
-def with_offsets(form: Form, large_scalars: bool) -> Form:
-    """The form with the single integers that move its live range as its `offsets`."""
+def with_offsets(form: Form, large_scalars: bool, by_row: bool) -> Form:
+    """The form with the integers that move its live range as its `offsets`. `by_row`: those of each row too."""
     read = loads(map(computed_factor, form.stages.late))
-    single = [each for each in read if each.dtype in (torch.int32, torch.int64) and not any(form.plane(each))]
-    if not single:
+    axes = {None, form.held} if by_row else {None}
+    few = [
+        each
+        for each in read
+        if each.dtype in (torch.int32, torch.int64) and set(form.plane(each)) <= axes and not each.tables
+    ]
+    if not few:
         return form
-    live = live_range(dataclasses.replace(form, offsets=tuple(single)), large_scalars)
+    live = live_range(dataclasses.replace(form, offsets=tuple(few)), large_scalars)
     used = {each for end in (live.first, live.last) if end is not None for each in end.free_symbols}
-    return dataclasses.replace(form, offsets=tuple(each for each in single if offset_symbol(each) in used))
+    moving = (each for each in few if not used.isdisjoint([offset_symbol(each), *offset_ends(each)]))
+    return dataclasses.replace(form, offsets=tuple(moving))
 
 
 def dead_where(scores: Expr) -> Expr:
@@ -170,6 +208,9 @@ class _Prover:
             form,
             Ranges(roots, large_scalars, dict.fromkeys(self.read, (0, LONGEST_AXIS))),
         )
+        self.by_row = {
+            offset_symbol(each): offset_ends(each) for each in form.offsets if form.held in each.dims
+        }
         self.positions = {axis: symbol(axis.name) for axis in (form.held, form.streamed)}
         self.offsets: dict[str, sympy.Expr] = {}
         self.interval = functools.cache(self._interval)
@@ -188,7 +229,7 @@ class _Prover:
         if op == ("and" if holds else "or"):
             a, b = (self.slacks(arg, holds) for arg in args)
             return None if a is None or b is None else a | b
-        op = op if holds else _NEGATED.get(op, op)
+        op = op if holds else NEGATED.get(op, op)
         if op not in ("gt", "ge", "lt", "le"):
             return None
         larger, smaller = args if op in ("gt", "ge") else args[::-1]
@@ -200,7 +241,16 @@ class _Prover:
             if not slack.coeff(position).is_Integer:
                 return None
             slack = sympy.expand(slack.subs(position, self.ends(axis)[bool(slack.coeff(position) < 0)]))
-        return frozenset([slack]) if slack.is_integer and not slack.has(*self.positions.values()) else None
+        slack = self.at_extremes(slack, highest=False)
+        is_known = slack.is_integer and not slack.has(*self.positions.values(), *self.by_row)
+        return frozenset([slack]) if is_known else None
+
+    def at_extremes(self, size: sympy.Expr, highest: bool) -> sympy.Expr:
+        """With each offset that differs from row to row at the end that makes `size` highest, or lowest."""
+        for offset, ends in self.by_row.items():
+            if size.coeff(offset).is_Integer:
+                size = size.subs(offset, ends[bool(size.coeff(offset) > 0) == highest])
+        return size
 
     def _interval(self, condition: Expr, holds: bool) -> Interval | None:
         """Encloses the positions where `condition` can equal `holds`. None if there are none."""
@@ -218,10 +268,10 @@ class _Prover:
         if op in ("and", "or"):
             a, b = (self.interval(arg, holds) for arg in args)
             return _both(a, b) if (op == "and") == holds else _either(a, b)
-        if op not in _NEGATED:
+        if op not in NEGATED:
             return _EVERYTHING
         left, right = args
-        match op if holds else _NEGATED[op]:
+        match op if holds else NEGATED[op]:
             case "gt" | "ge" as op:
                 return self.at_least(left, right, strictly=op == "gt")
             case "lt" | "le" as op:
@@ -242,10 +292,12 @@ class _Prover:
             return _EVERYTHING
         held, streamed = self.positions.values()
         along, across = slack.coeff(streamed), slack.coeff(held)
-        rest = sympy.expand(slack - along * streamed - across * held)
-        if not (along.is_Integer and across.is_Integer and along) or rest.has(streamed, held):
+        rest = self.at_extremes(sympy.expand(slack - along * streamed - across * held), highest=True)
+        if not (along.is_Integer and across.is_Integer and along) or rest.has(streamed, held, *self.by_row):
             return _EVERYTHING
         # along * position + reach >= 0, at the end of the tile that is kindest to it
+        if not rest.is_integer and any(each.name in offset_names(self.form) for each in rest.free_symbols):
+            return _EVERYTHING  # the host would have to round it, and does not know the offset
         reach = across * self.ends(self.form.held)[bool(across > 0)] + self.whole(rest, strictly)
         if along > 0:
             return FloorDiv(_at_least_zero(-reach), along), None

@@ -56,6 +56,10 @@ class Factor:
     parts: str | None = None  # the buffer through which each granule of a paged operand lands in its place
 
     @property
+    def is_fed(self) -> bool:
+        return self.operand is not None and self.operand.made_of is not None
+
+    @property
     def loads_transposed(self) -> bool:
         return self.operand is not None and self.operand.dense != self.axes[1]
 
@@ -143,6 +147,17 @@ class VectorStage:
     name: str
     summary: str
     calls: tuple[Call, ...]
+    feeds: tuple[Product, ...] = ()  # it makes their factors, for the next stage
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The vector cores each make half the lines of a factor's tile, a chunk of K at a time."""
+
+    routine: str
+    tile: Tile
+    staging: str
+    lanes: Size  # of the tile in L1
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,26 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from pto_inductor import chip
 from pto_inductor.ir.types import DType, Layout, Space
-from pto_inductor.lowering.expr import Expr
-from pto_inductor.scheduler.buffers import Buffer, Factor, Handoff, Product, storage_type
+from pto_inductor.lowering.expr import Expr, const, postorder, substitute
+from pto_inductor.scheduler.buffers import Buffer, Factor, Feed, Handoff, Product, storage_type
 from pto_inductor.scheduler.design import Design
-from pto_inductor.scheduler.form import Axis, Output
-from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, ceil_div, round_up, tile_size
+from pto_inductor.scheduler.form import PAIR, Axis, Output, loads
+from pto_inductor.scheduler.symbols import (
+    Extent,
+    FloorDiv,
+    Larger,
+    Size,
+    ceil_div,
+    extent,
+    round_up,
+    tile_size,
+)
 from pto_inductor.scheduler.traits import paged_factors
-from pto_inductor.scheduler.vector.routines import Frame, Tile, Varies
+from pto_inductor.scheduler.vector.routines import Frame, Side, Tile, Varies
 
 
 def add_product(
@@ -43,6 +54,8 @@ def add_product(
             if f"{operand.name}_l1" not in design.buffers
             else f"{name}_{operand.name}_l1"
         )
+        if operand.made_of:
+            return _fed(design, Factor(buffer, axes, operand), shape)
         made = Factor(buffer, axes, operand, design.has_steps and not chunked and form.streamed not in axes)
         layout = Layout.ZN if made.loads_transposed else None
         whole = Buffer(buffer, Space.Mat, shape, dtype, layout=layout, may_double=style.depth > 1)
@@ -76,6 +89,55 @@ def add_product(
     may_double = style.depth > 1 and not stays_put
     design.add(Buffer(product.acc, Space.Acc, (m, n), DType.FP32, compact=1, may_double=may_double))
     return product
+
+
+def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
+    """Adds the routine that makes a factor. Its lines lie as those of the tensor that it mostly comes from."""
+    operand, turned = factor.operand, factor.loads_transposed
+    assert operand is not None and operand.made_of is not None
+    name, dtype = factor.buffer.removesuffix("_l1"), storage_type(operand.dtype)
+    (across, along), (lines, lanes) = (each[::-1] if turned else each for each in (factor.axes, shape))
+    weaves = PAIR.index in postorder([operand.made_of])
+    half = round_up(ceil_div(lines, chip.VECTOR_CORES_PER_BLOCK), chip.FRACTAL_ROWS)
+    half = design.define(f"{name.upper()}_LINES", half, f"of {name} that each vector core makes")
+    narrowest = min(each.dtype.itemsize for each in loads([operand.made_of]) if along in each.dims)
+    width = round_up(lanes, chip.DATA_BLOCK_BYTES // narrowest * (1 + weaves))
+    width = design.define(f"{name.upper()}_LANES", width, "padded to 32 bytes")
+    whole = (half * chip.VECTOR_CORES_PER_BLOCK, width)
+    layout = Layout.ZN if turned else None
+    design.add(
+        Buffer(
+            factor.buffer,
+            Space.Mat,
+            whole[::-1] if turned else whole,
+            dtype,
+            design.style.depth,
+            layout,
+            locked=False,
+        )
+    )
+
+    def side(axis: Axis, span: Size, word: str) -> Side:
+        return Side(
+            axis, span, Extent(extent(design.form, axis).length, f"{name}_first_{word}", f"{name}_{word}s")
+        )
+
+    frame = Frame(side(across, half, "line"), side(along, width, "lane"), False)
+    tile, staging = stage_for_l1(design, f"{name}_made", frame, dtype)
+    value = operand.made_of
+    if weaves:
+        frame = dataclasses.replace(frame, swept=side(along, FloorDiv(width, 2), "lane"), weaves=True)
+        value = Expr(
+            "weave",
+            value.dtype,
+            tuple(substitute(value, {PAIR.index: const(n, torch.int64)}) for n in (0, 1)),
+        )
+    stores = {tile: design.bind([value], frame, {})[0]}
+    design.routine(
+        f"make_{name}", "Makes some lines of a matmul's factor.", frame, stores, ignores_tails=True
+    )
+    design.feeds[factor.buffer] = Feed(f"make_{name}", tile, staging, width)
+    return factor
 
 
 def hand_to_vector(design: Design, product: Product, stage: int, frame: Frame) -> Tile:

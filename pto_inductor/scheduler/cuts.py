@@ -25,6 +25,7 @@ from pto_inductor.scheduler.form import (
     Scalar,
     Span,
     loads,
+    opened,
     renamed,
     with_tables,
 )
@@ -139,7 +140,7 @@ def _with(outputs: Sequence[Output], known: Mapping[Expr, Expr]) -> list[Output]
 def _part_of(form: Form, name: str, outputs: Iterable[Output]) -> Form:
     """A form over the same axes, which takes just what `outputs` read."""
     outputs = tuple(outputs)
-    values = [output.value for output in outputs]
+    values = opened(output.value for output in outputs)
     read, scalars = (tuple(node.detail for node in find(values, op)) for op in ("load", "scalar"))
     operands = with_tables((*read, *(output.target for output in outputs if output.target)))
     return dataclasses.replace(form, name=name, operands=operands, scalars=scalars, outputs=outputs)

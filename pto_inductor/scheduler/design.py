@@ -16,6 +16,7 @@ from pto_inductor.scheduler.bounds import LiveRange
 from pto_inductor.scheduler.buffers import (
     Buffer,
     CubeStage,
+    Feed,
     Handoff,
     Product,
     Prologue,
@@ -24,8 +25,8 @@ from pto_inductor.scheduler.buffers import (
     storage_type,
     words_of,
 )
-from pto_inductor.scheduler.form import Axis, Form, Tensor
-from pto_inductor.scheduler.symbols import Size, length, round_up, symbol
+from pto_inductor.scheduler.form import Axis, Form, Operand, Tensor
+from pto_inductor.scheduler.symbols import Size, ceil_div, length, round_up, symbol
 from pto_inductor.scheduler.traits import owns_streamed_axis
 from pto_inductor.scheduler.vector.primitives import to_primitives
 from pto_inductor.scheduler.vector.routines import (
@@ -62,6 +63,7 @@ class Design:
     large_scalars: bool
     stages: list[CubeStage | VectorStage] = field(default_factory=list)
     prologue: Prologue | None = None
+    feeds: dict[str, Feed] = field(default_factory=dict)  # by the buffer in L1
     passes: int = 1  # over the tiles of the streamed axis
     live: LiveRange = field(default_factory=LiveRange)
     unmasked_when: list[tuple[Size, Size]] = field(default_factory=list)  # each pair has a >= b
@@ -96,7 +98,12 @@ class Design:
 
         In later PyPTO it also refuses most Tile ops on a tile that it hands over.
         """
-        if self.may_overwrite_handoffs or self.prologue is not None or self.style.vector == "tile":
+        if (
+            self.may_overwrite_handoffs
+            or self.prologue is not None
+            or self.feeds
+            or self.style.vector == "tile"
+        ):
             return True
         ids = sum(2 * handoff.slots * len(handoff.landings) for handoff in self.handoffs.values())
         return ids > chip.CROSS_CORE_IDS
@@ -139,6 +146,8 @@ class Design:
         """The tiles that a tensor passes through. If it must be turned, `computed` may serve in the frame."""
         varies, dtype, words = frame.varies(tensor.dims), storage_type(tensor.dtype), words_of(tensor.dtype)
         lines, lanes = frame.shape(varies)
+        if isinstance(tensor, Operand) and tensor.grains and (grains := frame.grains(tensor)) != (1, 1):
+            return self._coarse(tensor, frame, name, grains)
         turns = varies is Varies.BOTH and tensor.dense != frame.lanes.axis
         shape = (lanes, lines * words) if turns else (lines, lanes * words)
         moved = dataclasses.replace(self.moving_tile(f"{name}_ub", shape, varies, dtype), words=(1, words))
@@ -148,6 +157,19 @@ class Design:
             computed = Tile(f"{name}_turned", dtype, varies, words=(words, 1))
             self.add(Buffer(computed.name, Space.Vec, shape[::-1], dtype, locked=False))
         return Transfer(tensor, moved, computed)
+
+    def _coarse(self, operand: Operand, frame: Frame, name: str, grains: tuple[int, int]) -> Transfer:
+        """A tile need not start where an element does, so it has room for one more."""
+        varies, dtype = frame.varies(operand.dims), storage_type(operand.dtype)
+        lines, lanes = (
+            ceil_div(side.span, grain) + int(grain > 1) if side.axis in operand.dims else sympy.S.One
+            for side, grain in zip((frame.lines, frame.lanes), grains, strict=True)
+        )
+        lines, lanes = (lines, lanes) if frame.by_lane in varies else (sympy.S.One, lines)
+        tile = self.moving_tile(
+            f"{name}_ub", (lines, round_up(lanes, 8 * chip.DATA_BLOCK_BYTES // dtype.bits)), varies, dtype
+        )
+        return Transfer(operand, *[dataclasses.replace(tile, grains=grains)] * 2)
 
     def bind(self, roots: Iterable[Expr], frame: Frame, leaves: Mapping[Expr, Tile]) -> list[Expr]:
         """`roots` in the chip's ops, with tiles in the place of `leaves` and of tensors."""
@@ -174,9 +196,10 @@ class Design:
         stores: Mapping[Tile, Expr],
         spare: Sequence[Tile] = (),
         bounded: bool = False,
+        ignores_tails: bool = False,
     ) -> None:
         """`spare` tiles may be overwritten. `bounded` promises that 16-bit results cannot overflow."""
-        routine = Routine(name, summary, frame, stores)
+        routine = Routine(name, summary, frame, stores, ignores_tails=ignores_tails)
         # A fill is one line as a Tile op. On the chip it is slow, though, unless the tile is a single line.
         fills = all(value.op == "const" and tile.dtype is DType.FP32 for tile, value in stores.items())
         slow = self.machine.has_pipes and any(tile.varies is Varies.BOTH for tile in stores)

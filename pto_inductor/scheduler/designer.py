@@ -143,6 +143,9 @@ class _Designer:
     def multiply(self, name: str, summary: str, contractions: Sequence[Expr], frame: Frame) -> None:
         """Adds a stage whose results go to the vector cores, and lie there in `frame`."""
         design, products = self.design, []
+        is_fed = any(each.op == "load" and each.detail.made_of for node in contractions for each in node.args)
+        if is_fed and not design.stages:
+            design.stages.append(VectorStage("feed", "Makes the factors that the cube cannot load.", ()))
         for node in contractions:
             prepared = design.prologue.landing if design.prologue else None
             is_late = node.detail.axis == self.form.streamed
@@ -151,6 +154,8 @@ class _Designer:
                 cube.add_product(design, node, (frame.lines.axis, frame.lanes.axis), self.spans, computed)
             )
             self.leaves[node] = cube.hand_to_vector(design, products[-1], len(design.stages), frame)
+        if is_fed:
+            design.stages[-1] = dataclasses.replace(design.stages[-1], feeds=tuple(products))  # type: ignore[call-arg]
         design.stages.append(CubeStage(name, summary, tuple(products)))
 
     def hand_factors(self, turns: Mapping[Expr, list[bool]], beside: Sequence[Expr]) -> dict[Tile, Expr]:

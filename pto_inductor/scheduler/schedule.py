@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from pto_inductor.lowering.expr import Expr
@@ -13,8 +13,8 @@ from pto_inductor.options import Options
 from pto_inductor.scheduler import cuts
 from pto_inductor.scheduler.bounds import with_offsets
 from pto_inductor.scheduler.cost import estimate
-from pto_inductor.scheduler.form import Axis, Form
-from pto_inductor.scheduler.host import HostProgram, Step, chunks, key_ranges
+from pto_inductor.scheduler.form import Axis, Form, loads
+from pto_inductor.scheduler.host import HostProgram, Step, chunks, documents, key_ranges
 from pto_inductor.scheduler.host.pieces import Piece, by_depth, by_stream, steps_of
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import best_plan
@@ -41,21 +41,20 @@ class Problem:
         shapes: Sequence[Sequence[int]],
         scalars: Sequence[float] = (),
         dynamic: frozenset[Axis] = frozenset(),
-        has_values: bool = False,
+        unknown: Collection[str] = (),
     ) -> Problem:
-        """Raises `Refusal` for sizes that no kernel takes. Without values, no mask tensor can be searched."""
+        """Raises `Refusal` for sizes that no kernel takes. A mask of `unknown` operands is not searched."""
         sizes = measure(form, shapes, scalars)
         require_launchable(form, sizes)
-        # A model of a decoding step has no values, and would take its cache for empty.
-        if form.stages.late and (has_values or sizes[form.held] > FEW_QUERIES):
-            form = with_offsets(form, sizes.large_scalars)
+        if not form.stages.late:
+            return cls(form, sizes, dynamic)
+        form = with_offsets(form, sizes.large_scalars, by_row=sizes[form.held] <= FEW_QUERIES)
         is_static = form.streamed not in dynamic
-        return cls(
-            form,
-            sizes,
-            dynamic,
-            key_ranges.excluded_keys(form, sizes, shapes, is_static) if has_values else None,
+        excluded = documents.excluded_keys(form, sizes, is_static) or key_ranges.excluded_keys(
+            form, sizes, shapes, is_static
         )
+        is_known = excluded and not any(each.name in unknown for each in loads([excluded]))
+        return cls(form, sizes, dynamic, excluded if is_known else None)
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,11 @@ def outlines(problem: Problem, options: Options, machine: Machine) -> list[Outli
     if form.joined:
         return [outline("columns", _splits(form, machine)["columns"])]
     whole = outline("none", [Piece(form)])
-    if problem.excluded:
+    if problem.excluded and documents.is_separable(form, problem.excluded):
+        whole = outline("none", documents.pieces_of(form, problem.excluded), documents.steps_of)
+        if options.split == "auto":  # a split would read all that the search skips
+            return [whole]
+    elif problem.excluded:
         whole = outline("none", key_ranges.pieces_of(form, problem.excluded), key_ranges.ranged_steps)
     found = [whole]
     for split, parts in _splits(form, machine).items():

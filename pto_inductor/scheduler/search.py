@@ -25,6 +25,7 @@ from pto_inductor.scheduler.traits import lanes_along_held, paged_factors
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
 _LONGEST_VECTOR_SIDE = 16384
+_LANES = chip.REGISTER_BYTES // 4
 _MOST_COPIES = 32  # into one tile. Each has an address of its own in the source
 _design = functools.lru_cache(maxsize=1024)(design_for)
 
@@ -79,13 +80,18 @@ def _candidates(
     may_take_passes = form.streamed in form.reduced and not late
     preloads = [*((3, 2) if late else (1,)), 0] if machine.has_pipes else [0]
     handoffs = ["onchip", "workspace"] if may_take_passes and carried(form).passes > 1 else ["onchip"]
+    # Where documents differ in length, a block gets some tiles of each, and not the same tile of every head.
+    has_documents = form.span and getattr(form.span.end, "grains", None) and form.held not in form.reduced
+    usual_order = "columns" if has_documents and not machine.queues_blocks else "rows"
     for tile, handoff, preload, vector, depth, order in itertools.product(
         _tiles(form, sizes, dict(options.tile), wide),
         choices(options.handoff, handoffs, ["workspace"]) if mixed else ["onchip"],
         choices(options.preload, preloads, [1, 0]) if mixed else [0],
         choices(options.vector, ["vf"], ["tile"]),
         choices(options.depth, [2 if machine.has_pipes else 1], [1]),
-        choices(options.order, ["rows"], [] if may_take_passes or form.held in form.reduced else ["columns"]),
+        choices(
+            options.order, [usual_order], [] if may_take_passes or form.held in form.reduced else ["columns"]
+        ),
     ):
         length = sizes[form.streamed]
         # A workspace that holds whole rows grows with them, so it is for rows that stay in L2.
@@ -139,9 +145,21 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
             raise OptionError(f"Tile size {key!r} cannot be {size}. Give a multiple of {chip.FRACTAL_ROWS}.")
     tiles = itertools.product(*([pinned[key]] if key in pinned else options[key] for key in options))
     candidates = [dict(zip(options, tile, strict=True)) for tile in tiles]
+    if not (candidates := [tile for tile in candidates if _keeps_grains(form, sizes, tile)]):
+        raise OptionError(f"The tile {pinned} would cut a group of scales. Give multiples of {_LANES}.")
     # The last is the smallest. It is tried even if it cannot fit, so that there is an error to report.
     room = chip.CAPACITY["Acc"] // 4 if mixed else chip.CAPACITY["Vec"]
     yield from (tile for tile in candidates if tile["m"] * tile["n"] <= room or tile is candidates[-1])
+
+
+def _keeps_grains(form: Form, sizes: Sizes, tile: dict[str, int]) -> bool:
+    """Where an element serves several lanes, each register must start at one, or lie within one."""
+    return all(
+        tile[axis.tile] % min(grain, _LANES) == 0 or (axis in form.inner and tile[axis.tile] >= sizes[axis])
+        for operand in form.operands
+        for axis, grain in operand.grains
+        if axis == operand.dense and axis.tile in tile
+    )
 
 
 def _up_to(length: int, sides: Sequence[int]) -> list[int]:

@@ -45,7 +45,9 @@ class Sizes:
 def sources_of(form: Form, axis: Axis) -> list[tuple[Operand, int]]:
     """The operands that run along an axis, each with its dimension. With none, the axis has length 1."""
     return [
-        (each, each.dims.index(axis)) for each in form.operands if axis in each.dims and each.paged != axis
+        (each, each.dims.index(axis))
+        for each in form.operands
+        if axis in each.dims and each.paged != axis and each.grain(axis) == 1
     ]
 
 

@@ -48,14 +48,14 @@ def extent(form: Form, axis: Axis | None) -> Extent:
 
 
 def own_sizes(tensor: Tensor) -> dict[int, str]:
-    """The variables for the sizes of a tensor's dimensions that no axis has: its entries, pages or slots."""
+    """The variables for the sizes of a tensor's dimensions that no axis has: entries, pages, slots or grains."""
     operand = in_memory(tensor)
     if not isinstance(operand, Operand):
         return {}
     names = {dim: f"{operand.name}_entries_{number}" for number, dim in enumerate(operand.entry_dims)}
     if operand.paged:
         names[operand.dims.index(operand.paged)] = f"{operand.name}_{'slots' if operand.tables else 'pages'}"
-    return names
+    return names | {operand.dims.index(axis): f"{operand.name}_{axis.name}s" for axis, _ in operand.grains}
 
 
 def length(form: Form, axis: Axis | None) -> Size:

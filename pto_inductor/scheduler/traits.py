@@ -18,13 +18,7 @@ def sums_on_cube(form: Form) -> bool:
 
 def paged_factors(form: Form) -> list[Operand]:
     """Those that the cube loads a few keys at a time, since a table says where each page of them lies."""
-    loaded = (
-        each.detail
-        for node in (*form.stages.early, *form.stages.late)
-        for each in node.args
-        if each.op == "load"
-    )
-    return [each for each in loaded if any(form.streamed in table.dims for table in each.tables)]
+    return [each for each in form.factors if any(form.streamed in table.dims for table in each.tables)]
 
 
 @functools.lru_cache(maxsize=512)

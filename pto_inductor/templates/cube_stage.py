@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from pto_inductor import chip
 from pto_inductor.scheduler.buffers import CubeStage, Factor, Product
 from pto_inductor.scheduler.form import Axis
 from pto_inductor.scheduler.symbols import Extent, to_source
 from pto_inductor.templates import handoffs
+from pto_inductor.templates.links import feed_link
 from pto_inductor.templates.lookups import entries_at
 from pto_inductor.templates.scope import Scope, plus
 from pto_inductor.templates.tree import Code, call, listed
@@ -24,7 +26,7 @@ def write_cube_stage(scope: Scope, stage: CubeStage, number: int) -> Code:
     for handoff in design.handoffs.values():
         if handoff.producer == number - 1:
             handoffs.receive_on_cube(scope, code, handoff)
-    with code.when("sweep == 0" if design.passes > 1 and not design.on_chip else None):
+    with first_pass_only(scope, code):
         for product in stage.products:
             code.comment()
             if product.output:
@@ -51,30 +53,49 @@ def _add_to_output(scope: Scope, code: Code, product: Product) -> None:
     code.call("pl.store", scope.view(output), product.acc, place, atomic="pl.AtomicType.AtomicAdd")
 
 
-def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] = ()) -> None:
-    """Leaves the product in its Acc tile. It adds to what is there unless all of `first` hold."""
+def first_pass_only(scope: Scope, code: Code) -> contextlib.AbstractContextManager[None]:
+    """Later passes read a product again from the workspace."""
+    return code.when("sweep == 0" if scope.design.passes > 1 and not scope.design.on_chip else None)
+
+
+@contextlib.contextmanager
+def chunks_of(scope: Scope, code: Code, product: Product) -> Iterator[dict[Axis, Extent]]:
+    """Goes through K by what L1 holds, and gives the extents of the chunk at hand."""
     extents = {axis: scope.extent(axis) for axis in (*product.left.axes, *product.right.axes)}
-    scope.pick(code, product.acc)
-    code.valid_shape(product.acc, extents[product.left.axes[0]].count, extents[product.right.axes[1]].count)
     depth, chunk = extents[product.summed], to_source(product.k)
-    turn = (
-        f"task * (({depth.count} + {chunk} - 1) // {chunk}) + k_start // {chunk}"
-        if product.chunked
-        else "task"
-    )
     with code.loop("k_start", 0, depth.count, chunk) if product.chunked else code.block(None):
         if product.chunked:
             code.let("k_count", f"pl.min({chunk}, {depth.count} - k_start)")
-            extents[product.summed], first = (
-                Extent(depth.length, plus(depth.start, "k_start"), "k_count"),
-                [*first, "k_start == 0"],
-            )
-        for factor in (each for each in (product.left, product.right) if each.operand):
+            extents[product.summed] = Extent(depth.length, plus(depth.start, "k_start"), "k_count")
+        yield extents
+
+
+def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] = ()) -> None:
+    """Leaves the product in its Acc tile. It adds to what is there unless all of `first` hold."""
+    scope.pick(code, product.acc)
+    code.valid_shape(
+        product.acc, *(scope.extent(axis).count for axis in (product.left.axes[0], product.right.axes[1]))
+    )
+    depth, chunk, turn = scope.extent(product.summed), to_source(product.k), "task"
+    if product.chunked:
+        turn, first = (
+            f"task * (({depth.count} + {chunk} - 1) // {chunk}) + k_start // {chunk}",
+            [*first, "k_start == 0"],
+        )
+    fed = [each for each in (product.left, product.right) if each.is_fed]
+    with chunks_of(scope, code, product) as extents:
+        for factor in (each for each in (product.left, product.right) if each.operand and each not in fed):
             with code.when("step == 0" if factor.resident else None):
                 _load(scope, code, factor, extents, turn)
             if factor.resident:
                 code.assign(factor.buffer, f"{factor.buffer}_tiles.current()")
+        for factor in fed:
+            scope.pick(code, factor.buffer)
+            code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
+            feed_link(scope.design, factor.buffer).event(code, "wait", producing=False)
         _multiply_in_steps(scope, code, product, extents, first)
+        for factor in fed:
+            feed_link(scope.design, factor.buffer).event(code, "set", producing=False)
 
 
 def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent], turn: str) -> None:
@@ -128,7 +149,7 @@ def _multiply_in_steps(
             offset = [skipped if axis == product.summed else 0 for axis in factor.axes]
             scope.pick(code, tile, slot)
             code.valid_shape(tile, *valid)
-            is_part = skipped != "0" or holds_all
+            is_part = skipped != "0" or holds_all or factor.is_fed
             code.call("pl.move", tile, factor.buffer, offset=listed(*offset) if is_part else None)
         with code.when(" and ".join(first) or None):
             code.call("pl.matmul", product.acc, *product.l0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pto_inductor.scheduler.bounds import OFFSETS_HOLD, offset_symbol
+from pto_inductor.scheduler.bounds import OFFSETS_HOLD, offset_ends, offset_symbol
 from pto_inductor.scheduler.buffers import words_of
 from pto_inductor.scheduler.form import LONGEST_AXIS, MEMBER, Axis, Operand
 from pto_inductor.scheduler.grid import BAND, GROUPS, step_of
@@ -12,7 +12,7 @@ from pto_inductor.scheduler.symbols import Size, tile_size, to_source
 from pto_inductor.scheduler.traits import owns_streamed_axis
 from pto_inductor.templates.declarations import strides_of
 from pto_inductor.templates.lookups import read_word
-from pto_inductor.templates.scope import Scope, plus
+from pto_inductor.templates.scope import Scope, plus, times
 from pto_inductor.templates.tree import Code
 
 
@@ -213,6 +213,9 @@ def _read_offsets(scope: Scope, code: Code) -> None:
     conditions = []
     for operand in scope.design.form.offsets:
         name, words = offset_symbol(operand).name, words_of(operand.dtype)
+        if scope.design.form.held in operand.dims:
+            conditions += _read_offsets_of_rows(scope, code, operand)
+            continue
         code.let(f"{name}_low", read_word(scope, operand))
         code.let(f"{name}_high", read_word(scope, operand, word=1))
         code.let(name, f"pl.max({name}_low, 0)")
@@ -225,8 +228,25 @@ def _read_offsets(scope: Scope, code: Code) -> None:
         code.let(OFFSETS_HOLD.name, f"1 if {' and '.join(conditions)} else 0")
 
 
+def _read_offsets_of_rows(scope: Scope, code: Code, operand: Operand) -> list[str]:
+    """Returns the conditions under which they are in range."""
+    rows, words = scope.extent(scope.design.form.held), words_of(operand.dtype)
+    (least, most), odd = offset_ends(operand), f"{operand.name}_odd"
+    for name, start in ((least.name, LONGEST_AXIS), (most.name, 0), (odd, 0)):
+        code.assign(name, start)
+    with code.loop("position", rows.start, f"{rows.start} + {rows.count}"):
+        place = times(plus(_start_of_entry(scope, operand), "position"), words)
+        low, high = (f"pl.getval({scope.view(operand)}, {plus(place, word)})" for word in "01")
+        code.let("given", low)
+        code.assign(least.name, f"pl.min({least}, pl.max(given, 0))")
+        code.assign(most.name, f"pl.max({most}, given)")
+        code.let("upper_word", high)
+        code.assign(odd, f"1 if given < 0{' or upper_word != 0' * (words - 1)} else {odd}")
+    return [f"{odd} == 0", f"{most} <= {LONGEST_AXIS}"]
+
+
 def _start_of_entry(scope: Scope, operand: Operand) -> str:
-    entries = zip(scope.batch_of(operand), strides_of(scope, operand), strict=True)
+    entries = zip(scope.batch_of(operand), strides_of(scope, operand), strict=False)
     return plus(*(f"{scope.extent(axis).start} * {stride}" for axis, stride in entries))
 
 
@@ -238,6 +258,10 @@ def _end_of_span(scope: Scope, code: Code, name: str, given: Operand | Size, pic
     held = scope.extent(scope.design.form.held)
     offset = plus(_start_of_entry(scope, given), "position")
     code.assign(name, beyond)
-    with code.loop("position", held.start, f"{held.start} + {held.count}"):
+    first, end, grain = held.start, f"{held.start} + {held.count}", given.grain(scope.design.form.held)
+    with code.loop(
+        "position",
+        *((first, end) if grain == 1 else (f"{first} // {grain}", f"({end} + {grain - 1}) // {grain}")),
+    ):
         code.assign(name, f"pl.{pick}({name}, pl.getval({scope.view(given)}, {offset}))")
     return name

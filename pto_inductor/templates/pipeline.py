@@ -8,39 +8,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pto_inductor.scheduler.buffers import CubeStage
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.grid import GROUPS
 from pto_inductor.templates.cube_stage import write_cube_stage
+from pto_inductor.templates.feeds import write_feeds
+from pto_inductor.templates.links import Link, feed_link
 from pto_inductor.templates.loops import Loops, write_loops
 from pto_inductor.templates.scope import Scope
 from pto_inductor.templates.tree import Code
 from pto_inductor.templates.vector_stage import write_prologue, write_vector_stage
 
-
-@dataclass(frozen=True)
-class _Link:
-    """The two counters between a stage and the next: of slots that are ready, and of those that are free."""
-
-    producer: int
-    to_vector: bool
-    slots: int
-    writing_pipe: str
-    reading_pipe: str
-    freeing_pipe: str  # the consumer's last to touch the slot
-
-    def counter(self, ready: bool) -> str:
-        return f"STAGE_{self.producer + 1}_{'READY' if ready else 'FREE'}"
-
-    def event(self, code: Code, action: str, producing: bool) -> None:
-        ready = (action == "set") == producing
-        pipe = self.writing_pipe if producing else self.reading_pipe if ready else self.freeing_pipe
-        code.call(f"pl.system.{action}_cross_core", pipe=f"pl.PipeType.{pipe}", event_id=self.counter(ready))
-
-
-_PROLOGUE = _Link(-1, False, 1, "MTE3", "MTE1", "MTE1")
+_PROLOGUE = Link(-1, False, 1, "MTE3", "MTE1", "MTE1")
 
 
 def is_pipelined(design: Design) -> bool:
@@ -48,14 +28,14 @@ def is_pipelined(design: Design) -> bool:
     return bool(design.style.preload) and (len(design.stages) > 2 or not design.explicit_events)
 
 
-def _links(design: Design) -> list[_Link]:
+def _links(design: Design) -> list[Link]:
     links = {}
     stored = {each.moved.name for transfers in design.outputs.values() for each in transfers}
     for handoff in design.handoffs.values() if design.explicit_events else ():
         writing, reading = ("FIX", "V") if handoff.to_vector else ("MTE3", "MTE1")
         reading = reading if design.on_chip else "MTE2"
         freeing = reading if stored.isdisjoint(design.handoffs) else "MTE3"
-        links[handoff.producer] = _Link(
+        links[handoff.producer] = Link(
             handoff.producer, handoff.to_vector, handoff.slots, writing, reading, freeing
         )
     return list(links.values())
@@ -68,7 +48,11 @@ def _section(code: Code, on_cube: bool) -> contextlib.AbstractContextManager[Non
 def write_pipeline(scope: Scope) -> Code:
     """Defines the stages as functions, and returns the part of the kernel that calls them."""
     design, links = scope.design, _links(scope.design)
-    balanced = [*links, _PROLOGUE] if design.prologue else links
+    balanced = [
+        *links,
+        *[_PROLOGUE] * bool(design.prologue),
+        *(feed_link(design, each) for each in design.feeds),
+    ]
     counters = (link.counter(ready) for link in balanced for ready in (True, False))
     scope.constants |= {name: (number, "") for number, name in enumerate(counters)}
 
@@ -80,9 +64,12 @@ def write_pipeline(scope: Scope) -> Code:
             if isinstance(stage, CubeStage)
             else write_vector_stage(scope, stage, number)
         )
+        body = _between_events(body, links, number)
+        for product in () if isinstance(stage, CubeStage) else stage.feeds:
+            write_feeds(scope, body, product)
         decorator = "pl.pipeline.stage" if is_pipelined(design) else None
         with _section(calls, is_cube):
-            calls.do(scope.define(stage.name, stage.summary, _between_events(body, links, number), decorator))
+            calls.do(scope.define(stage.name, stage.summary, body, decorator))
     counts_tasks = "task" in scope.free_names(calls)
 
     code, loops = Code(), write_loops(scope)
@@ -120,7 +107,7 @@ def _write_work(scope: Scope, code: Code, loops: Loops, calls: Code, counts_task
             _PROLOGUE.event(code, "set", producing=False)
 
 
-def _between_events(body: Code, links: Sequence[_Link], stage: int) -> Code:
+def _between_events(body: Code, links: Sequence[Link], stage: int) -> Code:
     code, touching = Code(), [link for link in links if stage - link.producer in (0, 1)]
     for link in touching:
         link.event(code, "wait", link.producer == stage)
@@ -130,7 +117,7 @@ def _between_events(body: Code, links: Sequence[_Link], stage: int) -> Code:
     return code
 
 
-def _balance_free_slots(code: Code, links: Sequence[_Link], action: str, comment: str) -> None:
+def _balance_free_slots(code: Code, links: Sequence[Link], action: str, comment: str) -> None:
     """Before the loops each consumer signals its slots, and after them each producer waits for them."""
     if not links:
         return

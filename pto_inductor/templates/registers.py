@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from pto_inductor import chip
 from pto_inductor.ir.types import DType
 from pto_inductor.lowering.expr import Expr
-from pto_inductor.scheduler.buffers import storage_type
+from pto_inductor.scheduler.buffers import Buffer, storage_type
 from pto_inductor.scheduler.symbols import to_source
 from pto_inductor.scheduler.vector.routines import Frame, Tile, Varies
 from pto_inductor.templates.scope import plus, times
@@ -47,15 +47,14 @@ class Level:
 
 
 class Registers:
-    def __init__(self, frame: Frame, is_one_chunk: bool, taken: Collection[str]) -> None:
-        """`taken` are the names of tiles."""
-        self.frame, self.is_one_chunk, self._taken = frame, is_one_chunk, taken
+    def __init__(self, frame: Frame, is_one_chunk: bool, buffers: Mapping[str, Buffer]) -> None:
+        self.frame, self.is_one_chunk, self._buffers = frame, is_one_chunk, buffers
         self._counts: Counter[str] = Counter()
 
     def name(self, stem: str) -> str:
         self._counts[stem] += 1
         name = f"{stem}_{self._counts[stem] - 1}"
-        return self.name(stem) if name in self._taken else name
+        return self.name(stem) if name in self._buffers else name
 
     def emit(self, level: Level, stem: str, op: str, *args: Expression, **keywords: Expression | None) -> str:
         name = self.name(stem)
@@ -65,6 +64,9 @@ class Registers:
     def declare_masks(self, code: Code) -> None:
         code.let("everything", call("vf.create_mask", pattern="pl.MaskPattern.ALL", dtype=FP32))
         code.let("first_halves", call("vf.update_mask", "LANES", dtype="pl.DT_FP16"))
+        for count in range(16, LANES, 16):
+            code.let(f"first_{count}_lanes", call("vf.update_mask", count, dtype=FP32))
+        code.let("all_halves", call("vf.create_mask", pattern="pl.MaskPattern.ALL", dtype="pl.DT_FP16"))
 
     def mask_lanes(self, level: Level, lanes: str) -> None:
         level.lanes = lanes
@@ -85,8 +87,37 @@ class Registers:
         )
 
     def load(self, tile: Tile, level: Level, word: int = 0) -> str:
-        stem, offset, bits = f"{tile.name}_reg", self._offset(tile, level, word), tile.dtype.bits
-        by_lane = self.frame.by_lane in tile.varies
+        if tile.grains != (1, 1):
+            return self._load_coarse(tile, level)
+        return self._load(
+            tile, level, self._offset(tile, level, word), self.frame.by_lane in tile.varies, word
+        )
+
+    def _load_coarse(self, tile: Tile, level: Level) -> str:
+        """An element serves several lines, or lanes. A register may span a few such elements."""
+        frame, (lines, lanes) = self.frame, tile.grains
+        line = (
+            level.line if lines == 1 else f"({frame.lines.valid.start} % {lines} + {level.line}) // {lines}"
+        )
+        pitch = to_source(self._buffers[tile.name].shape[1]) if frame.by_lane in tile.varies else 1
+        start = times(line, pitch) if frame.by_line in tile.varies else "0"
+        if lanes == 1:
+            by_lane = frame.by_lane in tile.varies
+            return self._load(
+                tile, level, plus(start, times(level.chunk, "LANES") if by_lane else "0"), by_lane
+            )
+        first = plus(
+            start, f"({plus(f'{frame.lanes.valid.start} % {lanes}', times(level.chunk, 'LANES'))}) // {lanes}"
+        )
+        *values, result = [
+            self._load(tile, level, plus(first, str(each)), False) for each in range(-(-LANES // lanes))
+        ]
+        for number, value in reversed(list(enumerate(values, 1))):
+            result = self.emit(level, "spread", "select", value, result, f"first_{number * lanes}_lanes")
+        return result
+
+    def _load(self, tile: Tile, level: Level, offset: str, by_lane: bool, word: int = 0) -> str:
+        stem, bits = f"{tile.name}_reg", tile.dtype.bits
         if by_lane and tile.words[1] > 1:
             words = [self.name(stem if each == word else "_unused") for each in (0, 1)]
             level.code.assign(words, call("vf.load_align", tile.name, offset, dist="pl.LoadDist.DINTLV_B32"))
@@ -106,8 +137,12 @@ class Registers:
 
     def store(self, tile: Tile, words: Sequence[str], level: Level) -> None:
         by_lane, dtype = self.frame.by_lane in tile.varies, f"pl.DT_{tile.dtype.name}"
+        if self.frame.weaves and len(words) == 2:
+            self._store_woven(tile, words, level)
+            return
         if by_lane and tile.words[1] > 1:
-            self._store_pairs(tile, words, level)
+            offset = self._offset(tile, level)
+            self._store_pairs(tile, words, level, (offset, plus(offset, "LANES")))
             return
         for word, value in enumerate(words):
             mask, dist = level.mask, None if by_lane else "FIRST_ELEMENT"
@@ -126,12 +161,44 @@ class Registers:
                 value = self.emit(level, "bits", "bit_cast", value, dtype=dtype)
             self._store(tile, self._offset(tile, level, word), value, mask, level, dist)
 
-    def _store_pairs(self, tile: Tile, words: Sequence[str], level: Level) -> None:
+    def _store_woven(self, tile: Tile, values: Sequence[str], level: Level) -> None:
+        """The even and the odd positions of two registers' worth."""
+        line = times(
+            level.line,
+            chip.DATA_BLOCK_BYTES * 8 // tile.dtype.bits
+            if tile.fractal
+            else to_source(2 * self.frame.lanes.span),
+        )
+        step = f"LANES * ({to_source(self.frame.lines.span + 1)})" if tile.fractal else "LANES"
+        offset = plus(line, times(times(level.chunk, 2), step))
+        if tile.dtype.bits == 32:
+            self._store_pairs(tile, values, level, (offset, plus(offset, step)))
+            return
+        dtype, bits = f"pl.DT_{tile.dtype.name}", []
+        for value, layout in zip(
+            values, ("ZERO", "ONE"), strict=True
+        ):  # each cast leaves the other's lanes 0
+            narrow = self.emit(
+                level, "narrow", "astype", value, level.mask, dtype=dtype, layout=f"pl.CastLayout.{layout}"
+            )
+            bits.append(self.emit(level, "bits", "bit_cast", narrow, dtype="pl.DT_UINT16"))
+        woven = self.emit(
+            level, "woven", "bit_cast", self.emit(level, "both", "or_", *bits, "all_halves"), dtype=dtype
+        )
+        count = f"2 * pl.min({level.lanes}, LANES)"
+        mask = (
+            self.emit(level, "filled", "update_mask", count, dtype="pl.DT_FP16")
+            if level.lanes
+            else "all_halves"
+        )
+        self._store(tile, offset, woven, mask, level, None)
+
+    def _store_pairs(self, tile: Tile, words: Sequence[str], level: Level, places: tuple[str, str]) -> None:
         """The two words of each lane lie side by side, over two registers."""
-        halves, offset = [self.name("pairs") for _ in words], self._offset(tile, level)
+        halves = [self.name("pairs") for _ in words]
         level.code.assign(halves, call("vf.interleave", *words))
         counts = f"2 * pl.min({level.lanes}, LANES)", f"2 * pl.max({level.lanes}, LANES // 2) - LANES"
-        for value, count, place in zip(halves, counts, (offset, plus(offset, "LANES")), strict=True):
+        for value, count, place in zip(halves, counts, places, strict=True):
             mask = self.emit(level, "filled", "update_mask", count, dtype=FP32) if level.lanes else level.mask
             self._store(tile, place, value, mask, level, None)
 

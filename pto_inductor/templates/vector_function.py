@@ -117,11 +117,12 @@ class _Writer:
     def loops(self, index: str, ways: int) -> list[tuple[str | None, list[str], bool]]:
         """A sweep's loops: the count, the positions of one iteration, and whether a line may end in it."""
         length, transposed = self.frame.swept.valid.count, self.frame.transposed
+        has_tail = not self.routine.ignores_tails or self.plan.value(self.frame.lanes.span) % LANES != 0
         if not transposed and self.is_one_chunk:
-            return [(None, ["0"], True)]
+            return [(None, ["0"], has_tail)]
         count = length if transposed else _chunks(length)
         if ways == 1:
-            return [(count, [index], True)]
+            return [(count, [index], has_tail)]
         whole = f"{length} // {ways if transposed else ways * LANES}"
         positions = [plus(f"{index} * {ways}", str(way)) for way in range(ways)]
         # Hardware loops count from 0, so the rest is counted from where the whole steps end.
@@ -181,7 +182,10 @@ class _Writer:
         """Every value is in a register before the first store, since tiles are updated in place."""
         values = [self.routine.stores[tile] for tile in tiles]
         words = [
-            [self.register(each, level) for each in (value.args if value.op == "pair" else [value])]
+            [
+                self.register(each, level)
+                for each in (value.args if value.op in ("pair", "weave") else [value])
+            ]
             for value in values
         ]
         for tile, registers in zip(tiles, words, strict=True):

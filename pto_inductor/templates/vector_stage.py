@@ -23,6 +23,8 @@ _CONDITIONS = {When.ALWAYS: None, When.FIRST: "step == 0", When.LAST: "step == s
 
 def write_vector_stage(scope: Scope, stage: VectorStage, number: int) -> Code:
     code, design = Code(), scope.design
+    if not stage.calls:
+        return code
     frame = design.routines[stage.calls[0].routine].frame
     handoffs.take_slots(scope, code, number)
     for name in design.rotating:
@@ -69,7 +71,7 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
     outputs = design.outputs.get(call.routine, [])
     for handoff in received:
         handoffs.receive_on_vector(scope, code, handoff)
-    _load_inputs(scope, code, call.routine)
+    load_inputs(scope, code, call.routine)
     for handoff in sent:
         scope.pick(code, handoff.staging or handoff.name)
     for output in outputs:
@@ -77,9 +79,9 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
             scope.pick(code, output.moved.name)
     if call.unmasked:
         with code.when(" and ".join(f"{to_source(a)} >= {to_source(b)}" for a, b in design.unmasked_when)):
-            _run(scope, code, call.unmasked)
+            run_routine(scope, code, call.unmasked)
     with code.block("else" if call.unmasked else None):
-        _run(scope, code, call.routine)
+        run_routine(scope, code, call.routine)
     for handoff in sent:
         handoffs.send_to_cube(scope, code, handoff)
     for output in outputs:
@@ -89,7 +91,7 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
         _copy(scope, code, output, *extents)
 
 
-def _load_inputs(scope: Scope, code: Code, routine: str) -> None:
+def load_inputs(scope: Scope, code: Code, routine: str) -> None:
     for source in scope.design.inputs_of(routine):
         scope.pick(code, source.moved.name)
         extents = _set_shapes(scope, code, source, scope.design.routines[routine].frame)
@@ -101,6 +103,12 @@ def _load_inputs(scope: Scope, code: Code, routine: str) -> None:
 def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> tuple[Extent, Extent]:
     """Sets the valid shapes of a transfer's tiles. Returns its lines, and its words along them."""
     extents = {side.axis: side.valid for side in (frame.held, frame.swept)}
+    for side, grain in zip((frame.lines, frame.lanes), transfer.moved.grains, strict=True):
+        if grain > 1:
+            start, count = side.valid.start, side.valid.count
+            extents[side.axis] = Extent(
+                "", f"{start} // {grain}", f"({start} % {grain} + {count} + {grain - 1}) // {grain}"
+            )
     across, along = (
         extents[axis] if axis else scope.extent(None) for axis in scope.design.form.plane(transfer.tensor)
     )
@@ -139,7 +147,7 @@ def _copy(scope: Scope, code: Code, transfer: Transfer, across: Extent, along: E
         copy(part, plus(across.start, first))
 
 
-def _run(scope: Scope, code: Code, routine: str) -> None:
+def run_routine(scope: Scope, code: Code, routine: str) -> None:
     program = scope.design.tile_programs.get(routine)
     if program is None:
         code.do(write_vector_function(scope, scope.design.routines[routine]))
@@ -157,9 +165,9 @@ def write_prologue(scope: Scope, prologue: Prologue) -> ast.Call:
     with code.loop("strip_offset", f"pl.get_subblock_idx() * {size}", tile.count, step):
         code.let(strip.start, f"{tile.start} + strip_offset")
         code.let(strip.count, f"pl.min({size}, {tile.count} - strip_offset)")
-        _load_inputs(scope, code, prologue.routine)
+        load_inputs(scope, code, prologue.routine)
         scope.pick(code, prologue.staging)
-        _run(scope, code, prologue.routine)
+        run_routine(scope, code, prologue.routine)
         handoffs.to_fractals(code, prologue.staging, prologue.tile, size, to_source(frame.swept.span))
         code.call("pl.insert", prologue.landing, prologue.staging, "[strip_offset, 0]")
     return scope.define(prologue.routine, "Fills L1 with a tile's rows of the computed factor.", code)

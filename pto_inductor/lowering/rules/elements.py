@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from pto_inductor.lowering import Refusal, formulas, promotion
-from pto_inductor.lowering.dtypes import overflows
+from pto_inductor.lowering.dtypes import KERNEL_TYPES, overflows
 from pto_inductor.lowering.pointwise import converted_to, pointwise
-from pto_inductor.lowering.rules.table import RULES, Result, require_floats, rule
+from pto_inductor.lowering.rules.table import RULES, Result, rule
 from pto_inductor.lowering.sizes import Size, quotient
 from pto_inductor.lowering.values import (
     Concat,
@@ -153,11 +153,18 @@ def _repeat(out: Result, x: Value, counts: Sequence[Size]) -> Value:
 def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     if len(parts) == 1:
         return _copy(out, parts[0])
-    require_floats(out, *parts)
+    if out.dtype not in KERNEL_TYPES:
+        raise Refusal(f"generated kernels do not compute in {out.dtype}")
     if len(parts) > 2 or parts[0].shape != parts[1].shape:
         raise Refusal("a concatenation is fused only where it joins two equal halves")
     alike = tuple(each if each.dtype == out.dtype else _copy(out, each) for each in parts)
     return Concat(out.shape, out.dtype, alike, dim % len(out.shape))
+
+
+@rule("stack")
+def _stack(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
+    dim %= len(out.shape)
+    return _cat(out, [reshape(each, (*each.shape[:dim], 1, *each.shape[dim:])) for each in parts], dim)
 
 
 # Pointwise ops.

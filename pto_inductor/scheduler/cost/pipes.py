@@ -151,7 +151,10 @@ def _misses(
 
 def _bytes(tensor: Tensor, plan: Plan, sizes: Sizes) -> int:
     form = plan.design.form
-    plane = math.prod(sizes[axis] for axis in tensor.dims if axis and axis not in form.batch)
+    grains = dict(getattr(tensor, "grains", ()))
+    plane = math.prod(
+        -(-sizes[axis] // grains.get(axis, 1)) for axis in tensor.dims if axis and axis not in form.batch
+    )
     batch = (
         sizes.batch // dict(sizes.repeats).get(tensor.name, 1) * (sizes.parts if PART in tensor.dims else 1)
     )
@@ -181,7 +184,11 @@ def _cube(plan: Plan, work: Workload, links: _Links) -> _Stage:
         turn = (multiply + move + 2 * _FITTED.pipe_signal_cycles * steps) / steps
         use = turn * steps if design.style.depth == 1 else max(multiply, move, turn * steps / 2)
         held = max(use - multiply / steps, move)
-        loaded = [each.buffer for each in (product.left, product.right) if each.operand and not each.resident]
+        loaded = [
+            each.buffer
+            for each in (product.left, product.right)
+            if each.operand and not (each.resident or each.is_fed)
+        ]
         slots = min((plan.slots[name] for name in loaded), default=2)
         chunk = max(load, use, (load + links.latency(matmul.loads) + held) / slots)
         overlaps = plan.slots[product.acc] > 1 or len(work.matmuls) > 1

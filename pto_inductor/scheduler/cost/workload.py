@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pto_inductor import chip
 from pto_inductor.lowering.expr import Expr
-from pto_inductor.scheduler.bounds import offset_symbol
+from pto_inductor.scheduler.bounds import full_offset, offset_names
 from pto_inductor.scheduler.buffers import Product, VectorStage, When
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.form import Axis, Form, Tensor, in_memory, tables_of
@@ -125,15 +125,28 @@ def workload(plan: Plan) -> Workload:
         )
     own = {**extents, form.held: math.ceil(extents[form.held] / design.style.sharers)}
     own = own if form.stages.early else extents
+    matmuls = tuple(_matmul(plan, product, extents) for product in design.products)
     strips = math.ceil(sizes[form.held] / held) if form.held in form.reduced else 1
     return Workload(
         numbers["works"],
         workers,
         steps * design.passes * strips,
-        tuple(_matmul(plan, product, extents) for product in design.products),
-        tuple(_vector_work(plan, name, own, share) for name, share in shares.items()),
+        matmuls,
+        (
+            *(_vector_work(plan, name, own, share) for name, share in shares.items()),
+            *(each for matmul in matmuls for each in _feeding(plan, matmul, extents)),
+        ),
         prologue,
     )
+
+
+def _feeding(plan: Plan, matmul: Matmul, extents: Extents) -> Iterator[VectorWork]:
+    design, chunk = plan.design, {**extents, matmul.product.summed: matmul.k / matmul.chunks}
+    for factor in (each for each in (matmul.product.left, matmul.product.right) if each.is_fed):
+        name = design.feeds[factor.buffer].routine
+        lines = design.routines[name].frame.lines
+        own = {**chunk, lines.axis: min(chunk[lines.axis], plan.value(lines.span))}
+        yield _vector_work(plan, name, own, matmul.chunks * matmul.share)
 
 
 def _live_lengths(plan: Plan, size: int) -> list[float]:
@@ -147,7 +160,7 @@ def _live_lengths(plan: Plan, size: int) -> list[float]:
         start = held * eighth // 8 // size * size
         values = {tile.length: held, tile.start: start, tile.count: min(size, held)}
         values[extent(form, form.streamed).length] = streamed
-        values |= {offset_symbol(each).name: max(streamed - held, 0) for each in form.offsets}
+        values |= dict.fromkeys(offset_names(form), full_offset(form, live, held, streamed))
         end = streamed if live.last is None else min(evaluate(live.last, values) + 1, streamed)
         first = 0 if live.first is None else evaluate(live.first, values)
         lengths.append(max((end - first) / plan.sizes.parts, 1))
@@ -161,6 +174,9 @@ def _copy(plan: Plan, tensor: Tensor, extents: Extents) -> Copy:
     """A tile that holds whole lines of a tensor is taken to be one run of memory."""
     across, along = _plane(plan.design.form, tensor)
     size, whole = tensor.dtype.itemsize, plan.sizes[along] if along else 1
+    if grains := getattr(tensor, "grains", ()):
+        extents = {**extents, **{axis: math.ceil(extents[axis] / grain) for axis, grain in grains}}
+        whole = math.ceil(whole / dict(grains).get(along, 1))
     is_aligned = whole * size % chip.GM_LINE_BYTES == 0
     if across and any(across in table.dims for table in tables_of(tensor)):
         granule = plan.sizes.granule if getattr(in_memory(tensor), "paged", None) else 1
@@ -178,6 +194,8 @@ def _matmul(plan: Plan, product: Product, extents: Extents) -> Matmul:
     loads: list[Copy] = []
     resident: list[Copy] = []
     for factor in (product.left, product.right):
+        if factor.is_fed:
+            continue
         if factor.operand:
             (resident if factor.resident else loads).append(_copy(plan, factor.operand, chunk))
         elif not (design.on_chip or factor.resident):
@@ -194,16 +212,17 @@ def _matmul(plan: Plan, product: Product, extents: Extents) -> Matmul:
 
 def _vector_work(plan: Plan, name: str, extents: Extents, share: float) -> VectorWork:
     design = plan.design
-    frame, counts = design.routines[name].frame, _count(design, name)
+    routine, counts = design.routines[name], _count(design, name)
+    frame = routine.frame
     lines, lanes = extents[frame.lines.axis], extents[frame.lanes.axis]
     loads = [_copy(plan, tensor, extents) for tensor in counts.loaded]
     stores = [_copy(plan, tensor, extents) for tensor in counts.stored]
-    if not design.on_chip:
+    if not (design.on_chip or routine.ignores_tails):
         loads += [Copy(None, lines, lanes * 4)] * counts.received
         stores += [Copy(None, lines, lanes * counts.handed_bytes)] * bool(counts.handed_bytes)
     return VectorWork(
         lines,
-        lanes,
+        lanes / (1 + frame.weaves),
         frame.transposed,
         counts.loops,
         counts.row_ops,
@@ -212,7 +231,7 @@ def _vector_work(plan: Plan, name: str, extents: Extents, share: float) -> Vecto
         tuple(map(plan.shuffles, counts.turned)),
         tuple(loads),
         tuple(stores),
-        lines * lanes * counts.handed_bytes * design.on_chip,
+        lines * lanes * counts.handed_bytes * (design.on_chip or routine.ignores_tails),
         share,
     )
 
@@ -261,6 +280,7 @@ def _count(design: Design, name: str) -> _Counts:
     inputs, outputs = design.inputs_of(name), design.outputs.get(name, [])
     handed = [each.tile for each in design.handoffs.values() if not each.to_vector]
     handed += [design.prologue.tile] if design.prologue else []
+    handed += [each.tile for each in design.feeds.values()]
     return _Counts(
         tuple(loops),
         row_ops,

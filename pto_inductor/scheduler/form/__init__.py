@@ -47,6 +47,9 @@ class Axis:
 ROW, COLUMN = Axis("row", "m"), Axis("column", "n")
 DEPTH, WIDTH = Axis("depth", "k"), Axis("width")
 PART = Axis("part")  # a batch axis that counts the parts of a reduced one
+PAIR = Axis(
+    "pair"
+)  # its index is 0 and 1 by turns along a factor that has two elements in each of a tensor's
 MEMBER = Axis("member")  # of the group at hand
 Dims = tuple[Axis | None, ...]  # the axis along each dimension of a tensor; None where its size is 1
 
@@ -68,6 +71,12 @@ class Operand:
     # A position on this axis is a page and a slot. A table has the pages, and what it indexes has the slots.
     paged: Axis | None = None
     wraps: bool = False  # of a table: a negative entry counts from the end, and is no error
+    grains: tuple[tuple[Axis, int], ...] = ()  # along these axes, one element serves so many positions
+    # Of a matmul's factor that is no tensor: the vector cores make each tile of it, on the way to L1.
+    made_of: Expr | None = None
+
+    def grain(self, axis: Axis | None) -> int:
+        return next((grain for each, grain in self.grains if each == axis), 1)
 
     @property
     def entry_dims(self) -> range:
@@ -201,6 +210,12 @@ class Form:
         )
 
     @functools.cached_property
+    def factors(self) -> tuple[Operand, ...]:
+        """Those that come from memory, straight or through the vector cores."""
+        found = (factor for node in (*self.stages.early, *self.stages.late) for factor in node.args)
+        return tuple(dict.fromkeys(factor.detail for factor in found if factor.op == "load"))
+
+    @functools.cached_property
     def inner(self) -> tuple[Axis, ...]:
         others = (None, *self.batch, self.held, self.streamed)
         found = (axis for each in self.operands for axis in each.dims if axis not in others)
@@ -289,6 +304,11 @@ def loads(roots: Iterable[Expr]) -> list[Operand]:
 
 def with_tables(operands: Iterable[Operand]) -> tuple[Operand, ...]:
     return tuple(dict.fromkeys(each for operand in operands for each in (*operand.tables, operand)))
+
+
+def opened(roots: Iterable[Expr]) -> list[Expr]:
+    """With each factor that the vector cores make from tensors written out."""
+    return rewrite(roots, lambda node: (node.op == "load" and node.detail.made_of) or node)
 
 
 def computed_factor(contraction: Expr) -> Expr:

@@ -10,18 +10,20 @@ from typing import Any
 
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.scheduler.form import Axis, Form, Tensor, reduced_axis, tables_of
+from pto_inductor.scheduler.form import Axis, Form, Tensor, opened, reduced_axis, tables_of
 
 
 def describe(form: Form) -> str:
     axes = [*form.batch, form.held, form.streamed, *form.inner]
-    nodes = {node: number for number, node in enumerate(postorder(form.values))}
+    values = opened(form.values)
+    nodes = {node: number for number, node in enumerate(postorder(values))}
 
     def axis_number(axis: Axis | None) -> int | None:
         return axes.index(axis) if axis in axes else None
 
     def layout(tensor: Tensor) -> list[Any]:
         tables = [[form.operands.index(each), axis_number(each.paged)] for each in tables_of(tensor)]
+        tables += [[axis_number(axis), grain] for axis, grain in getattr(tensor, "grains", ())]
         return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense), *tables]
 
     def detail(node: Expr) -> Any:
@@ -39,7 +41,9 @@ def describe(form: Form) -> str:
             "tiles": [axis.tile for axis in axes],
             "operands": list(map(layout, form.operands)),
             "nodes": [[n.op, label(n.dtype), [nodes[arg] for arg in n.args], detail(n)] for n in nodes],
-            "outputs": [[nodes[output.value], *layout(output)] for output in form.outputs],
+            "outputs": [
+                [nodes[value], *layout(each)] for value, each in zip(values, form.outputs, strict=True)
+            ],
             "span": form.span is not None,
             "joined": form.joined,
             **({"groups": axis_number(form.groups.axis)} if form.groups else {}),

@@ -7,15 +7,15 @@ import torch
 from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.expr import REDUCTIONS, find
 from pto_inductor.lowering.verify import require, verify_types
-from pto_inductor.scheduler.form import Form, axes_of, computed_factor
+from pto_inductor.scheduler.form import Form, axes_of, computed_factor, opened
 from pto_inductor.scheduler.form.carry import carried
 
 
 def verify_form(form: Form) -> None:
-    verify_types(form.values, ("load", "scalar", "index", "size"))
+    verify_types(opened(form.values), ("load", "scalar", "index", "size"))
     names = [each.name for each in form.parameters] + [each.name for each in form.outputs]
     require(len(set(names)) == len(names), "names are unique", form.name)
-    for node in find(form.values, "load", "scalar"):
+    for node in find(opened(form.values), "load", "scalar"):
         declared = node.detail in form.parameters and node is node.detail.value
         require(declared, "a kernel reads only its operands and scalars", node)
     for tensor in (*(node.detail for node in find(form.values, "load")), *form.outputs):

@@ -47,6 +47,7 @@ class Allocate:
     dtype: torch.dtype
     shape: tuple[Size, ...]
     nesting: tuple[int, ...] | None = None  # its dimensions, outermost in memory first; None: in order
+    like: str | None = None  # it goes beside this tensor, which may have values in a launch on `meta`
 
 
 @dataclass(frozen=True)

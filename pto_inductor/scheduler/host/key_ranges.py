@@ -19,14 +19,14 @@ from pto_inductor.scheduler.bounds import dead_where
 from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads, with_tables
 from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
-from pto_inductor.scheduler.host.launches import measured, with_results
+from pto_inductor.scheduler.host.launches import Lengths, measured, with_results
 from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import FEW_QUERIES, Sizes
 from pto_inductor.scheduler.symbols import symbol
 
 _FLOOR = -1e38
-_FEWEST_KEYS = 256  # with fewer there is little to skip
+FEWEST_KEYS = 256  # with fewer there is little to skip
 _ENDS = ("first_keys", "end_keys")
 
 
@@ -34,7 +34,7 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
     """The condition to search for, or None if no tensor is worth searching."""
     scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
     # A dynamic length always searches, so that short and long inputs share their kernels.
-    if scores is None or sizes[form.held] <= FEW_QUERIES or (static and sizes[form.streamed] < _FEWEST_KEYS):
+    if scores is None or sizes[form.held] <= FEW_QUERIES or (static and sizes[form.streamed] < FEWEST_KEYS):
         return None
     batches = {
         operand: shape[: len(form.batch)] for operand, shape in zip(form.operands, shapes, strict=True)
@@ -81,12 +81,12 @@ def _bias(form: Form, scores: Expr) -> Expr | None:
     return bias.get(scores)
 
 
-def search_form(form: Form, excluded: Expr) -> Form:
+def search_form(form: Form, excluded: Expr, keeps_empty_rows: bool = True) -> Form:
     axis = form.streamed
     position, length = cast(axis.index, torch.float32), cast(axis.size, torch.float32)
     first = -reduce("max", where(excluded, -math.inf, -position), axis)
     end = reduce("max", where(excluded, 0.0, position + 1), axis)
-    ends = where(eq(end, 0), 0.0, first), where(eq(end, 0), length, end)
+    ends = where(eq(end, 0), 0.0, first), where(eq(end, 0), length if keeps_empty_rows else 1.0, end)
     dims = (*form.batch, form.held, None)
     outputs = (
         Output(name, cast(each, torch.int32), dims, form.held) for name, each in zip(_ENDS, ends, strict=True)
@@ -100,8 +100,10 @@ def search_form(form: Form, excluded: Expr) -> Form:
     )
 
 
-def ranged_form(form: Form) -> Form:
-    ends = [Operand(name, torch.int32, (*form.batch, form.held, None), form.held) for name in _ENDS]
+def ranged_form(form: Form, rows: int = 1) -> Form:
+    """So many `rows` share their range."""
+    dims, grains = (*form.batch, form.held, None), ((form.held, rows),) * (rows > 1)
+    ends = [Operand(name, torch.int32, dims, None if grains else form.held, grains=grains) for name in _ENDS]
     return dataclasses.replace(form, operands=(*form.operands, *ends), span=Span(form.streamed, *ends))
 
 
@@ -110,10 +112,15 @@ def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
 
 
 def ranged_steps(form: Form, _: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
-    """Entries of the batch that share their mask share one search."""
+    steps, lengths, searched = measured_with(form, plans[1].design.form.operands)
+    return steps + with_results(plans[1], searched, "search_") + with_results(plans[0], lengths)
+
+
+def measured_with(form: Form, masks: Sequence[Operand]) -> tuple[list[Step], Lengths, Lengths]:
+    """Also gives the lengths of a search. Entries of the batch that share their masks share one."""
     steps, lengths = measured(form)
-    searched, masks = dict(lengths), plans[1].design.form.operands
+    searched = dict(lengths)
     for dim, axis in enumerate(form.batch):
         searched[axis] = symbol(f"searched_{axis.name}")
         steps.append(Measure(f"searched_{axis.name}", tuple((mask.name, dim) for mask in masks)))
-    return steps + with_results(plans[1], searched, "search_") + with_results(plans[0], lengths)
+    return steps, lengths, searched

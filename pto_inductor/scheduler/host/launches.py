@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -51,7 +52,7 @@ def allocate(output: Output, lengths: Lengths, name: str = "", dtype: torch.dtyp
 
 
 def with_results(
-    plan: Plan, lengths: Lengths, prefix: str = "", scalars: Mapping[str, Size] = {}
+    plan: Plan, lengths: Lengths, prefix: str = "", scalars: Mapping[str, Size] = {}, like: str | None = None
 ) -> list[Step]:
     """Allocates a kernel's outputs under their names, and launches it."""
     form = plan.design.form
@@ -67,7 +68,8 @@ def with_results(
         if name in on_cube and output.dtype != torch.float32:  # the cube adds up in fp32
             name = tensors[output.name] = f"{output.name}_sum"
             after += [allocate(output, lengths), Copy(output.name, name)]
-        before.append(allocate(output, lengths, name, torch.float32 if output.name in on_cube else None))
+        made = allocate(output, lengths, name, torch.float32 if output.name in on_cube else None)
+        before.append(dataclasses.replace(made, like=like))
         if output.name in on_cube and on_cube[output.name].summed == form.held:
             before.append(Zero(name))
     return [*before, *launch(plan, lengths, prefix, tensors, scalars), *after]
@@ -113,6 +115,10 @@ def launch(
                     rest, sympy.S.Zero, f"what is left of a page after runs of {design.style.granule} slots"
                 )
             )
+    for each in (each for each in form.operands if each.dense):
+        for axis, grain in each.grains:
+            most = symbol(own_sizes(each)[each.dims.index(axis)]) * grain
+            steps.append(Require(lengths[axis], most, f"the length of `{axis.name}`"))
     for each in form.scalars if not design.large_scalars else ():
         if each.dtype == torch.int64 and each.name not in scalars:
             size = Larger(numbers[each.name], -numbers[each.name])

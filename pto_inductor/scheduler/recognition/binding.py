@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, rewrite
+from pto_inductor import chip
+from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, postorder, rewrite
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, Lookup, Loop, flat_index
 from pto_inductor.lowering.nodes import op_name
@@ -23,6 +24,7 @@ from pto_inductor.scheduler.form import (
     COLUMN,
     DEPTH,
     MEMBER,
+    PAIR,
     PART,
     ROW,
     Axis,
@@ -34,11 +36,15 @@ from pto_inductor.scheduler.form import (
     Output,
     Scalar,
     batch_axes,
+    loads,
 )
+from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
 from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
 
+Grains = tuple[tuple[Axis, int], ...]
+_LANES = chip.REGISTER_BYTES // 4
 _INDEXING = ("index", "index_select", "embedding", "index_put_", "index_copy_")
 
 
@@ -115,8 +121,9 @@ class Binder:
         self._scalars: dict[tuple[Size | Value, torch.dtype], Scalar] = {}
         self._outputs: dict[Output, Result] = {}
         self._known: dict[Expr, Expr] = {}
-        self._factors: dict[tuple[Elements, Along, Along], Expr] = {}
+        self._factors: dict[tuple[Elements | Made, Along, Along], Expr] = {}
         self._names: Counter[str] = Counter()
+        self._making: tuple[str, Made] | None = None  # the factor whose tensors are being bound
         self._unread: dict[tuple[Operand, Argument], Operand] = {}
         if any(quotient(length(each.run), 1) is None for each in (*self.batch, *plane)):
             raise Cut(reader.region.ordered(Gather)[-1], "a part of its last page is cut off")
@@ -128,10 +135,13 @@ class Binder:
             return not self.batch and self.plane[0].run == groups.divided
         return len(self.batch) <= 1 and groups.number == flat_index(self.batch[0].run if self.batch else ())
 
-    def factor(self, name: str, elements: Elements, first: Along, second: Along) -> Expr:
+    def factor(self, name: str, elements: Elements | Made, first: Along, second: Along) -> Expr:
         """An operand of a matmul, which has both of its axes even where their length is 1."""
         key = elements, first, second
         if key not in self._factors:
+            if isinstance(elements, Made):
+                self._factors[key] = self._made(name, elements, first, second)
+                return self._factors[key]
             self._factors[key] = self._operand(name, elements, (first, second))
             operand = self._factors[key].detail
             # The cube would copy a few bytes at a time, unless it reads the keys of attention.
@@ -139,6 +149,27 @@ class Binder:
             if picked and not (self.reader.chained and picked == {COLUMN} == {self.streamed.axis}):
                 raise Cut(elements.index.lookups[0].name, "a matmul's rows are gathered ahead of it")
         return self._factors[key]
+
+    def _made(self, name: str, made: Made, first: Along, second: Along) -> Expr:
+        """Its tiles lie as those of its main tensor do, and everything that it reads is bound in that plane."""
+        steps = [stride(made.index, _without_shared(made.index, each.run)) for each in (first, second)]
+        lines, lanes = (second, first) if steps[0] == 1 and steps[1] != 1 else (first, second)
+        outside, self.plane, self._known = (self.plane, self._known), (lines, lanes), {}
+        self._making = name, made
+        formula = self.translate(made.formula)
+        (self.plane, self._known), self._making = outside, None
+
+        weaves = PAIR.index in postorder([formula])
+        for operand in loads([formula]):
+            grain = operand.grain(lanes.axis) / (1 + weaves) if lanes.axis in operand.dims else 1
+            if not (grain % _LANES == 0 or grain in (1, 16, 32)):
+                raise Cut(
+                    self.reader.fed_as(made), "its scales or codes are in groups that no register holds"
+                )
+        if weaves and lanes.axis.index in postorder([formula]):
+            raise Cut(self.reader.fed_as(made), "its packed codes are mixed with positions")
+        dims = (*(each.axis for each in self.batch), first.axis, second.axis)
+        return Operand(self._name(f"{name}_made"), formula.dtype, dims, lanes.axis, made_of=formula).value
 
     def contraction(self, node: Expr, left: Expr, right: Expr, over: Contraction) -> None:
         """Says what one of the reader's contractions is in the form."""
@@ -274,11 +305,40 @@ class Binder:
             wide = torch.float32 if value.dtype.is_floating_point else torch.int64
             return cast(self._number(value, wide), read_as(value.dtype))
         first, second = (each if varies(elements.index, each.run) else None for each in self.plane)
+        if self._making:
+            return self._of_factor(elements, first, second)
         lone = first or second
         name = "x" if first and second else f"per_{lone.axis.name}" if lone else "uniform"
         return self._operand("mask" if value.dtype == torch.bool else name, elements, (first, second))
 
+    def _of_factor(self, elements: Elements, first: Along | None, second: Along | None) -> Expr:
+        assert self._making
+        name, made = self._making
+        own = [
+            each and Along(each.axis, _without_shared(elements.index, each.run)) for each in (first, second)
+        ]
+        grains = tuple(
+            (each.axis, length(each.run[len(kept.run) :]))
+            for each, kept in zip((first, second), own, strict=True)
+            if each and kept and kept != each
+        )
+        if not all(isinstance(grain, int) for _, grain in grains):
+            raise Cut(self.reader.fed_as(made), "the size of its groups of scales is not fixed")
+        is_main = elements == made.main.detail
+        node = self._operand(name if is_main else f"{name}_scale", elements, (own[0], own[1]), grains)
+        if is_main and self._operands[node.detail].packed_shape:
+            raise Cut(self.reader.fed_as(made), "its elements are not evenly spaced along the matmul")
+        return node
+
     def _position(self, index: Index) -> Expr:
+        last = self.plane[1].run[-1:]
+        if (
+            self._making
+            and last
+            and last[0].size == 2
+            and index == flat_index(last) != flat_index(self.plane[1].run)
+        ):
+            return PAIR.index
         result = const(0, torch.int64)
         for each in (*self.batch, *self.plane):
             step = stride(index, each.run)
@@ -295,20 +355,22 @@ class Binder:
         others = [each for each in self.reader.region.ordered(Value) if isinstance(each, Concat | Pick)]
         return ranges[0] if ranges else self.reader.reread() or others[0]
 
-    def _operand(self, name: str, elements: Elements, last: tuple[Along | None, Along | None]) -> Expr:
+    def _operand(
+        self, name: str, elements: Elements, last: tuple[Along | None, Along | None], grains: Grains = ()
+    ) -> Expr:
         """Passes a view wherever the chip can load it, and else a contiguous copy."""
         value, index = elements.value, elements.index
         if index.lookups:
-            return self._indexed(name, elements, last).value
+            return self._indexed(name, elements, last, grains).value
         runs = [each.run if varies(index, each.run) else () for each in self.batch]
         runs += [each.run if each else () for each in last]
-        shape, steps = tuple(map(length, runs)), [stride(index, run) for run in runs]
+        shape, steps = tuple(rounded_up(length(run)) for run in runs), [stride(index, run) for run in runs]
         dtype = read_as(value.dtype)
         present = [dim for dim in (-1, -2) if last[dim]]
         is_even = (
             None not in steps and dtype == value.dtype and all(steps[d] != 0 or not runs[d] for d in present)
         )
-        dense = next((dim for dim in present if steps[dim] == 1 or not runs[dim]), None)
+        dense = next((dim for dim in present[: 1 if grains else 2] if steps[dim] == 1 or not runs[dim]), None)
         if is_even and (dense or not present):
             for dim, other in (-1, -2), (-2, -1):  # a dimension of size 1 gets the stride of a dense tensor
                 if not runs[dim]:
@@ -319,11 +381,13 @@ class Binder:
         else:
             argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
         axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
-        operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None)
+        operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None, grains=grains)
         self._operands[operand] = argument
         return operand.value
 
-    def _indexed(self, name: str, elements: Elements, last: tuple[Along | None, Along | None]) -> Operand:
+    def _indexed(
+        self, name: str, elements: Elements, last: tuple[Along | None, Along | None], grains: Grains
+    ) -> Operand:
         """Tables may vary along the batch and the lines of a tile. Each line is then a run of memory."""
         index, groups = elements.index, self.reader.groups
         lookups = sorted(index.lookups, key=lambda each: -self.graph.hint(index.step(each)))
@@ -341,12 +405,18 @@ class Binder:
         candidates = (dim for dim in (-1, -2) if last[dim] and last[dim] is not along)
         dense = next((dim for dim in candidates if steps[dim] == 1 or not plane[dim]), None)
         is_even = None not in steps and not (slots and (varies(index.direct, pages) or 0 in steps[-2:]))
+        is_even = is_even and not (grains and (dense != -1 or (along and along.axis in dict(grains))))
         if others or not is_even or (any(last) and not dense):
-            raise Cut(origin, "its indices do not pick whole runs of memory")
+            culprit = self.reader.fed_as(self._making[1]) if self._making and not tables else origin
+            raise Cut(culprit, "its indices do not pick whole runs of memory")
         if dense:
             steps[dense] = 1
 
-        shape = (*map(length, batch), *(each.size for each in lookups), *map(length, plane))
+        shape = (
+            *map(length, batch),
+            *(each.size for each in lookups),
+            *(rounded_up(length(run)) for run in plane),
+        )
         strides = (*steps[:-2], *map(index.step, lookups), *steps[-2:])
         axes = [
             each.axis if each else None for each in (*self._batch_of(index), *[None] * len(lookups), *last)
@@ -362,6 +432,7 @@ class Binder:
             axes[dense] if dense else None,
             tuple(found),
             paged,
+            grains=grains,
         )
         self._operands[operand] = Argument(
             Window(elements.value, shape, strides, index.offset), operand.dtype
@@ -422,6 +493,18 @@ class Binder:
             wider = Window(window.value, tuple(shape), window.strides, window.offset)
             arguments[arguments.index(first)] = Argument(wider, first.dtype)
         return tuple(arguments)
+
+
+def _without_shared(index: Index, run: Run) -> Run:
+    """A run, less the inner loops that one element serves."""
+    while (
+        len(run) > 1
+        and run[-1] not in index.loops
+        and varies(index, run)
+        and not any(varies(each.index, run) for each in index.lookups)
+    ):
+        run = run[:-1]
+    return run
 
 
 def _window(elements: Elements, runs: Sequence[Run]) -> Window:

@@ -40,6 +40,7 @@ from pto_inductor.scheduler.recognition.binding import (
 )
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
+from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Policy, Region, with_cuts
@@ -77,6 +78,7 @@ def fuse_chain(
         is_excluded=is_excluded,
         may_recompute=may_recompute,
         computed_factors=[weights],
+        feeds=lambda value: reduces and (value in flow.narrow or value in flow.gathered),
     )
 
     def build(region: Region) -> Fusion:
@@ -220,7 +222,9 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
     (value,) = (factor.detail for factor in late.args if factor.op == "load")
     if varies(query.index, keys):
         raise Refusal("the two matmuls do not share an axis")
-    _require_one_type(reader, query, value)
+    if isinstance(query, Made):
+        raise Cut(reader.fed_as(query), "the queries must be in memory")
+    _require_one_type(reader, scores, late)
 
     def is_wide(each: Value) -> bool:
         return late in postorder([formulas[each]])
@@ -273,12 +277,12 @@ def _require_only_rows(formula: Expr, scores: Expr, late: Expr, width: Run, outp
         raise Cut(output, "it is also needed outside the attention")
 
 
-def _require_one_type(reader: Reader, query: Elements, value: Elements) -> None:
+def _require_one_type(reader: Reader, scores: Expr, late: Expr) -> None:
     """The weights are rounded to the value's type, which must not be seen in a wider result."""
-    root = reader.region.roots[0]
-    is_wider = root.dtype.itemsize > value.value.dtype.itemsize and not _is_unrounded(root)
-    if is_wider or query.value.dtype != value.value.dtype:
+    root, first, second = reader.region.roots[0], scores.args[0].dtype, late.args[0].dtype
+    is_wider = root.dtype.itemsize > second.itemsize and not _is_unrounded(root)
+    if is_wider or first != second:
         for matmul in reversed(reader.region.ordered(Matmul)):
             reader.require_own_types(matmul)
-        if query.value.dtype != value.value.dtype:
+        if first != second:
             raise Refusal("its two matmuls have different types")

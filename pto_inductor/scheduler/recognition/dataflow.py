@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import IN_PLACE, base_of, is_alias
 from pto_inductor.lowering.values import (
+    Concat,
+    Gather,
     Indexed,
     Iota,
     Matmul,
@@ -33,6 +37,8 @@ class Dataflow:
         self.matmuls: dict[Value, list[Value]] = {}  # the latest that reach a value, not by a broadcast
         self.seen_by_steps = seen_by_steps(self.values)
         self._recomputed_ops: dict[Value, int] = {}
+        self.narrow: set[Value] = set()  # tensors of bytes, and what is made of them element by element
+        self.gathered: set[Value] = set()  # the same for what is read through an index
         self.writes: dict[Value, list[int]] = {}  # for each base that is changed in place, when
         for value in self.values:
             if IN_PLACE in value.origin.meta and value.node:
@@ -79,6 +85,14 @@ class Dataflow:
             found = {each for source in value.sources for each in self.matmuls[source]}
             self.matmuls[value] = sorted(found, key=lambda each: each.order)[-TRACKED_MATMULS:]
 
+        follows = value.sources if is_view(value) or isinstance(value, Pointwise | Concat) else ()
+        is_bytes = (
+            isinstance(value, Opaque | Gather) and value.dtype.itemsize == 1 and value.dtype != torch.bool
+        )
+        for found, starts in (self.narrow, is_bytes), (self.gathered, isinstance(value, Gather)):
+            if starts or (not found.isdisjoint(follows) and not (broadcasts and _spreads_within(value))):
+                found.add(value)
+
         costs = [self._recomputed_ops.get(source) for source in value.sources]
         if broadcasts:
             self._recomputed_ops[value] = costs[0] or 0
@@ -86,3 +100,9 @@ class Dataflow:
             cost = sum(filter(None, costs)) + (not is_view(value))
             if cost <= RECOMPUTED_OPS and value not in self.writes:
                 self._recomputed_ops[value] = cost
+
+
+def _spreads_within(broadcast: Value) -> bool:
+    """Whether it repeats elements along the last two dimensions, and not only whole matrices."""
+    read = {dim for dim, _, _ in broadcast.reads}  # type: ignore[attr-defined]
+    return any(size != 1 and dim not in read for dim, size in list(enumerate(broadcast.shape))[-2:])

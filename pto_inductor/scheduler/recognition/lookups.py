@@ -13,7 +13,7 @@ _INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def looked_up(index: Expr, origin: Value, size: Size) -> Index | None:
-    """For `table[...]`, or `table[...] * page + slot`, along a dimension of `size`. None for anything else."""
+    """For `table[...]`, or `table[...] * page + slot`, along a dimension of `size`. Else None."""
     index = _widened_from(index)
     if lookup := _lookup(index, origin, size):
         return Index(frozenset([(lookup, 1)]))

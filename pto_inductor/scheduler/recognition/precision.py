@@ -36,6 +36,7 @@ from pto_inductor.lowering.expr import (
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import Matmul, Opaque, Pointwise, Value, is_view
 from pto_inductor.scheduler.form.patterns import softmax_weight
+from pto_inductor.scheduler.recognition.feeds import narrowest_type
 
 _HALVES = frozenset(KERNEL_FLOATS[1:])
 _STEPS = frozenset(
@@ -110,7 +111,7 @@ def relaxed(
             new = unrounded(node.args[0])
         elif node.op == "contract":
             factors = [unrounded(arg) if arg.dtype in _HALVES else done[arg] for arg in node.args]
-            new = _with_scales_behind(factors, node.detail, is_uniform)
+            new = _with_scales_behind(factors, node, is_uniform)
         elif node.dtype == torch.float32:
             new = _without_fused_product(new) if node in exact else _without_division(new)
         done[node] = new
@@ -148,14 +149,15 @@ def _without_division(node: Expr) -> Expr:
     return node
 
 
-def _with_scales_behind(factors: list[Expr], over: object, is_uniform: Callable[[Expr], bool]) -> Expr:
+def _with_scales_behind(factors: list[Expr], node: Expr, is_uniform: Callable[[Expr], bool]) -> Expr:
     """A factor that comes from another contraction keeps its scale, and takes the other's type."""
     parts = [
         (each, const(1)) if find([each], "contract") else split_scale(each, is_uniform) for each in factors
     ]
     (left, left_scale), (right, right_scale) = parts
-    dtype = (left if left.op == "load" else right).dtype
-    return contract(cast(left, dtype), cast(right, dtype), over) * (left_scale * right_scale)
+    loaded = [each.dtype for each in (left, right) if each.op == "load" and each.dtype in KERNEL_FLOATS]
+    dtype, *_ = loaded or [narrowest_type(each) for each in node.args if not find([each], "contract")]
+    return contract(cast(left, dtype), cast(right, dtype), node.detail) * (left_scale * right_scale)
 
 
 def split_scale(factor: Expr, is_uniform: Callable[[Expr], bool]) -> tuple[Expr, Expr]:

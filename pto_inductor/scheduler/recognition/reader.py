@@ -24,6 +24,7 @@ from typing import TypeVar
 import sympy
 import torch
 
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.expr import (
     REDUCTIONS,
     Expr,
@@ -69,6 +70,7 @@ from pto_inductor.lowering.values import (
     is_view,
     read_as,
 )
+from pto_inductor.scheduler.recognition.feeds import Made, narrowest_type, with_made_factors
 from pto_inductor.scheduler.recognition.lookups import looked_up
 from pto_inductor.scheduler.recognition.precision import relaxed, split_scale
 from pto_inductor.scheduler.recognition.region import MAX_OPS, TOO_BIG, Cut, Region, halfway
@@ -152,20 +154,37 @@ class Reader:
             return {each for value in of for each in self.readings.get(value, {}).values()}
 
         roots = [next(iter(self.readings[value].values())) for value in values]
-        return relaxed(roots, readings(self.region.seen), readings(self.region.read_twice), is_uniform)
+        return with_made_factors(
+            relaxed(roots, readings(self.region.seen), readings(self.region.read_twice), is_uniform)
+        )
 
-    def loaded(self, factor: Value, place: Place) -> Elements:
-        """What the cube loads for a matmul's factor, whose scale is applied afterwards."""
-        node, _ = split_scale(self.read(factor, place), is_uniform)
-        if node.op != "load":
+    def type_loaded(self, factor: Value, place: Place) -> torch.dtype:
+        """Of what the cube takes for a matmul's factor, whose scale is applied afterwards."""
+        whole = self.read(factor, place)
+        node, _ = split_scale(whole, is_uniform)
+        if node.op == "load" and node.dtype in KERNEL_FLOATS:
+            return node.dtype
+        if self.region.fed.isdisjoint(self._computing(factor)) or not find([node], "load"):
             raise Cut(self._first_computed(factor), "a matmul's factors must be in memory")
-        return node.detail
+        return narrowest_type(whole)
+
+    def fed_as(self, made: Made) -> Value:
+        """The value to store, so that a factor is not made in the kernel."""
+        fed = (each for each in reversed(self.region.ordered(Value)) if each in self.region.fed and each.node)
+        return next(each for each in fed if made.main in postorder(self.readings[each].values()))
+
+    def _computing(self, factor: Value) -> list[Value]:
+        """The members that a factor is computed by."""
+        found = [factor]
+        for value in found:
+            found += [each for each in value.sources if value in self.region.members and each not in found]
+        return found
 
     def require_own_types(self, matmul: Value) -> None:
         """Has the casts of a matmul's factors stored, where the cube would load what lies behind them."""
         for side, factor in enumerate(matmul.sources[:2]):
             places = self.readings.get(factor, ()) if self.chained.get(matmul, (None,))[0] != side else ()
-            if any(self.loaded(factor, place).value.dtype != factor.dtype for place in places):
+            if any(self.type_loaded(factor, place) != factor.dtype for place in places):
                 raise Cut(self._first_computed(factor), "a matmul's factors must have one type")
 
     def check_no_waste(self) -> None:
@@ -332,8 +351,7 @@ class Reader:
         return where(gt(Expr("members", torch.int64), 0), result, 0) if group else result
 
     def require_loadable(self, matmul: Matmul, places: dict[int, Place]) -> None:
-        loaded = [self.loaded(matmul.sources[side], place) for side, place in places.items()]
-        if len({each.value.dtype for each in loaded}) > 1:
+        if len({self.type_loaded(matmul.sources[side], place) for side, place in places.items()}) > 1:
             self.require_own_types(matmul)
 
 
@@ -366,8 +384,12 @@ def position(index: Index) -> Expr:
     return Expr("position", torch.int64, detail=index)
 
 
-def indices_of(nodes: Iterable[Expr]) -> list[Index]:
-    """The index of every load and position among `nodes`."""
+def indices_of(nodes: Iterable[Expr], inside_factors: bool = True) -> list[Index]:
+    """The index of every load and position among `nodes`. Else a factor that is made has only its main one."""
+    nodes = list(nodes)
+    nodes += postorder(
+        each.detail.formula for each in nodes if isinstance(each.detail, Made) and inside_factors
+    )
     found = (n.detail.index if n.op == "load" else n.detail for n in nodes if n.op in ("load", "position"))
     return with_tables(found)
 

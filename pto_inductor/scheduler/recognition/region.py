@@ -17,6 +17,7 @@ from pto_inductor.lowering.values import (
     Gather,
     GroupedMatmul,
     Indexed,
+    Iota,
     Matmul,
     Opaque,
     Pick,
@@ -66,15 +67,18 @@ class Region:
     # What `precision.py` must leave as eager has it: all that leads to these, and the rounding of these.
     seen: set[Value] = field(default_factory=set)
     read_twice: set[Value] = field(default_factory=set)
+    fed: set[Value] = field(
+        default_factory=set
+    )  # what the vector cores compute of a factor, on its way to L1
 
     def ordered(self, kind: type[T]) -> list[T]:
         return [each for each in sorted(self.members, key=lambda each: each.order) if isinstance(each, kind)]
 
     def gathers(self, value: Value) -> bool:
-        """Whether a value is only what the kernel reads through an index."""
-        while value in self.members and (is_view(value) or is_copy(value)):
+        """Whether a value is only what the kernel reads through an index, or feeds to the cube."""
+        while value in self.members and (is_view(value) or is_copy(value)) and value not in self.fed:
             value = value.source
-        return value in self.members and isinstance(value, Gather)
+        return value in self.fed or (value in self.members and isinstance(value, Gather))
 
 
 @dataclass
@@ -87,6 +91,7 @@ class Policy:
     may_recompute: Callable[[Value, Region], bool] = lambda value, region: False
     computed_factors: Collection[Value] = ()  # the factors of matmuls that need not be loaded
     hoists_scales: bool = True
+    feeds: Callable[[Value], bool] = lambda value: False  # whether a factor is better made than stored
 
 
 class _Growth:
@@ -142,10 +147,24 @@ class _Growth:
         is_settled = all(each in region.owned or policy.is_settled(each) for each in self.flow.readers[value])
         is_wanted = policy.is_wanted(value, region)
         unshared = Role.OWNED if is_settled and not is_wanted else Role.SHARED
+        if value in self.factors and policy.feeds(value) and not is_wanted and not isinstance(value, Gather):
+            region.fed.add(value)
+            return unshared
         if value in self.factors and not isinstance(value, Gather):
             may_move = policy.hoists_scales and self.factors[value] not in self.flow.seen_by_steps
             is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
-            return unshared if is_scale or (is_copy(value) and not is_rounding(value)) else Role.LOADED
+            if is_scale or (is_copy(value) and not is_rounding(value)):
+                return unshared
+            # Such as the mask or the scales of a factor that is fed.
+            is_small = self.flow.is_generated(value) or value.node is None or unshared is Role.OWNED
+            if (
+                is_small
+                and isinstance(value, Pointwise | Iota)
+                and not region.fed.isdisjoint(self.flow.readers[value])
+            ):
+                region.fed.add(value)
+                return unshared
+            return Role.LOADED
         if isinstance(value, Gather) and (value in self.factors or not is_wanted):
             return unshared  # to read through an index again costs no more than to read a copy
         if self.flow.is_generated(value) or unshared is Role.OWNED or policy.may_recompute(value, region):

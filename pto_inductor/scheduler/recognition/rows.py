@@ -111,7 +111,9 @@ def _choose_axes(
         rows, columns = (tuple(loop for loop in reader.loops if loop in each.loops) for each in (row, column))
         return merge((each for each in loops if each not in (*rows, *columns)), indices), rows, columns, ()
     if columns is None:
-        columns = merge(loops, indices)[-1] if loops else ()
+        # Scales that several columns share do not part them.
+        main = [*indices_of(nodes, inside_factors=False), *with_tables(each.index for each in stores)]
+        columns = merge(loops, main)[-1] if loops else ()
         # Rows are what spreads a pointwise kernel over the cores, so some loops are left for them.
         while not contractions and columns and graph.hint(length(columns[1:])) >= GOOD_COLUMNS:
             columns = columns[1:]
@@ -149,7 +151,7 @@ def _matmul_of(reader: Reader, factor: Elements) -> Matmul:
     return next(
         matmul
         for matmul in reader.region.ordered(Matmul)
-        if any(node.detail == factor for node in find(reader.readings[matmul].values(), "load"))
+        if any(node.detail.index == factor.index for node in find(reader.readings[matmul].values(), "load"))
     )
 
 

@@ -8,6 +8,8 @@ Every value becomes fp32 or int32, and the condition of a `where` is always a co
 | `bit_cast`                 | an int32's bits as fp32                                          |
 | `tile_high`, `scalar_high` | the upper word of an int64; the plain leaf is the lower          |
 | `pair`                     | both words of an int64 that is stored                            |
+
+A root may be a `weave` of two values, which are stored by turns.
 """
 
 from __future__ import annotations
@@ -32,7 +34,8 @@ def to_primitives(roots: Iterable[Expr], large_scalars: bool) -> list[Expr]:
     roots = list(roots)
     lowering = _Lowering(Ranges(roots, large_scalars))
     for node in postorder(roots):
-        lowering.add(node)
+        if node.op != "weave":
+            lowering.add(node)
     return _without_logic([lowering.stored(root) for root in roots])
 
 
@@ -52,6 +55,8 @@ class _Lowering:
         self.integers[node] = Words.of(words.low) if within(self.ranges.of[node], INT32) else words
 
     def stored(self, root: Expr) -> Expr:
+        if root.op == "weave":
+            return root.with_args(map(self.stored, root.args))
         if root.dtype in INTEGERS:
             words = self.integers[root]
             return (

@@ -16,7 +16,7 @@ import torch
 from pto_inductor import chip
 from pto_inductor.ir.types import DType
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, postorder
-from pto_inductor.scheduler.form import Axis, Dims
+from pto_inductor.scheduler.form import Axis, Dims, Operand
 from pto_inductor.scheduler.symbols import Extent, Size, round_up
 
 SLOW_OPS = ("exp", "log", "sqrt", "div")
@@ -41,6 +41,7 @@ class Tile:
     varies: Varies
     fractal: bool = False  # NZ, with a spare line that keeps strided stores off one bank
     words: tuple[int, int] = (1, 1)  # the lines and the lanes that one element takes: an int64 takes two
+    grains: tuple[int, int] = (1, 1)  # the lines and the lanes that one element serves
 
     @property
     def value(self) -> Expr:
@@ -71,6 +72,7 @@ class Frame:
     held: Side
     swept: Side  # the one that reductions run over
     transposed: bool  # lanes run along the held axis
+    weaves: bool = False  # each lane stands for two positions
 
     @property
     def lanes(self) -> Side:
@@ -93,6 +95,9 @@ class Frame:
 
     def varies(self, dims: Dims) -> Varies:
         return Varies((self.held.axis in dims) + 2 * (self.swept.axis in dims))
+
+    def grains(self, operand: Operand) -> tuple[int, int]:
+        return operand.grain(self.lines.axis), max(operand.grain(self.lanes.axis) // (1 + self.weaves), 1)
 
     def shape(self, varies: Varies) -> tuple[Size, Size]:
         """A value that varies along one axis only is a single line, whichever axis that is."""
@@ -117,6 +122,7 @@ class Routine:
     frame: Frame
     stores: Mapping[Tile, Expr]
     kept: Mapping[Expr, Tile] = field(default_factory=dict)  # where a value waits for a later sweep
+    ignores_tails: bool = False  # it runs on whole registers, since nothing uses what lies past a line's end
 
 
 @dataclass(frozen=True)
