@@ -1,6 +1,6 @@
 """How near generated kernels come to the chip's roofline. All times are modelled, on 32 blocks, in bf16.
 
-python bench/roofline.py shapes|layers|library [WORD ...] [--awkward] [--report]
+python bench/roofline.py shapes|layers|serving|qwen3|deepseek|library [WORD ...] [--awkward] [--report]
 python bench/roofline.py sweep [WORD ...] [--count 300] [--seed 0]    fused, against the ops compiled apart
 python bench/roofline.py plans [WORD ...] [--count 10] [--seed 0]     the default plan, against every plan
 python bench/roofline.py buckets [WORD ...]                           kernels built over lengths 1 to 8,192
@@ -15,6 +15,7 @@ import sys
 import time
 
 import chip_workloads
+import serving_workloads
 import torch
 import torch.nn.functional as F
 from chip_workloads import EPILOGUES, meta
@@ -78,9 +79,9 @@ def against_floors(table, arguments):
 
 def against_the_library(arguments):
     """Whether the library's inputs were in L2 is not published. A second call finds ours there."""
-    rows = []
-    for name in rows_of(chip_workloads.LIBRARY, arguments):
-        measured, make = chip_workloads.LIBRARY[name]
+    rows, table = [], chip_workloads.LIBRARY | serving_workloads.LIBRARY
+    for name in rows_of(table, arguments):
+        measured, make = table[name]
         cold = shown(name, run(make(arguments.near)), arguments).modelled_us
         warm = run(make(arguments.near), calls=2).modelled_us - cold
         rows.append([name, measured, *(f"{us:.1f} ({us / measured:.2f})" for us in (cold, warm))])
@@ -173,6 +174,9 @@ def kernels_over_lengths(arguments):
 GROUPS = {
     "shapes": lambda arguments: against_floors(chip_workloads.SHAPES, arguments),
     "layers": lambda arguments: against_floors(chip_workloads.LAYERS, arguments),
+    "serving": lambda arguments: against_floors(serving_workloads.SERVING, arguments),
+    "qwen3": lambda arguments: against_floors(serving_workloads.expert_layers("Qwen3"), arguments),
+    "deepseek": lambda arguments: against_floors(serving_workloads.expert_layers("DeepSeek-V3"), arguments),
     "library": against_the_library,
     "sweep": against_not_fusing,
     "plans": against_every_plan,

@@ -105,6 +105,8 @@ def compare(op: str, a: Words, b: Words, ranges: tuple[Range, Range]) -> Expr:
             op, *(each.low if fits else each.saturated for each, fits in zip((a, b), narrow, strict=True))
         )
     same = eq(a.high, b.high)
+    if op in ("eq", "ne"):
+        return apply(op, (a.low ^ b.low) | (a.high ^ b.high), 0)
     return apply(op, where(same, a.low + _SIGN, a.high), where(same, b.low + _SIGN, b.high))
 
 
