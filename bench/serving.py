@@ -84,7 +84,10 @@ def route_to_experts(x, gate_and_up, down, chosen, shares):
 
 def experts(near, make, tokens, count=128, hidden=2048, inner=768, top=8):
     tokens = near(tokens)
-    weights = make.numbers(count, 2 * inner, hidden, scale=0.02), make.numbers(count, hidden, inner, scale=0.03)
+    weights = (
+        make.numbers(count, 2 * inner, hidden, scale=0.02),
+        make.numbers(count, hidden, inner, scale=0.03),
+    )
     shares, chosen = map(make.given, torch.rand(tokens, count).topk(top))
     return make.numbers(tokens, hidden), *weights, chosen, shares
 

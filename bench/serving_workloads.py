@@ -34,14 +34,21 @@ def cache_write(near):
 def packed_documents(near):
     inputs = serving.documents(near, META)
     tokens, count = inputs[0].shape[2], len(inputs[3])
-    return Case(serving.attend_to_documents, inputs, 2 * HEADS * SIZE * tokens**2 / count, bytes_of(inputs, inputs[0]))
+    return Case(
+        serving.attend_to_documents, inputs, 2 * HEADS * SIZE * tokens**2 / count, bytes_of(inputs, inputs[0])
+    )
 
 
 def routed_experts(near, tokens):
     x, *weights, chosen, _ = inputs = serving.experts(near, META, tokens)
     count = len(weights[0])
     size = bytes_of(x, x) + bytes_of(weights) * min(chosen.numel() / count, 1)
-    return Case(serving.route_to_experts, inputs, 2 * chosen.numel() * sum(each.numel() for each in weights) / count, size)
+    return Case(
+        serving.route_to_experts,
+        inputs,
+        2 * chosen.numel() * sum(each.numel() for each in weights) / count,
+        size,
+    )
 
 
 def greedy_token(near, rows):
@@ -72,7 +79,10 @@ def expert_layer(near, name, batch, tokens, cached=0):
     how = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, **how).eval()
-    x, cache = meta(batch, tokens, config.hidden_size), transformers.StaticCache(config, cached) if cached else None
+    x, cache = (
+        meta(batch, tokens, config.hidden_size),
+        transformers.StaticCache(config, cached) if cached else None,
+    )
 
     def layer(x):
         return model(inputs_embeds=x, past_key_values=cache, use_cache=bool(cached))[0]
@@ -85,13 +95,21 @@ def expert_layer(near, name, batch, tokens, cached=0):
     used = sum(each.numel() for each in dense) + share * sum(each.numel() for each in routed)
     scores = 2 * batch * tokens * (cached or tokens / 2) * config.num_attention_heads * width
     size = bytes_of(dense, x, x, [cache.layers[0].keys, cache.layers[0].values] if cache else ())
-    return Case(layer, (x,), 2 * batch * tokens * used + scores, size + bytes_of(routed) * min(batch * tokens * share, 1))
+    return Case(
+        layer,
+        (x,),
+        2 * batch * tokens * used + scores,
+        size + bytes_of(routed) * min(batch * tokens * share, 1),
+    )
 
 
 def expert_layers(name):
     return {
         f"{name}, prefill of 4096": partial(expert_layer, name=name, batch=1, tokens=4096),
-        **{f"{name}, decoding, batch {n}": partial(expert_layer, name=name, batch=n, tokens=1, cached=4096) for n in (1, 32)},
+        **{
+            f"{name}, decoding, batch {n}": partial(expert_layer, name=name, batch=n, tokens=1, cached=4096)
+            for n in (1, 32)
+        },
     }
 
 

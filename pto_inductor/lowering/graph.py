@@ -12,7 +12,15 @@ from torch import fx
 
 from pto_inductor.lowering import Refusal, rules
 from pto_inductor.lowering.expr import cast
-from pto_inductor.lowering.nodes import IN_PLACE, SYMBOLIC, has_effect, is_in_memory, is_size_query, op_name
+from pto_inductor.lowering.nodes import (
+    IN_PLACE,
+    SYMBOLIC,
+    has_effect,
+    is_allocation,
+    is_in_memory,
+    is_size_query,
+    op_name,
+)
 from pto_inductor.lowering.pointwise import converted_to
 from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
 from pto_inductor.lowering.values import Opaque, Pointwise, Store, Value
@@ -67,7 +75,7 @@ class Graph:
         try:
             results = self._lower(node)
         except Refusal as refusal:
-            reads = () if is_size_query(node) else tuple(self._values_read(node))
+            reads = () if is_size_query(node) or is_allocation(node) else tuple(self._values_read(node))
             results = {node: Opaque((), torch.bool, reads, reason=str(refusal) or None)}
         for result, value in results.items():
             value.node, self.value_of[result] = result, value

@@ -9,7 +9,7 @@ import re
 import torch
 from torch import fx
 
-from pto_inductor.torch_private import OpOverload, is_zero_tensor
+from pto_inductor.torch_private import OpOverload, free_unbacked_symbols, is_zero_tensor
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -35,6 +35,16 @@ def op_name(node: fx.Node) -> str:
 def is_size_query(node: fx.Node) -> bool:
     """Whether a node asks only for a size that the traced shapes already give."""
     return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def is_allocation(node: fx.Node) -> bool:
+    """Whether a node makes an empty tensor after another one, of which it reads nothing."""
+    is_plain = node.target in (aten.empty_like.default, aten.new_empty.default) and not node.kwargs.get(
+        "pin_memory"
+    )
+    return (
+        is_plain and node.meta["val"].layout == torch.strided and not free_unbacked_symbols(node.meta["val"])
+    )
 
 
 def is_alias(node: fx.Node) -> bool:

@@ -110,6 +110,16 @@ class Pick(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Rank(Value):
+    """The first source's largest elements along `dim`, in order. As int64, their places.
+
+    The elements have their places as a second source, so that one kernel finds both.
+    """
+
+    dim: int
+
+
+@dataclass(eq=False, repr=False)
 class Indexed(Value):
     """Elements of the first source, which is in memory, at places that tensors of integers give."""
 

@@ -7,12 +7,16 @@ the write goes to the tensor itself, and all those copies are dropped.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
+from pto_inductor.lowering import formulas
+from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.inserter import Inserter
 from pto_inductor.lowering.nodes import (
     IN_PLACE,
@@ -22,12 +26,18 @@ from pto_inductor.lowering.nodes import (
     is_alias,
     is_in_memory,
     is_size_query,
+    op_name,
     owner_of,
 )
-from pto_inductor.torch_private import enable_python_dispatcher, statically_known_true
+from pto_inductor.torch_private import (
+    enable_python_dispatcher,
+    free_unbacked_symbols,
+    is_contiguous_or_false,
+    statically_known_true,
+)
 
 aten = torch.ops.aten
-_WRITES = {
+_WRITES: dict[Any, Any] = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
     aten.index_add.default: aten.index_add_.default,
@@ -36,7 +46,10 @@ _WRITES = {
     aten.scatter.value: aten.scatter_.value,
 }
 # Each gives its first argument with the part that this view shows replaced by its second.
-_VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_VIEW_OF: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 def write_in_place(graph: fx.Graph) -> None:
@@ -50,7 +63,61 @@ def write_in_place(graph: fx.Graph) -> None:
         if versions and _is_old_content_dead(node, written, versions, order):
             _put_in_place(node, written, versions, order)
             dropped.update(versions)
+    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+        _store_parts(cat)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
+
+
+def _store_parts(cat: fx.Node) -> None:
+    """Has the kernels that compute the parts write them side by side. That takes no more launches."""
+    parts: Any = cat.args[0]
+    result, shapes = cat.meta["val"], {str(part.meta["val"].shape) for part in parts}
+    is_plain = all(
+        each.layout == torch.strided
+        and each.dim() == result.dim()
+        and each.dtype == result.dtype
+        and each.device == result.device
+        for each in (part.meta["val"] for part in parts)
+    )
+    if not is_plain or (len(parts) == 2 and len(shapes) == 1):  # a kernel can compute two halves at once
+        return
+    if (
+        not is_contiguous_or_false(result)
+        or free_unbacked_symbols(result)
+        or result.dtype not in KERNEL_FLOATS
+    ):
+        return
+    if len(parts) < 2 or sum(not _is_computed_for(part, cat) for part in parts) > 1:
+        return
+    dim, insert = (*cat.args, cat.kwargs.get("dim", 0))[1] % result.dim(), Inserter(cat)  # type: ignore[operator]
+    lengths = [insert.size(part, dim) for part in parts]
+    ends = list(
+        itertools.accumulate(
+            lengths, lambda a, b: a + b if type(a) is type(b) is int else insert(operator.add, a, b)
+        )
+    )  # type: ignore[operator]
+    shape = insert.shape(parts[0])
+    shape[dim] = ends[-1]
+    whole = insert(aten.empty.memory_format, shape, dtype=result.dtype, device=result.device)
+    for part, start, end in zip(parts, (0, *ends), ends, strict=False):
+        # The size of a part is taken as traced, since ATen's clamping of it would add a guard.
+        place = insert(aten.alias.default, whole)
+        place.target, place.args = aten.slice.Tensor, (whole, dim, start, end)
+        first = start.meta["val"] if isinstance(start, fx.Node) else start
+        with result.fake_mode:
+            place.meta["val"] = whole.meta["val"].as_strided(
+                part.meta["val"].shape, whole.meta["val"].stride(), first * whole.meta["val"].stride(dim)
+            )
+        insert(aten.copy_.default, place, part).meta[IN_PLACE] = True
+    cat.replace_all_uses_with(whole)
+    cat.graph.erase_node(cat)
+
+
+def _is_computed_for(part: fx.Node, reader: fx.Node) -> bool:
+    name = op_name(
+        owner_of(part).all_input_nodes[0] if owner_of(part).target is operator.getitem else owner_of(part)
+    )
+    return _readers(part) == [reader] and (name in formulas.NAMES or name == "cat" or "norm" in name)
 
 
 def _example(op: Any, first: torch.Tensor, args: Any, kwargs: Any) -> Any:
@@ -143,9 +210,20 @@ def _is_old_content_dead(
             return False
     elif base.op != "call_function" or not _is_fresh(base):
         return False
-    if base is not base_of(versions[write]) or base in map(owner_of, written):
+    if base is not base_of(versions[write]) or (
+        base in map(owner_of, written) and not _changes_nothing(write, written)
+    ):
         return False
     return all(each in versions or each in write_backs or order[each] < order[write] for each in _uses(base))
+
+
+def _changes_nothing(write: fx.Node, written: list[fx.Node]) -> bool:
+    """`x[1:] += 1` ends by assigning the slice to itself."""
+    whole = write.all_input_nodes[0]
+    if write.target not in _VIEW_OF or base_of(written[0]) is not base_of(whole):
+        return False
+    part = _example(_VIEW_OF[write.target], whole.meta["val"], write.args[2:], write.kwargs)
+    return _lie_alike(part, written[0].meta["val"])
 
 
 def _is_fresh(node: fx.Node) -> bool:
@@ -157,22 +235,9 @@ def _is_fresh(node: fx.Node) -> bool:
 def _put_in_place(
     write: fx.Node, written: list[fx.Node], versions: dict[fx.Node, fx.Node], order: dict[fx.Node, int]
 ) -> None:
-    insert, target, base = Inserter(write), versions[write], base_of(versions[write])
-    was_read = any(
-        order[each] < order[write] and each.users
-        for each in _uses(base)
-        if each.target is not aten.copy.default
-    )
-    if write.target in _VIEW_OF:
-        part = insert(_VIEW_OF[write.target], target, *write.args[2:], **write.kwargs)
-        done = insert(aten.copy_.default, part, written[0])
-    else:
-        done = insert(_WRITES[write.target], *write.args, **write.kwargs)  # type: ignore[index]
-    adds = write.target is aten.index_add.default or (
-        write.target is aten.index_put.default and any(write.args[3:])
-    )
-    done.meta[IN_PLACE] = base.op != "placeholder" or not (adds or was_read or write.kwargs)
-    order.update(dict.fromkeys(insert.added, order[write]))
+    base = base_of(versions[write])
+    if not _changes_nothing(write, written):
+        _insert_write(write, written, base, order)
     for version, tensor in reversed(versions.items()):
         version.replace_all_uses_with(tensor)
         version.graph.erase_node(version)
@@ -182,6 +247,22 @@ def _put_in_place(
         if base_of(source) is base and _lie_alike(source.meta["val"], base.meta["val"]):
             write_back.replace_all_uses_with(base)
             write_back.graph.erase_node(write_back)
+
+
+def _insert_write(write: fx.Node, written: list[fx.Node], base: fx.Node, order: dict[fx.Node, int]) -> None:
+    earlier = (each for each in _uses(base) if order[each] < order[write])
+    was_read = any(each.users and each.target is not aten.copy.default for each in earlier)
+    insert = Inserter(write)
+    if write.target in _VIEW_OF:
+        part = insert(_VIEW_OF[write.target], write.args[0], *write.args[2:], **write.kwargs)
+        done = insert(aten.copy_.default, part, written[0])
+    else:
+        done = insert(_WRITES[write.target], *write.args, **write.kwargs)
+    adds = write.target is aten.index_add.default or (
+        write.target is aten.index_put.default and any(write.args[3:])
+    )
+    done.meta[IN_PLACE] = base.op != "placeholder" or not (adds or was_read or write.kwargs)
+    order.update(dict.fromkeys(insert.added, order[write]))
 
 
 def _look_again(tensor: fx.Node) -> None:

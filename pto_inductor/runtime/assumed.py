@@ -21,13 +21,15 @@ _numbered: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKe
 
 
 def note_result(op: str, args: Sequence[Any], result: Any) -> None:
-    """Remembers how many documents an ATen op has numbered the positions by."""
+    """Remembers how many documents an ATen op has numbered the positions by. A `cumsum` gives one."""
     boundaries = {"bucketize": 1, "searchsorted": 0, "repeat_interleave": 0}.get(op)
-    if boundaries is not None and result.is_meta and not result.is_floating_point():
-        _numbered[result.untyped_storage()] = args[boundaries].shape[-1]
+    if (boundaries is not None or op == "cumsum") and result.is_meta and not result.is_floating_point():
+        _numbered[result.untyped_storage()] = 1 if boundaries is None else args[boundaries].shape[-1]
 
 
-def with_documents(tensors: Sequence[Tensor]) -> list[Tensor]:
+def with_documents(form: Form, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Numbers the positions of a mask."""
+
     def numbers(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage not in _numbered:
@@ -36,12 +38,13 @@ def with_documents(tensors: Sequence[Tensor]) -> list[Tensor]:
         whole = (torch.arange(count) * _numbered[storage] // count).to(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return list(map(numbers, tensors))
+    given = zip(form.operands, tensors, strict=True)
+    return [numbers(tensor) if form.stages.late and operand.dense else tensor for operand, tensor in given]
 
 
 def with_values(problem: Problem, tensors: Sequence[Tensor]) -> list[Tensor]:
     form, sizes = problem.form, problem.sizes
-    given = dict(zip(form.operands, with_documents(tensors), strict=True))
+    given = dict(zip(form.operands, with_documents(form, tensors), strict=True))
     for operand in form.operands:
         for table, dim in zip(operand.tables, operand.entry_dims, strict=True):
             given[table] = _filled(

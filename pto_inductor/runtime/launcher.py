@@ -73,7 +73,7 @@ class Launcher:
         machine = machine_for(settings.target, self.options)
         cores, shapes = budget or machine.blocks, [tensor.shape for tensor in tensors]
         is_meta = tensors[0].is_meta
-        known = assumed.with_documents(tensors) if is_meta else tensors
+        known = assumed.with_documents(self.form, tensors) if is_meta else tensors
         unknown = [
             operand.name for operand, each in zip(self.form.operands, known, strict=True) if each.is_meta
         ]

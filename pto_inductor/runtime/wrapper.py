@@ -27,6 +27,7 @@ from pto_inductor.lowering.nodes import (
     base_of,
     has_effect,
     is_alias,
+    is_allocation,
     is_size_query,
     op_name,
     source_line,
@@ -220,6 +221,11 @@ class _Writer:
                 node, self._constant(operator.attrgetter(str(node.target))(self.graph.module))
             )
         self._begin(node)
+        if is_allocation(node):
+            example, layout = node.meta["val"], self._layout(self.graph.value_of[node])
+            kind = self._constant({"dtype": example.dtype, "device": example.device})
+            self.statements.append(f"{self._name(node)} = torch.empty_strided({layout}, **{kind})")
+            return self.variables[node]
         arguments = [self._literal(each, self._refer) for each in node.args]
         self._note_effect(node)
         if node.kwargs:

@@ -34,6 +34,7 @@ _POLYNOMIAL: dict[str, Callable[..., sympy.Expr]] = {
 }
 
 OFFSETS_HOLD = symbol("offsets_hold")  # 1 if every offset that a kernel read is in range, else 0
+UNMASKED = symbol("unmasked_start"), symbol("unmasked_end")  # what a span gives for the tile of rows
 Interval = tuple[Size | None, Size | None]  # inclusive; None is unbounded
 _EVERYTHING: Interval = (None, None)
 
@@ -75,6 +76,13 @@ def without_masks(
 ) -> tuple[list[Expr], list[tuple[Size, Size]]]:
     """`roots` on a tile that their index masks leave whole, and pairs with `a >= b` on such a tile."""
     guards: dict[tuple[Size, Size], None] = {}
+    if form.span and form.span.unmasked:
+        known = _implied(functools.reduce(operator.and_, idle_where(form)), False)
+        keys = extent(form, form.streamed)
+        guards = dict.fromkeys(
+            [(symbol(keys.start), UNMASKED[0]), (UNMASKED[1], symbol(keys.start) + symbol(keys.count))]
+        )
+        roots = rewrite(roots, known=known)
     prover = _Prover(form, roots, large_scalars)
 
     def unmask(node: Expr) -> Expr:
@@ -94,6 +102,15 @@ def without_masks(
 
     unmasked = rewrite(roots, unmask)
     return unmasked, [*guards, *[(OFFSETS_HOLD, sympy.S.One)] * bool(guards and form.offsets)]
+
+
+def _implied(condition: Expr, holds: bool) -> dict[Expr, Expr]:
+    """The parts of a condition whose values follow from its own."""
+    known = {condition: const(holds, torch.bool)}
+    if condition.op in ("not", "and" if holds else "or"):
+        for arg in condition.args:
+            known |= _implied(arg, holds != (condition.op == "not"))
+    return known
 
 
 def offset_symbol(operand: Operand) -> sympy.Symbol:

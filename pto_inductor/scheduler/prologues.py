@@ -35,7 +35,7 @@ def with_prologue(producer: Form, consumer: Form) -> Form | None:
     is_whole = not others and output.dims == (*consumer.batch, consumer.held, producer.streamed)
     if factor is None or producer.stages.early or not is_whole or not gives_lengths:
         return None
-    if producer.joined or output.target or find(producer.values, "cumsum"):
+    if producer.joined or output.target or output.length or find(producer.values, "cumsum"):
         return None
     (depth,) = (axis for axis in consumer.inner if axis in factor.dims)
     early = renamed(producer, {producer.streamed: depth}, prefix="early_")

@@ -142,7 +142,9 @@ def outlines(problem: Problem, options: Options, machine: Machine) -> list[Outli
         return [outline("columns", _splits(form, machine)["columns"])]
     whole = outline("none", [Piece(form)])
     if problem.excluded and documents.is_separable(form, problem.excluded):
-        whole = outline("none", documents.pieces_of(form, problem.excluded), documents.steps_of)
+        whole = outline(
+            "none", documents.pieces_of(form, problem.excluded, machine.has_pipes), documents.steps_of
+        )
         if options.split == "auto":  # a split would read all that the search skips
             return [whole]
     elif problem.excluded:
@@ -160,7 +162,7 @@ def outlines(problem: Problem, options: Options, machine: Machine) -> list[Outli
 @functools.lru_cache(maxsize=512)
 def _splits(form: Form, machine: Machine) -> dict[str, list[Piece]]:
     splits: dict[str, list[Piece]] = {}
-    if form.groups:
+    if form.groups or any(output.length for output in form.outputs):
         return splits
     if cuts.can_split_stream(form):
         splits["columns"] = by_stream(form, form, machine)

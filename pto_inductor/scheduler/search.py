@@ -98,6 +98,8 @@ def _candidates(
         is_cached = tile[str(form.held.tile)] * length * 4 * chip.CHIPS[options.chip].blocks <= chip.L2_BYTES
         if may_take_passes and handoff == "workspace" != options.handoff and not is_cached:
             continue
+        if any(each.length and tile[str(form.streamed.tile)] < each.length for each in form.outputs):
+            continue
         single_tile = may_take_passes and not form.span and tile[str(form.streamed.tile)] >= length
         whole_depth = all(tile.get(str(axis.tile), sizes[axis]) >= sizes[axis] for axis in form.inner)
         whole_depth = whole_depth and not (form.groups and form.groups.axis in form.inner)

@@ -51,7 +51,7 @@ def own_sizes(tensor: Tensor) -> dict[int, str]:
     """The variables for the sizes of a tensor's dimensions that no axis has: entries, pages, slots or grains."""
     operand = in_memory(tensor)
     if not isinstance(operand, Operand):
-        return {}
+        return {len(operand.dims) - 1: str(operand.length)} if operand.length else {}
     names = {dim: f"{operand.name}_entries_{number}" for number, dim in enumerate(operand.entry_dims)}
     if operand.paged:
         names[operand.dims.index(operand.paged)] = f"{operand.name}_{'slots' if operand.tables else 'pages'}"

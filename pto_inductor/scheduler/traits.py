@@ -30,7 +30,7 @@ def lanes_along_held(form: Form) -> bool:
     """
     plain, turned = (form.held, form.streamed), (form.streamed, form.held)
     stored, loaded = (list(map(form.plane, tensors)) for tensors in (form.outputs, form.operands))
-    if form.stages.late or turned in stored or find(form.values, "cumsum"):
+    if form.is_turned or form.stages.late or turned in stored or find(form.values, "cumsum"):
         return True
     return not form.stages.early and plain not in stored and loaded.count(turned) > loaded.count(plain)
 

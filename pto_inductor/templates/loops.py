@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pto_inductor.scheduler.bounds import OFFSETS_HOLD, offset_ends, offset_symbol
+from pto_inductor.scheduler.bounds import OFFSETS_HOLD, UNMASKED, offset_ends, offset_symbol
 from pto_inductor.scheduler.buffers import words_of
 from pto_inductor.scheduler.form import LONGEST_AXIS, MEMBER, Axis, Operand
 from pto_inductor.scheduler.grid import BAND, GROUPS, step_of
@@ -183,6 +183,11 @@ def _live_part(scope: Scope, code: Code) -> tuple[str, str]:
     if form.span:
         start = _end_of_span(scope, code, "span_start", form.span.first, "min", end)
         end = _end_of_span(scope, code, "span_end", form.span.end, "max", "1")
+    if form.span and form.span.unmasked:
+        _end_of_span(scope, code, UNMASKED[0].name, form.span.unmasked[0], "max", "0")
+        _end_of_span(
+            scope, code, UNMASKED[1].name, form.span.unmasked[1], "min", scope.extent(form.streamed).length
+        )
     if live:
         code.comment("What is wholly masked is skipped. One tile always runs, so that a result is stored.")
     _read_offsets(scope, code)

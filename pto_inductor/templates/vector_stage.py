@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
+from collections.abc import Sequence
 
 from pto_inductor import chip
 from pto_inductor.scheduler.buffers import Call, Handoff, Prologue, Transfer, VectorStage, When
@@ -71,7 +72,9 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
     outputs = design.outputs.get(call.routine, [])
     for handoff in received:
         handoffs.receive_on_vector(scope, code, handoff)
-    load_inputs(scope, code, call.routine)
+    # A tile that is loaded and not read would race with its next load.
+    always = design.inputs_of(call.unmasked or call.routine)
+    load_inputs(scope, code, call.routine, always)
     for handoff in sent:
         scope.pick(code, handoff.staging or handoff.name)
     for output in outputs:
@@ -81,6 +84,9 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
         with code.when(" and ".join(f"{to_source(a)} >= {to_source(b)}" for a, b in design.unmasked_when)):
             run_routine(scope, code, call.unmasked)
     with code.block("else" if call.unmasked else None):
+        load_inputs(
+            scope, code, call.routine, [each for each in design.inputs_of(call.routine) if each not in always]
+        )
         run_routine(scope, code, call.routine)
     for handoff in sent:
         handoffs.send_to_cube(scope, code, handoff)
@@ -91,8 +97,8 @@ def _write_call(scope: Scope, code: Code, call: Call) -> None:
         _copy(scope, code, output, *extents)
 
 
-def load_inputs(scope: Scope, code: Code, routine: str) -> None:
-    for source in scope.design.inputs_of(routine):
+def load_inputs(scope: Scope, code: Code, routine: str, only: Sequence[Transfer] | None = None) -> None:
+    for source in scope.design.inputs_of(routine) if only is None else only:
         scope.pick(code, source.moved.name)
         extents = _set_shapes(scope, code, source, scope.design.routines[routine].frame)
         _copy(scope, code, source, *extents)
@@ -130,6 +136,12 @@ def _copy(scope: Scope, code: Code, transfer: Transfer, across: Extent, along: E
             place = scope.offsets(tensor, line, along.start, entries)
             code.call("pl.store" if isinstance(tensor, Output) else "pl.load", *ends, place)
 
+    if isinstance(tensor, Output) and tensor.length:
+        words = tensor.length * transfer.moved.words[1]
+        with code.when(f"{along.start} == 0"):  # every tile has room for these few
+            code.valid_shape(tile, across.count, words)
+            copy(tile, across.start)
+        return
     if not looks_up_along(tensor, scope.design.form.plane(tensor)[0]):
         copy(tile, across.start)
         return

@@ -18,11 +18,14 @@ from pto_inductor.lowering.rules.elements import pointwise_op
 from pto_inductor.lowering.rules.table import RULES, Result, dims_of, require_floats, rule
 from pto_inductor.lowering.values import (
     Iota,
+    Rank,
     Scan,
     Value,
     reduce,
     reshape,
 )
+
+MOST_RANKS, LONGEST_RANKED = 10, 1024  # each rank takes two sweeps over the row
 
 
 def _as_numbers(out: Result, x: Value) -> Value:
@@ -82,6 +85,26 @@ for _word, _sign in ("max", 1), ("min", -1):
     RULES[_word] = functools.partial(_with_indices, _sign)
     RULES[f"a{_word}"] = functools.partial(_extreme, _sign)
     RULES[f"arg{_word}"] = functools.partial(_index_alone, _sign)
+
+
+@rule("topk")
+def _top_k(
+    outs: Sequence[Result], x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value]:
+    require_floats(x)
+    length = x.shape[dim] if x.shape else None
+    if not (
+        largest
+        and isinstance(k, int)
+        and isinstance(length, int)
+        and 1 < k <= MOST_RANKS
+        and length <= LONGEST_RANKED
+    ):
+        raise Refusal(
+            f"`topk` is fused for the 2 to {MOST_RANKS} largest of a fixed number, up to {LONGEST_RANKED}"
+        )
+    places = Rank(outs[1].shape, torch.int64, (x,), dim % len(x.shape))
+    return [Rank(outs[0].shape, x.dtype, (x, places), places.dim), places]
 
 
 @rule("cumsum")

@@ -45,7 +45,7 @@ class Axis:
 
 
 ROW, COLUMN = Axis("row", "m"), Axis("column", "n")
-DEPTH, WIDTH = Axis("depth", "k"), Axis("width")
+DEPTH, OTHER_DEPTH, WIDTH = Axis("depth", "k"), Axis("other_depth", "k"), Axis("width")
 PART = Axis("part")  # a batch axis that counts the parts of a reduced one
 PAIR = Axis(
     "pair"
@@ -107,6 +107,7 @@ class Output:
     dense: Axis
     nesting: tuple[int, ...] | None = None  # its dimensions, outermost in memory first; None: in order
     target: Operand | None = None  # it is written into this, and nothing is allocated
+    length: int | None = None  # it has only the first so many positions along the streamed axis
 
     @property
     def dtype(self) -> torch.dtype:
@@ -144,6 +145,7 @@ class Span:
     axis: Axis
     first: Any
     end: Any
+    unmasked: tuple[Operand, ...] = ()  # the same for a part in which no mask covers anything
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,7 @@ class Form:
     # Single integers in tensors, such as a cache's length, that the kernel reads to find the tiles to skip.
     offsets: tuple[Operand, ...] = ()
     groups: Division | None = None
+    is_turned: bool = False  # registers run along the held axis, however its tensors lie
 
     @property
     def values(self) -> list[Expr]:

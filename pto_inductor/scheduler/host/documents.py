@@ -15,11 +15,13 @@ from collections.abc import Sequence
 import sympy
 import torch
 
-from pto_inductor.lowering.expr import FALSE, Expr, cast, const, find, postorder, reduce
-from pto_inductor.lowering.formulas import gt, lt
+from pto_inductor.lowering.dtypes import INTEGERS
+from pto_inductor.lowering.expr import FALSE, TRUE, Expr, cast, const, find, postorder, reduce, where
+from pto_inductor.lowering.formulas import absolute, eq, gt, lt
 from pto_inductor.scheduler.bounds import NEGATED, idle_where
 from pto_inductor.scheduler.form import (
     COLUMN,
+    LONGEST_AXIS,
     PART,
     ROW,
     Form,
@@ -103,6 +105,9 @@ class _Runs:
             cast(key + const(step, key.dtype) if step else key, torch.float32),
             cast(row, torch.float32),
         )
+        if op == "eq":  # small integers are exact there
+            is_exact = lt(absolute(limit), 2**24) if key.dtype in INTEGERS else TRUE
+            return is_exact & eq(self._greatest(row), limit) & eq(-self._greatest(-row), limit)
         below = lt(self._greatest(row), limit) if op in ("lt", "le", "ne") else FALSE
         return below | (gt(-self._greatest(-row), limit) if op in ("gt", "ge", "ne") else FALSE)
 
@@ -115,10 +120,13 @@ class _Runs:
 
 
 @functools.lru_cache(maxsize=256)
-def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
+def pieces_of(form: Form, excluded: Expr, finds_unmasked: bool) -> list[Piece]:
     runs, rows, keys = _Runs(form, excluded), length(form, form.held), length(form, form.streamed)
     bare = dataclasses.replace(form, offsets=())
     search = key_ranges.search_form(bare, runs.excluded, keeps_empty_rows=False)
+    ranged = key_ranges.ranged_form(form, RUN)
+    if finds_unmasked:
+        search, ranged = _with_unmasked_keys(search, ranged, runs.throughout(excluded, False))
     outputs = tuple(
         Output(
             operand.name, reduce("max", value, form.held), (*form.batch, PART, form.streamed), form.streamed
@@ -133,13 +141,35 @@ def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
         extremes, span=Span(COLUMN, first, Smaller(first + RUN, length(extremes, COLUMN)))
     )
     return [
-        Piece(key_ranges.ranged_form(form, RUN)),
+        Piece(ranged),
         Piece(extremes, ((ROW, sympy.S.One), (COLUMN, rows), (PART, ceil_div(rows, RUN)))),
         Piece(
             renamed(search, {form.held: ROW, form.streamed: COLUMN}),
             ((ROW, ceil_div(rows, RUN)), (COLUMN, keys)),
         ),
     ]
+
+
+def _with_unmasked_keys(search: Form, ranged: Form, kept: Expr) -> tuple[Form, Form]:
+    """Also finds the keys that all of a run's rows see, if they lie side by side. Their tiles need no mask."""
+    assert ranged.span
+    axis, position = search.streamed, cast(search.streamed.index, torch.float32)
+    first = -reduce("max", where(kept, -position, -float(LONGEST_AXIS)), axis)
+    end = reduce("max", where(kept, position + 1, 0.0), axis)
+    end = where(eq(reduce("sum", cast(kept, torch.float32), axis), end - first), end, 0.0)
+    found = {"first_unmasked": first, "end_unmasked": end}
+    outputs = [
+        dataclasses.replace(search.outputs[0], name=name, value=cast(each, torch.int32))
+        for name, each in found.items()
+    ]
+    operands = tuple(dict.fromkeys((*search.operands, *loads([kept]))))
+    ends = tuple(dataclasses.replace(ranged.span.first, name=name) for name in found)
+    return (
+        dataclasses.replace(search, operands=operands, outputs=(*search.outputs, *outputs)),
+        dataclasses.replace(
+            ranged, operands=(*ranged.operands, *ends), span=dataclasses.replace(ranged.span, unmasked=ends)
+        ),
+    )
 
 
 def steps_of(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
@@ -153,7 +183,7 @@ def steps_of(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list
     assert span
     steps += [
         Let(name, ceil_div(lengths[form.held], RUN))
-        for end in (span.first, span.end)
+        for end in (span.first, span.end, *span.unmasked)
         for name in own_sizes(end).values()
     ]
     return steps + with_results(plans[0], lengths)

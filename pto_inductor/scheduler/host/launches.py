@@ -48,6 +48,7 @@ def measured(form: Form) -> tuple[list[Step], dict[Axis, Size]]:
 
 def allocate(output: Output, lengths: Lengths, name: str = "", dtype: torch.dtype | None = None) -> Allocate:
     shape = tuple(lengths[axis] if axis else sympy.S.One for axis in output.dims)
+    shape = (*shape[:-1], sympy.Integer(output.length)) if output.length else shape
     return Allocate(name or output.name, dtype or output.dtype, shape, output.nesting)
 
 

@@ -81,7 +81,7 @@ def in_memory_order(loops: Iterable[Loop], index: Index, graph: Graph) -> list[L
 
 def stored_at(reader: Reader, value: Value, loops: Iterable[Loop]) -> Elements | None:
     """Where an output goes, if `loops` compute each of its elements exactly once."""
-    places = list(reader.readings[value])
+    places = reader.places_of(value)
     if len(places) != 1:
         return None
     elements = reader.indexed(value, places[0]) if isinstance(value, Store) else Elements.at(value, places[0])
@@ -197,6 +197,7 @@ class Binder:
             tuple(each.axis if each else None for each in dims),
             (second or first).axis,
             tuple(nesting) if fits and nesting != sorted(nesting) else None,
+            length=length(second.run) if second and second.run == self.reader.ranks != () else None,
         )
         self._outputs[output] = result
         return result

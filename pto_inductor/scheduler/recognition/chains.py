@@ -19,13 +19,14 @@ from pto_inductor.lowering.values import (
     Opaque,
     Pick,
     Pointwise,
+    Rank,
     Reduce,
     Reindex,
     Value,
     is_copy,
     is_view,
 )
-from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
+from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, WIDTH, Contraction, computed_factor
 from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.form.patterns import has_softmax
@@ -70,7 +71,8 @@ def fuse_chain(
     def is_excluded(value: Value) -> bool:
         if value.dtype == torch.bool and value.numel != weights.numel and _tests_stored_integers(value, flow):
             return True  # a mask of padding is narrowed once, and not again for each score
-        return value in stored or (isinstance(value, Reduce | Pick) and not (reduces and flow.matmuls[value]))
+        is_reduction = isinstance(value, Reduce | Pick) and not (reduces and flow.matmuls[value])
+        return value in stored or is_reduction or isinstance(value, Rank)
 
     policy = Policy(
         is_settled=lambda reader: not _may_lead_to(reader, root, flow),
@@ -216,14 +218,8 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
     values = reader.relaxed(stores)
     formulas = dict(zip(stores, values, strict=True))
     scores, late = _contractions(reader, product, values)
-    query, key = (factor.detail for factor in scores.args)
-    if varies(query.index, keys):
-        query, key = key, query
-    (value,) = (factor.detail for factor in late.args if factor.op == "load")
-    if varies(query.index, keys):
-        raise Refusal("the two matmuls do not share an axis")
-    if isinstance(query, Made):
-        raise Cut(reader.fed_as(query), "the queries must be in memory")
+    pairs = [_query_and_key(reader, node, keys) for node in scores]
+    (value,), query = (factor.detail for factor in late.args if factor.op == "load"), pairs[0][0]
     _require_one_type(reader, scores, late)
 
     def is_wide(each: Value) -> bool:
@@ -235,14 +231,22 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
         statistics[-1] if statistics else query if region.roots[0] is product else stores[region.roots[0]]
     )
     runs = merge(in_memory_order(others, leader.index, graph), indices)
-    candidates = [run for run in runs if not varies(key.index, run) and not varies(value.index, run)]
+    candidates = [
+        run
+        for run in runs
+        if not any(varies(each.index, run) for each in (value, *(key for _, key in pairs)))
+    ]
     row_loops = max(candidates, key=lambda run: graph.hint(length(run)), default=())
 
     rows, columns = Along(ROW, row_loops), Along(COLUMN, keys)
-    depth, wide = Along(DEPTH, scores.detail), Along(WIDTH, width)
+    wide = Along(WIDTH, width)
     binder = Binder(reader, graph, [run for run in runs if run != row_loops], (rows, columns), columns)
-    factors = binder.factor("query", query, rows, depth), binder.factor("key", key, columns, depth)
-    binder.contraction(scores, *factors, Contraction(DEPTH, "scores"))
+    for node, (query, key), axis, name in zip(
+        scores, pairs, (DEPTH, OTHER_DEPTH), ("scores", "more_scores"), strict=False
+    ):
+        depth = Along(axis, node.detail)
+        factors = binder.factor("query", query, rows, depth), binder.factor("key", key, columns, depth)
+        binder.contraction(node, *factors, Contraction(axis, name))
     loaded = binder.factor("value", value, columns, wide)
     weights = binder.translate(computed_factor(late))
     binder.contraction(late, weights, loaded, Contraction(COLUMN, "partial", "weights"))
@@ -258,31 +262,41 @@ def _build(reader: Reader, product: Matmul, side: int, graph: Graph) -> Fusion:
     return binder.fusion(dataclasses.replace(form, name="attention") if has_softmax(form) else form)
 
 
-def _contractions(reader: Reader, product: Matmul, values: list[Expr]) -> tuple[Expr, Expr]:
-    """The one that gives the scores, and the one that takes the weights."""
+def _query_and_key(reader: Reader, scores: Expr, keys: Run) -> tuple[Elements, Elements]:
+    query, key = sorted((factor.detail for factor in scores.args), key=lambda each: varies(each.index, keys))
+    if varies(query.index, keys):
+        raise Refusal("the two matmuls do not share an axis")
+    if isinstance(query, Made):
+        raise Cut(reader.fed_as(query), "the queries must be in memory")
+    return query, key
+
+
+def _contractions(reader: Reader, product: Matmul, values: list[Expr]) -> tuple[list[Expr], Expr]:
+    """The one or two that give the scores, and the one that takes the weights."""
     contractions = find(values, "contract")
     late = [node for node in contractions if len(find([node], "contract")) > 1]
-    if len(contractions) > 2 and reader.region.ordered(Reduce):
+    most = 3 if reader.region.ordered(Reduce) else 2
+    if len(contractions) > most == 3:
         inner = [each for each in reader.region.ordered(Matmul) if each is not product]
-        raise Cut(inner[-1], "attention's scores hold one matmul")
-    if len(contractions) != 2 or len(late) != 1:
+        raise Cut(inner[-1], "attention's scores hold at most two matmuls")
+    if not 2 <= len(contractions) <= most or len(late) != 1:
         raise Refusal("its factor does not come from one matmul")
-    return contractions[0], late[0]
+    return [node for node in contractions if node not in late], late[0]
 
 
-def _require_only_rows(formula: Expr, scores: Expr, late: Expr, width: Run, output: Value) -> None:
+def _require_only_rows(formula: Expr, scores: list[Expr], late: Expr, width: Run, output: Value) -> None:
     """Outside its sums over the keys, a result may vary along the rows alone."""
     outside = postorder([formula], lambda node: node is late or node.op in REDUCTIONS)
-    if scores in outside or any(varies(index, width) for index in indices_of(outside)):
+    if not set(scores).isdisjoint(outside) or any(varies(index, width) for index in indices_of(outside)):
         raise Cut(output, "it is also needed outside the attention")
 
 
-def _require_one_type(reader: Reader, scores: Expr, late: Expr) -> None:
+def _require_one_type(reader: Reader, scores: list[Expr], late: Expr) -> None:
     """The weights are rounded to the value's type, which must not be seen in a wider result."""
-    root, first, second = reader.region.roots[0], scores.args[0].dtype, late.args[0].dtype
+    root, first, second = reader.region.roots[0], {node.args[0].dtype for node in scores}, late.args[0].dtype
     is_wider = root.dtype.itemsize > second.itemsize and not _is_unrounded(root)
-    if is_wider or first != second:
+    if is_wider or first != {second}:
         for matmul in reversed(reader.region.ordered(Matmul)):
             reader.require_own_types(matmul)
-        if first != second:
+        if first != {second}:
             raise Refusal("its two matmuls have different types")

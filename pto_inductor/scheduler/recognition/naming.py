@@ -11,6 +11,7 @@ from pto_inductor.lowering.values import (
     Matmul,
     Pick,
     Pointwise,
+    Rank,
     Reduce,
     Scan,
     Store,
@@ -28,7 +29,7 @@ def name_of(region: Region, values: list[Expr]) -> str:
     computed = [
         each
         for each in region.ordered(Value)
-        if isinstance(each, Pointwise | Reduce | Scan) and not is_copy(each)
+        if isinstance(each, Pointwise | Reduce | Scan | Rank) and not is_copy(each) and each not in region.fed
     ]
     floats = [each for each in computed if each.dtype.is_floating_point] or computed
     ops = [
@@ -39,6 +40,7 @@ def name_of(region: Region, values: list[Expr]) -> str:
     pattern = _pattern(region, values, ops)
     if pattern and not any(pattern in word or word.endswith("_norm") for word in words):
         words = [pattern]
+    words += ["topk"] * bool(region.ordered(Rank) and "topk" not in words)
     if region.ordered(Matmul):
         words.insert(0, "grouped_matmul" if region.ordered(GroupedMatmul) else "matmul")
     elif region.ordered(Gather) and not words:
@@ -57,6 +59,9 @@ def _pattern(region: Region, values: list[Expr], ops: list[str]) -> str | None:
     results = set(map(uncast, values))  # a standard deviation normalises nothing
     for root in (*find(values, "rsqrt"), *(each for each in find(values, "sqrt") if each not in results)):
         for term in (each.args[0] for each in find([root], "sum")):
+            term = term.args[0] if term.op == "add" else term  # of two halves
             if term.op == "mul" and term.args[0] is term.args[1] and find([root], "size"):
                 return "layer_norm" if find([term], "sum") else "rms_norm"
-    return "rotary" if region.ordered(Concat) and {"mul"} < set(ops) <= _TOO_PLAIN else None
+    return (
+        "rotary" if not region.fed and region.ordered(Concat) and {"mul"} < set(ops) <= _TOO_PLAIN else None
+    )

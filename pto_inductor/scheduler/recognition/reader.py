@@ -16,6 +16,7 @@ A reduction or a contraction names the `Run` that it sums over.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -61,6 +62,7 @@ from pto_inductor.lowering.values import (
     Matmul,
     Pick,
     Pointwise,
+    Rank,
     Reduce,
     Reindex,
     Reshape,
@@ -73,6 +75,7 @@ from pto_inductor.lowering.values import (
 from pto_inductor.scheduler.recognition.feeds import Made, narrowest_type, with_made_factors
 from pto_inductor.scheduler.recognition.lookups import looked_up
 from pto_inductor.scheduler.recognition.precision import relaxed, split_scale
+from pto_inductor.scheduler.recognition.ranks import largest
 from pto_inductor.scheduler.recognition.region import MAX_OPS, TOO_BIG, Cut, Region, halfway
 
 Run = tuple[Loop, ...]  # loops that count through one dimension, outermost first
@@ -113,6 +116,10 @@ class Reader:
         self.groups: Groups | None = None
         self._halves: set[Loop] = set()  # the loops that choose a part of a concatenation
         self._half: Loop | None = None  # that of a reduced axis. It is no column, and each half reduces both
+        self._first_reduction: Value | None = None
+        self.ranks: Run | None = (
+            None  # the loop over a row's few largest elements, which is no loop of the kernel
+        )
         self._splits = splits
         self._count = 0
 
@@ -147,13 +154,23 @@ class Reader:
                 raise Cut(value, "its elements are not evenly spaced along the kernel's loops") from None
         return known[place]
 
+    def places_of(self, value: Value) -> list[Place]:
+        """Where a value was read, but for the single ranks that a sum over them takes."""
+        places = list(self.readings[value])
+        by_rank = [
+            place
+            for place in places
+            if any(varies_by in index.loops for index in place for varies_by in self.ranks or ())
+        ]
+        return by_rank or places
+
     def relaxed(self, values: Iterable[Value]) -> list[Expr]:
         """What the kernel computes for values that it has read at one place each."""
 
         def readings(of: Iterable[Value]) -> set[Expr]:
             return {each for value in of for each in self.readings.get(value, {}).values()}
 
-        roots = [next(iter(self.readings[value].values())) for value in values]
+        roots = [self.readings[value][self.places_of(value)[0]] for value in values]
         return with_made_factors(
             relaxed(roots, readings(self.region.seen), readings(self.region.read_twice), is_uniform)
         )
@@ -225,6 +242,8 @@ class Reader:
                 return self._concatenation(value, place)
             case Reduce():
                 return self._reduce(value, place)
+            case Rank():
+                return self._rank(value, place)
             case Scan():
                 return self._scan(value, place)
             case Pick():
@@ -271,15 +290,71 @@ class Reader:
                 self.loops += spare
             elif len(spare) > 1 and spare[0] in self._halves and isinstance(value, Reduce):
                 self._half, spare = spare[0], spare[1:]
-            self.columns = spare
+            self.columns, self._first_reduction = spare, value
         covered = product(loop.size for loop in (*self.columns, self._half) if loop)
         if used & set(self.columns) or covered != size or (self._half and isinstance(value, Pick)):
-            raise Cut(value, "it reduces another axis than the rest of the kernel")
+            raise Cut(
+                self._between(self._first_reduction, value),
+                "it reduces another axis than the rest of the kernel",
+            )
         return self.columns
+
+    def _between(self, first: Value | None, second: Value) -> Value:
+        """What to store of two reductions. If one follows the other, that is the narrowest value on the way."""
+        path = [first] if first else []
+        while path and len(path[-1].users) == 1 and path[-1].users[0] in self.region.owned:
+            if not (is_view(path[-1].users[0]) or isinstance(path[-1].users[0], Pointwise)):
+                break
+            path += path[-1].users
+        stored = [each for each in path if each.node and not is_view(each) and each.numel == path[0].numel]
+        if not stored or first not in self._computing(second) or stored[-1].numel != second.source.numel:
+            return second
+        return min(reversed(stored), key=lambda each: each.dtype.itemsize)
+
+    def _rank(self, value: Rank, place: Place) -> Expr:
+        rank = place[value.dim]
+        loops = tuple(loop for loop in self.loops if loop in rank.loops) if self.ranks is None else self.ranks
+        size = value.source.shape[value.dim]
+        if self.ranks is None and self.columns is None:
+            self.ranks, self.columns = loops, self.run("column", size)
+            self.loops = [*(loop for loop in self.loops if loop not in loops), *self.columns]
+        is_alike = (
+            self.ranks is not None and self.columns and product(loop.size for loop in self.columns) == size
+        )
+        if not is_alike or (rank.steps and (rank != flat_index(loops) or len(loops) > 1)):
+            raise Cut(value, "the kernel does not run along its rows")
+        assert self.columns
+        column = position(flat_index(self.columns))
+        found = largest(
+            widened(self._row(value, place, self.columns)), column, self.columns, value.shape[value.dim]
+        )
+        chosen = [each[value.dtype == torch.int64] for each in found]
+        if not rank.steps:
+            return cast(chosen[rank.offset], value.dtype)
+        if value.sources[-1] is not value.source:
+            self.read(value.sources[-1], place)  # so that the kernel can store the places too
+        result = chosen[-1]
+        for number, each in reversed(list(enumerate(chosen[:-1]))):
+            result = where(eq(column, number), each, result)
+        return cast(result, value.dtype)
 
     def _reduce(self, value: Reduce, place: Place) -> Expr:
         if value.source.shape[value.dim] == 1 and self.columns != ():
             return widened(self.read(value.source, place))
+        count = value.source.shape[value.dim]
+        if any(
+            isinstance(each, Rank) and each.shape == value.source.shape and each.dim == value.dim
+            for each in self._computing(value.source)
+            if each in self.region.members
+        ):
+            terms = (
+                widened(self.read(value.source, replaced(place, value.dim, Index(offset=n))))
+                for n in range(count)
+            )
+            total = functools.reduce(
+                functools.partial(apply, "maximum" if value.op == "max" else "add"), terms
+            )
+            return total / count if value.op == "mean" else total
         loops = self.reduced_loops(value, place)
         starts = [0, product(loop.size for loop in loops)] if self._half else [0]
         parts = [widened(self._row(value, place, loops, start)) for start in starts]
@@ -289,7 +364,7 @@ class Reader:
             return reduce("sum", row, loops) / count
         return reduce(value.op, row, loops)
 
-    def _row(self, value: Reduce | Pick | Scan, place: Place, loops: Run, start: Size = 0) -> Expr:
+    def _row(self, value: Reduce | Pick | Scan | Rank, place: Place, loops: Run, start: Size = 0) -> Expr:
         row = self.read(value.source, replaced(place, value.dim, Index(flat_index(loops).steps, start)))
         if find([row], "cumsum"):
             inner = [each for each in self.region.ordered(Scan) if each.order < value.order]

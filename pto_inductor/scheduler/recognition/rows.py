@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from pto_inductor.lowering.expr import Expr, find, postorder
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
-from pto_inductor.lowering.values import Matmul, Reduce, Store, Value
-from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, Axis, Contraction
+from pto_inductor.lowering.values import Matmul, Rank, Reduce, Store, Value
+from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contraction
 from pto_inductor.scheduler.recognition.binding import (
     Along,
     Binder,
@@ -32,6 +33,7 @@ from pto_inductor.scheduler.recognition.reader import (
 from pto_inductor.scheduler.recognition.region import Cut, Region
 
 MAX_MATMULS = 2
+MANY_RANKED_ROWS = 512
 GOOD_ROWS = GOOD_COLUMNS = 64  # tiles run well from about this size up
 
 
@@ -49,6 +51,8 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
         )
     stores = {value: _store(reader, value) for value in region.outputs}
     values = reader.relaxed(stores)
+    if reader.ranks and any(varies(index, reader.ranks) for index in indices_of(postorder(values))):
+        raise Cut(region.ordered(Rank)[0], "other tensors run along its ranks")
     contractions = find(values, "contract")
     if len(contractions) > MAX_MATMULS:
         raise Cut(region.ordered(Matmul)[0], f"a kernel holds at most {MAX_MATMULS} matmuls")
@@ -58,13 +62,18 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
     binder = Binder(reader, graph, batch, (rows, columns), columns, joined)
     depths = list(dict.fromkeys(node.detail for node in contractions))
     for number, node in enumerate(contractions):
-        depth = Along(Axis("other_depth", DEPTH.tile) if depths.index(node.detail) else DEPTH, node.detail)
+        depth = Along(OTHER_DEPTH if depths.index(node.detail) else DEPTH, node.detail)
         left, right = _oriented(node, column_loops)
         factors = binder.factor("left", left, rows, depth), binder.factor("right", right, depth, columns)
         name = f"product_{number}" if len(contractions) > 1 else "product"
         binder.contraction(node, *factors, Contraction(depth.axis, name))
 
     for (value, elements), formula in zip(stores.items(), values, strict=True):
+        if varies(elements.index, reader.ranks or ()):
+            if isinstance(value, Store):
+                raise Cut(region.ordered(Rank)[0], "its ranks are stored through an index")
+            binder.output("out", formula, elements, rows, Along(COLUMN, reader.ranks or ()))
+            continue
         per_row = bool(column_loops) and not varies(elements.index, column_loops)
         # A matmul's result that is summed over its rows is stored the other way round: it runs along `rows`.
         is_turned = not per_row and stride(elements.index, row_loops) == 1 != stride(
@@ -77,12 +86,16 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
         result = binder.output("out", formula, elements, first, second)
         if result.scatter and value is not root and not per_row:
             raise Cut(value, "it is laid out unlike the kernel's other outputs")
-    return binder.fusion(binder.form(name_of(region, values)))
+    form = binder.form(name_of(region, values))
+    # A rank's reductions wait for the last rank's, which many rows side by side in a register hide.
+    is_turned = bool(reader.ranks) and graph.hint(length(row_loops)) >= MANY_RANKED_ROWS
+    return binder.fusion(dataclasses.replace(form, is_turned=is_turned))
 
 
 def _store(reader: Reader, value: Value) -> Elements:
     rows = [loop for loop in reader.loops if loop not in (reader.columns or ())]
-    elements = stored_at(reader, value, reader.loops) or stored_at(reader, value, rows)
+    choices = reader.loops, rows, [*rows, *(reader.ranks or ())]
+    elements = next(filter(None, (stored_at(reader, value, loops) for loops in choices)), None)
     if elements is None:
         raise Cut(value, "the kernel would not compute each of its elements once")
     return elements
