@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering import Refusal, rules
+from pto_inductor.lowering.equalities import Equalities
 from pto_inductor.lowering.expr import cast
 from pto_inductor.lowering.nodes import (
     IN_PLACE,
@@ -49,13 +50,27 @@ class Graph:
         # A lowered node with several results is found by the nodes that pick them.
         self.value_of: dict[fx.Node, Value] = {}
         self._shape_env: Any = None
+        given = [
+            each
+            for node in self.position
+            if node.op == "placeholder"
+            for each in _sizes_in(node.meta.get("val"))
+        ]
+        guards = [guard.expr for guard in given[0].node.shape_env.guards] if given else []
+        known = {self.traced_size(each) for each in given}
+        self._equalities = Equalities((self._shape_env.replace(each) for each in guards), known)
         for node in module.graph.nodes:
             if node not in self.value_of:
                 self._add_node(node)
         verify_values(self.values)
 
     def size(self, size: Any) -> Size:
-        """A traced number as an int, a float or a SymPy expression."""
+        """A traced number as an int, a float or a SymPy expression. Equal sizes are spelled alike."""
+        found = self.traced_size(size)
+        is_symbolic = isinstance(size, torch.SymInt) and not isinstance(found, int)
+        return plain(self._equalities.spelling(found)) if is_symbolic else found
+
+    def traced_size(self, size: Any) -> Size:
         if not isinstance(size, SYMBOLIC):
             return size
         expression = size.node.expr
@@ -185,6 +200,11 @@ def _typed(value: Value, example: torch.Tensor) -> Value:
     if isinstance(value, Pointwise):
         return Pointwise(value.shape, example.dtype, value.sources, cast(value.formula, example.dtype))
     return converted_to(value, example.dtype)
+
+
+def _sizes_in(example: Any) -> list[torch.SymInt]:
+    is_dense = isinstance(example, torch.Tensor) and example.layout == torch.strided
+    return [each for each in (example.shape if is_dense else [example]) if isinstance(each, torch.SymInt)]
 
 
 def _tensors(example: Any) -> list[torch.Tensor]:

@@ -59,6 +59,9 @@ class NeedsSplit(Exception):
     def __init__(self, loop: Loop, inner: Size) -> None:
         self.loop, self.inner = loop, inner
         self.chooses_part = False  # the outer loop goes through the parts of a concatenation
+        self.asked_by: Any = (
+            None  # if it is ragged: the value to store instead, should the split be of no use
+        )
 
 
 class NotAffine(Exception):

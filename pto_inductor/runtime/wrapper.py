@@ -83,12 +83,14 @@ def find_symbols(graph: Graph) -> dict[sympy.Symbol, Origin]:
     for node in graph.position:
         example = node.meta.get("val")
         if isinstance(example, SYMBOLIC) and not is_size_query(node):
-            from_numbers.setdefault(graph.size(example), Origin(node))
+            from_numbers.setdefault(graph.traced_size(example), Origin(node))
         elif node.op == "placeholder" and isinstance(example, torch.Tensor):
-            value = graph.value_of[node]
-            for method, sizes in ("size", value.shape), ("stride", value.strides):
+            layout = (
+                {"size": example.shape, "stride": example.stride()} if example.layout == torch.strided else {}
+            )
+            for method, sizes in layout.items():
                 for dim, size in enumerate(sizes):
-                    from_tensors.setdefault(size, Origin(node, method, dim))
+                    from_tensors.setdefault(graph.traced_size(size), Origin(node, method, dim))
     given = {symbol: origin for symbol, origin in from_numbers.items() if origin.node.op == "placeholder"}
     found = from_numbers | from_tensors | given
     return {symbol: origin for symbol, origin in found.items() if isinstance(symbol, sympy.Symbol)}

@@ -152,6 +152,8 @@ def _grouped_matmul(
     require_floats(out, left, right)
     if bias or left.dtype != right.dtype:
         raise Refusal("a grouped matmul is fused only with factors of one type, and no bias")
+    if right.shape[-2] != left.shape[-1]:  # a guard makes them equal, but they are spelled apart
+        right = expand(right, (*right.shape[:-2], left.shape[-1], right.shape[-1]))
     if len(left.shape) == 3:  # the groups divide the columns
         factors = permute(right, (1, 0)), permute(left, (0, 2, 1))
         return converted_to(

@@ -18,8 +18,8 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, Lookup, Loop, flat_index
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.rules.ranges import is_range
-from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product, quotient, rounded_up
-from pto_inductor.lowering.values import Concat, Gather, GroupedMatmul, Iota, Pick, Store, Value, read_as
+from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product, rounded_up
+from pto_inductor.lowering.values import Concat, GroupedMatmul, Iota, Pick, Store, Value, read_as
 from pto_inductor.scheduler.form import (
     COLUMN,
     DEPTH,
@@ -125,8 +125,7 @@ class Binder:
         self._names: Counter[str] = Counter()
         self._making: tuple[str, Made] | None = None  # the factor whose tensors are being bound
         self._unread: dict[tuple[Operand, Argument], Operand] = {}
-        if any(quotient(length(each.run), 1) is None for each in (*self.batch, *plane)):
-            raise Cut(reader.region.ordered(Gather)[-1], "a part of its last page is cut off")
+        reader.require_whole(each.run for each in (*self.batch, *plane))
         if reader.groups and not self._takes_groups(reader.groups):
             raise Cut(reader.groups.matmul, "what follows it does not run along its groups")
 
@@ -377,9 +376,8 @@ class Binder:
                 if not runs[dim]:
                     steps[dim] = 1 if dim == (dense or -1) else shape[other]
             argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
-        elif any(quotient(loop.size, 1) is None for run in runs for loop in run):
-            raise Cut(self.reader.region.ordered(Gather)[-1], "a part of its last page is cut off")
         else:
+            self.reader.require_whole((loop,) for run in runs for loop in run)
             argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
         axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
         operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None, grains=grains)

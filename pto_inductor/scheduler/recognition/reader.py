@@ -132,6 +132,12 @@ class Reader:
             return outer + self.run((name, "inner"), split.inner)
         return () if size == 1 else (loop,)
 
+    def require_whole(self, runs: Iterable[Run]) -> None:
+        """A loop over pages whose last is cut off is of use only with the loop over their slots."""
+        if askers := [each.asked_by for each in self._splits.values() if each.asked_by]:
+            if any(quotient(product(loop.size for loop in run), 1) is None for run in runs):
+                raise Cut(askers[-1], "its elements are not evenly spaced along the kernel's loops")
+
     def enter(self, shape: Sequence[Size]) -> list[Run]:
         """Makes the loops that visit every element of a shape."""
         runs = [self.run(dim, size) for dim, size in enumerate(shape)]
@@ -150,6 +156,7 @@ class Reader:
                 known[place] = self._compute(value, place)
             except NotAffine as error:
                 if error.ragged and self.region.gathers(value):
+                    error.ragged.asked_by = value
                     raise error.ragged from None
                 raise Cut(value, "its elements are not evenly spaced along the kernel's loops") from None
         return known[place]
