@@ -11,6 +11,9 @@ import torch
 KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 KERNEL_TYPES = (*KERNEL_FLOATS, *INTEGERS, torch.bool)
+FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+POWER_OF_TWO = torch.float8_e8m0fnu
+STORED_TYPES = (*KERNEL_TYPES, *FP8S, POWER_OF_TWO)  # the last ones are only moved, cast and multiplied
 
 Number = bool | int | float
 _NUMPY_FLOATS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
@@ -30,6 +33,8 @@ def holds_all(dtype: torch.dtype, other: torch.dtype) -> bool:
     """Whether a cast from `other` to `dtype` keeps every value, and keeps integers integers."""
     if other in INTEGERS and dtype in INTEGERS:
         return limits(dtype)[0] <= limits(other)[0] and limits(other)[1] <= limits(dtype)[1]
+    if other in (*FP8S, POWER_OF_TWO) and dtype in KERNEL_FLOATS:
+        return other in FP8S or dtype != torch.float16
     return dtype == other or (dtype == torch.float32 and other in KERNEL_FLOATS)
 
 

@@ -13,7 +13,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from pto_inductor.lowering.dtypes import INTEGERS, Number, arithmetic_type, converted, holds_all
+from pto_inductor.lowering.dtypes import (
+    INTEGERS,
+    KERNEL_FLOATS,
+    Number,
+    arithmetic_type,
+    converted,
+    holds_all,
+)
 
 WHOLE_NUMBERS = frozenset({"floor", "ceil", "trunc", "round"})  # `round` takes ties to even
 FUNCTIONS = frozenset({"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "erf", "sigmoid"})
@@ -176,7 +183,7 @@ def reduce(op: str, value: Expr, axis: Hashable) -> Expr:
 
 
 def contract(left: Expr, right: Expr, over: Hashable) -> Expr:
-    return Expr("contract", torch.float32, (left, right), over)
+    return Expr("contract", torch.int32 if left.dtype == torch.int8 else torch.float32, (left, right), over)
 
 
 _FOLDED: dict[str, Callable[..., Number]] = {
@@ -216,7 +223,9 @@ def simplify(node: Expr) -> Expr:
         case "and" | "or", (x, y) if node.dtype == torch.bool and "const" in (x.op, y.op):
             known, other = (x, y) if x.op == "const" else (y, x)
             return other if known.detail == (node.op == "and") else known
-        case "cast", (x,) if x.op == "const" and (node.dtype.is_floating_point or x.dtype in INTEGERS):
+        case "cast", (x,) if x.op == "const" and (
+            node.dtype in KERNEL_FLOATS or {x.dtype, node.dtype} <= set(INTEGERS)
+        ):
             return const(x.detail, node.dtype)
         case "cast", (x,) if x.op == "cast" and holds_all(x.dtype, x.args[0].dtype):
             return cast(x.args[0], node.dtype)

@@ -35,8 +35,8 @@ from pto_inductor.torch_private import (
 )
 
 _CHIP_LACKS = dict.fromkeys(("sin", "cos", "tan"), "the chip has no instruction for it") | dict.fromkeys(
-    ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_weight_int8pack_mm"),
-    "int8, fp8 and MX matmuls are left to hand-written kernels",
+    ("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"),
+    "its weights are packed in a layout of one device's own",
 )
 
 

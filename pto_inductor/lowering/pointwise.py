@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.dtypes import KERNEL_TYPES, arithmetic_type
+from pto_inductor.lowering.dtypes import FP8S, KERNEL_TYPES, POWER_OF_TWO, STORED_TYPES, arithmetic_type
 from pto_inductor.lowering.expr import Expr, cast, const, widened
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Pointwise, Value, argument, expand, read_as
@@ -46,7 +46,7 @@ def pointwise(
         if not isinstance(given, Value):
             return given
         is_double = given.dtype == torch.float64
-        if given.dtype not in KERNEL_TYPES and not (is_double and target.is_floating_point):
+        if given.dtype not in STORED_TYPES and not (is_double and target.is_floating_point):
             raise Refusal(f"generated kernels do not compute in {given.dtype}")
         element = argument(sources.index(given), read_as(given.dtype))
         return widened(cast(element, arithmetic_type(target) if given.dtype == torch.bool else target))
@@ -60,6 +60,11 @@ def pointwise(
 
 def converted_to(value: Value, dtype: torch.dtype) -> Value:
     """A cast, or with the value's own type a copy."""
+    if dtype in FP8S and value.dtype in STORED_TYPES:
+        element = argument(0, value.dtype)
+        return Pointwise(value.shape, dtype, (value,), cast(cast(element, torch.float32), dtype))
+    if value.dtype in (*FP8S, POWER_OF_TWO) and not dtype.is_floating_point:
+        value = converted_to(value, torch.float32)
     return pointwise(lambda element: element, value, dtype=dtype)
 
 

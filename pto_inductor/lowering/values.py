@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.dtypes import KERNEL_FLOATS
+from pto_inductor.lowering.dtypes import FP8S, KERNEL_FLOATS
 from pto_inductor.lowering.expr import Expr, cast
 from pto_inductor.lowering.sizes import Size, product
 
@@ -211,11 +211,13 @@ def expand(source: Value, shape: Sequence[Size]) -> Value:
 
 
 def matmul(left: Value, right: Value, dtype: torch.dtype) -> Value:
-    """The sum is in fp32, and is then rounded to `dtype`."""
-    if left.dtype != right.dtype:
+    """The sum is in fp32, and is then rounded to `dtype`. That of int8 is exact, in int32."""
+    if left.dtype != right.dtype and {left.dtype, right.dtype} != set(FP8S):
         raise Refusal(f"it multiplies {left.dtype} by {right.dtype}")
-    if left.dtype not in KERNEL_FLOATS:
-        raise Refusal(f"generated kernels multiply only fp32, fp16 and bf16, not {left.dtype}")
+    if left.dtype not in {torch.int32: (torch.int8,), torch.float32: (*KERNEL_FLOATS, *FP8S)}.get(
+        dtype, KERNEL_FLOATS
+    ):
+        raise Refusal(f"generated kernels do not multiply {left.dtype} into {dtype}")
     shape = (*left.shape[:-2], left.shape[-1], right.shape[-1])
     if right.shape != shape:  # a guard makes them equal, but they are spelled apart
         right = expand(right, shape)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from pto_inductor.lowering.dtypes import KERNEL_FLOATS, KERNEL_TYPES
+from pto_inductor.lowering.dtypes import FP8S, KERNEL_FLOATS, STORED_TYPES
 from pto_inductor.lowering.expr import COMPARISONS, REDUCTIONS, SHIFTS, SIGNATURES, Expr, postorder
 from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Value, is_view, read_as
 
@@ -25,15 +25,17 @@ def verify_types(roots: Iterable[Expr], leaves: Collection[str]) -> None:
     for node in postorder(roots):
         types = [arg.dtype for arg in node.args]
         if not node.args:
-            fits = node.op in (*leaves, "const") and node.dtype in KERNEL_TYPES
+            fits = node.op in (*leaves, "const") and node.dtype in STORED_TYPES
         elif node.op == "cast":
-            fits = len(types) == 1 and {types[0], node.dtype} <= set(KERNEL_TYPES) - {torch.bool}
+            fits = len(types) == 1 and {types[0], node.dtype} <= set(STORED_TYPES) - {torch.bool}
         elif node.op == "where":
             fits = types == [torch.bool, node.dtype, node.dtype] and node.dtype not in KERNEL_FLOATS[1:]
         elif node.op in REDUCTIONS or node.op == "cumsum":
             fits = types == [torch.float32]
         elif node.op == "contract":
-            fits = len(types) == 2 and types[0] == types[1] and types[0] in KERNEL_FLOATS
+            fits = len(types) == 2 and (
+                set(types) <= set(FP8S) or (types[0] == types[1] and types[0] in (*KERNEL_FLOATS, torch.int8))
+            )
         else:
             count, allowed = SIGNATURES.get(node.op, (0, ()))
             fits = types == types[:1] * count and types[0] in allowed
@@ -57,7 +59,9 @@ def verify_values(values: Iterable[Value]) -> None:
             require(value.source.dtype in KERNEL_FLOATS, "reductions take floats", value)
         elif isinstance(value, Matmul):
             left, right = value.factors
-            fits = left.shape[-1] == right.shape[-2] and left.dtype == right.dtype
+            fits = left.shape[-1] == right.shape[-2] and (
+                left.dtype == right.dtype or {left.dtype, right.dtype} == set(FP8S)
+            )
             require(fits, "factors share their depth and their type", value)
 
 

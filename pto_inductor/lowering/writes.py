@@ -33,6 +33,7 @@ from pto_inductor.torch_private import (
     enable_python_dispatcher,
     free_unbacked_symbols,
     is_contiguous_or_false,
+    optimization_hint,
     statically_known_true,
 )
 
@@ -71,7 +72,10 @@ def write_in_place(graph: fx.Graph) -> None:
 def _store_parts(cat: fx.Node) -> None:
     """Has the kernels that compute the parts write them side by side. That takes no more launches."""
     parts: Any = cat.args[0]
-    result, shapes = cat.meta["val"], {str(part.meta["val"].shape) for part in parts}
+    result = cat.meta["val"]
+    if free_unbacked_symbols([result, *(part.meta["val"] for part in parts)]):
+        return
+    shapes = {tuple(map(optimization_hint, part.meta["val"].shape)) for part in parts}
     is_plain = all(
         each.layout == torch.strided
         and each.dim() == result.dim()
@@ -81,11 +85,7 @@ def _store_parts(cat: fx.Node) -> None:
     )
     if not is_plain or (len(parts) == 2 and len(shapes) == 1):  # a kernel can compute two halves at once
         return
-    if (
-        not is_contiguous_or_false(result)
-        or free_unbacked_symbols(result)
-        or result.dtype not in KERNEL_FLOATS
-    ):
+    if not is_contiguous_or_false(result) or result.dtype not in KERNEL_FLOATS:
         return
     if len(parts) < 2 or sum(not _is_computed_for(part, cat) for part in parts) > 1:
         return

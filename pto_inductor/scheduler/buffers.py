@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 
 from pto_inductor.ir.types import DType, Layout, Space
-from pto_inductor.lowering.dtypes import label
+from pto_inductor.lowering.dtypes import POWER_OF_TWO, label
 from pto_inductor.scheduler.form import Axis, Operand, Output, Tensor
 from pto_inductor.scheduler.symbols import Size
 from pto_inductor.scheduler.vector.routines import Frame, Tile
@@ -22,7 +22,9 @@ def pointer_type(dtype: torch.dtype) -> DType:
 
 def storage_type(dtype: torch.dtype) -> DType:
     """What a kernel sees a tensor as. An int64 is two int32 words."""
-    return pointer_type({torch.bool: torch.int8, torch.int64: torch.int32}.get(dtype, dtype))
+    return pointer_type(
+        {torch.bool: torch.int8, torch.int64: torch.int32, POWER_OF_TWO: torch.uint8}.get(dtype, dtype)
+    )
 
 
 def words_of(dtype: torch.dtype) -> int:
@@ -43,6 +45,7 @@ class Buffer:
     alias_of: str | None = None  # it shares that buffer's addresses and mutexes
     parts: Size | int = 1  # of such an alias: it starts at so many places in each slot, `shift` bytes apart
     shift: int = 0
+    scales_of: str | None = None  # the cube finds these scales at a sixteenth of that buffer's addresses
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Product:
     n: Size
     k: Size  # as much as L1 holds
     step: Size  # as much as L0 holds
-    dtype: DType
+    dtype: DType  # of the left factor. Only two kinds of fp8 can be mixed
     chunked: bool  # K is longer than what L1 holds
     output: Output | None  # stored from the Acc tile; None: handed to the vector cores, under `name`
 
@@ -86,6 +89,14 @@ class Product:
     @property
     def acc(self) -> str:
         return f"{self.name}_acc"
+
+    @property
+    def sum_type(self) -> DType:
+        return DType.INT32 if self.dtype is DType.INT8 else DType.FP32
+
+    @property
+    def is_microscaled(self) -> bool:
+        return bool(self.left.operand and self.left.operand.scales)
 
     @property
     def l0(self) -> tuple[str, str]:

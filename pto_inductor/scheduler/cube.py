@@ -23,8 +23,10 @@ from pto_inductor.scheduler.symbols import (
     round_up,
     tile_size,
 )
-from pto_inductor.scheduler.traits import paged_factors
+from pto_inductor.scheduler.traits import depth_grain, paged_factors
 from pto_inductor.scheduler.vector.routines import Frame, Side, Tile, Varies
+
+_SCALED_DEPTH = 2048
 
 
 def add_product(
@@ -58,7 +60,9 @@ def add_product(
             return _fed(design, Factor(buffer, axes, operand), shape)
         made = Factor(buffer, axes, operand, design.has_steps and not chunked and form.streamed not in axes)
         layout = Layout.ZN if made.loads_transposed else None
-        whole = Buffer(buffer, Space.Mat, shape, dtype, layout=layout, may_double=style.depth > 1)
+        whole = Buffer(
+            buffer, Space.Mat, shape, storage_type(operand.dtype), layout=layout, may_double=style.depth > 1
+        )
         design.add(whole)
         if operand not in paged_factors(form):
             return made
@@ -74,21 +78,44 @@ def add_product(
         factor(result[1], (summed, result[1]), (k, n)),
     )
     # The deepest step that L0 holds, then evened out over the steps that it takes.
-    room = chip.CAPACITY["Left"] // style.depth * 8 // dtype.bits // chip.FRACTAL_ROWS
-    deepest = Larger(FloorDiv(room, Larger(m, n)), 1) * chip.FRACTAL_ROWS
-    even = round_up(ceil_div(k, ceil_div(k, deepest)), chip.FRACTAL_ROWS)
+    grain = depth_grain(form)
+    room = chip.CAPACITY["Left"] // style.depth * 8 // dtype.bits // grain
+    deepest = Larger(FloorDiv(room, Larger(m, n)), 1) * grain
+    even = round_up(ceil_div(k, ceil_div(k, deepest)), grain)
     step = design.define(f"{name.upper()}_STEP", even, f"of K in L0, for {name.replace('_', ' ')}")
-    product = Product(name, left, right, m, n, k, step, dtype, chunked, output)
+    types = [storage_type(each.operand.dtype) if each.operand else dtype for each in (left, right)]
+    product = Product(name, left, right, m, n, k, step, types[0], chunked, output)
 
-    for buffer, space, shape in zip(
-        product.l0, (Space.Left, Space.Right), ((m, step), (step, n)), strict=True
-    ):
+    sides = zip(product.l0, (Space.Left, Space.Right), ((m, step), (step, n)), types, strict=True)
+    for buffer, space, shape, dtype in sides:
         first = next((each.name for each in design.buffers.values() if each.space is space), None)
         design.add(Buffer(buffer, space, shape, dtype, style.depth, compact=1, alias_of=first))
+    if product.is_microscaled:
+        _add_scales(design, product)
     stays_put = output is not None and summed == form.streamed  # it adds up from step to step
     may_double = style.depth > 1 and not stays_put
-    design.add(Buffer(product.acc, Space.Acc, (m, n), DType.FP32, compact=1, may_double=may_double))
+    design.add(Buffer(product.acc, Space.Acc, (m, n), product.sum_type, compact=1, may_double=may_double))
     return product
+
+
+def _add_scales(design: Design, product: Product) -> None:
+    """L1 takes those of several chunks at a time, since a chunk's own fill only a part of a line of memory."""
+    held = product.k * Larger(FloorDiv(_SCALED_DEPTH, product.k), 1) if product.chunked else product.k
+    held = design.define(f"{product.name.upper()}_SCALED", held, "of K, whose scales L1 holds")
+    sides = zip((product.left, product.right), product.l0, (product.m, product.n), strict=True)
+    for (factor, l0, span), layout, space in zip(
+        sides, (Layout.ZZ, Layout.NN), (Space.ScaleLeft, Space.ScaleRight), strict=True
+    ):
+        in_l1, in_l0 = (
+            (span, FloorDiv(each, chip.MX_GROUP))[:: 1 if layout is Layout.ZZ else -1]
+            for each in (held, product.step)
+        )
+        design.add(
+            Buffer(f"{factor.buffer}_scales", Space.Mat, in_l1, DType.FP8E8M0, design.style.depth, layout)
+        )
+        design.add(
+            Buffer(f"{l0}_scales", space, in_l0, DType.FP8E8M0, design.style.depth, compact=1, scales_of=l0)
+        )
 
 
 def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
@@ -144,11 +171,11 @@ def hand_to_vector(design: Design, product: Product, stage: int, frame: Frame) -
     """Splits a product between the vector cores."""
     name, slots, shape = product.name, 2 if design.style.preload else 1, frame.shape(Varies.BOTH)
     if design.on_chip:
-        design.add(Buffer(name, Space.Vec, shape, DType.FP32, slots, locked=False))
+        design.add(Buffer(name, Space.Vec, shape, product.sum_type, slots, locked=False))
     else:
-        design.moving_tile(name, shape, Varies.BOTH, DType.FP32)
-    tile, whole = Tile(name, DType.FP32, Varies.BOTH), (product.m, product.n)
-    design.handoffs[name] = Handoff(name, stage, True, slots, DType.FP32, whole, frame, tile, (name,))
+        design.moving_tile(name, shape, Varies.BOTH, product.sum_type)
+    tile, whole = Tile(name, product.sum_type, Varies.BOTH), (product.m, product.n)
+    design.handoffs[name] = Handoff(name, stage, True, slots, product.sum_type, whole, frame, tile, (name,))
     return tile
 
 

@@ -57,10 +57,15 @@ def with_product_stored(form: Form) -> tuple[Form, Form]:
 
 def without_matmuls(form: Form) -> Form:
     """What is left if the library multiplies, and stores each product in its factors' type."""
+
+    def stored_as(node: Expr) -> torch.dtype:
+        factors = node.args[0].dtype
+        return factors if factors.itemsize > 1 else torch.int32 if factors == torch.int8 else torch.bfloat16
+
     dense = form.held if lanes_along_held(form) else form.streamed
     dims = (*form.batch, form.held, form.streamed)
     products = {
-        node: cast(Operand(node.detail.name, node.args[0].dtype, dims, dense).value, torch.float32)
+        node: cast(Operand(node.detail.name, stored_as(node), dims, dense).value, node.dtype)
         for node in form.stages.early
     }
     return _rest(form, (), products)
@@ -70,6 +75,8 @@ def can_split_depth(form: Form) -> bool:
     """The merge takes a row at a time, so whatever it moves must be dense along that row."""
     depths = {node.detail.axis for node in form.stages.early}
     if len(depths) != 1 or form.stages.prologue or form.reduced != depths:
+        return False
+    if any(node.dtype == torch.int32 for node in form.stages.early):  # the merge would round
         return False
     along = (each.dense for each in loads(form.values) if form.streamed in each.dims)
     return {*along, *(each.dense for each in form.outputs)} == {form.streamed}

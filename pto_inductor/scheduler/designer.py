@@ -221,7 +221,11 @@ class _Designer:
             and not (design.machine.has_pipes or style.preload or style.vector == "tile")
         ):
             plane = self.frame.lines.axis, self.frame.lanes.axis
-            fitting = (each for each in outputs if each.dtype == torch.float32 and form.plane(each) == plane)
+            fitting = (
+                each
+                for each in outputs
+                if each.dtype == torch.float32 == form.stages.early[0].dtype and form.plane(each) == plane
+            )
             if last := next(
                 (each for each in fitting if _is_written_last(each.value, form.values, form.streamed)), None
             ):

@@ -27,7 +27,7 @@ class Place:
 def slot_bytes(design: Design, constants: Mapping[str, int]) -> dict[str, int]:
     """For each buffer that owns its memory, the aligned size of a slot, its aliases included."""
     sizes: dict[str, int] = {}
-    for buffer in design.buffers.values():
+    for buffer in (each for each in design.buffers.values() if not each.scales_of):
         alignment = chip.ALIGNMENT[buffer.space.name]
         size = (
             evaluate(buffer.shape[0], constants)
@@ -59,7 +59,12 @@ def count_slots(design: Design, constants: Mapping[str, int]) -> dict[str, int]:
         if buffer.may_double and used[buffer.space] + size <= chip.CAPACITY[buffer.space.name]:
             used[buffer.space] += size
             slots[name] += 1
-    return {name: slots[buffer.alias_of or name] for name, buffer in design.buffers.items()}
+    return {name: slots[_owner(design, name)] for name in design.buffers}
+
+
+def _owner(design: Design, name: str) -> str:
+    buffer = design.buffers[name]
+    return _owner(design, other) if (other := buffer.alias_of or buffer.scales_of) else name
 
 
 def _overflow(design: Design, space: Space, needed: int, totals: Mapping[str, int]) -> CapacityError:
@@ -94,9 +99,11 @@ def place(design: Design, constants: Mapping[str, int], slots: Mapping[str, int]
     return {
         name: Place(
             tuple(
-                at + part * buffer.shift for at in addresses[buffer.alias_of or name] for part in parts[name]
+                (at >> 4 if buffer.scales_of else at) + part * buffer.shift
+                for at in addresses[_owner(design, name)]
+                for part in parts[name]
             ),
-            tuple(each for each in mutex_ids[buffer.alias_of or name] for _ in parts[name]),
+            tuple(each for each in mutex_ids[_owner(design, name)] for _ in parts[name]),
             events(name),
             events(name),
         )

@@ -22,7 +22,14 @@ def held_factor(form: Form) -> Operand | None:
     if lanes_along_held(form) or form.stages.prologue or (form.groups and form.groups.axis != form.held):
         return None
     held = [factor.detail for factor in factors if form.held in factor.detail.dims]
-    return held[0] if len(held) == 1 and held[0] not in loads(form.values) and not held[0].made_of else None
+    return (
+        held[0]
+        if len(held) == 1
+        and held[0] not in loads(form.values)
+        and not held[0].made_of
+        and held[0].dtype.itemsize > 1
+        else None
+    )
 
 
 def with_prologue(producer: Form, consumer: Form) -> Form | None:

@@ -20,7 +20,7 @@ from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes, round_up
-from pto_inductor.scheduler.traits import lanes_along_held, paged_factors
+from pto_inductor.scheduler.traits import depth_grain, lanes_along_held, paged_factors
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
@@ -124,6 +124,13 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
         most = _MOST_COPIES * sizes.granule if paged_factors(form) else streamed
         options = {"m": _up_to(max(held, 32), sides), "n": _up_to(min(streamed, most), sides)}
     elif mixed:
+        if depth_grain(form) > chip.FRACTAL_ROWS:
+            held, streamed = (
+                round_up(size, 32 if any(each.dense == axis for each in form.factors) else 1)
+                for size, axis in ((held, form.held), (streamed, form.streamed))
+            )
+        if any(each.grain(form.streamed) > 1 and each.dense == form.streamed for each in form.operands):
+            streamed = round_up(streamed, _LANES)
         whole = [round_up(streamed, chip.FRACTAL_ROWS)] * (streamed <= _LONGEST_MATMUL_SIDE)
         options = {
             "m": _up_to(held, [*sides, 512, 384, 192, 96, 48, 16]),
@@ -139,7 +146,7 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
     # A prologue's result stays whole, but the cube still takes the other factor in chunks.
     depths = [sizes[axis] for axis in form.inner if form.stages.prologue or axis not in form.whole]
     if depths:
-        depth = round_up(max(depths), 64 if form.stages.prologue else chip.FRACTAL_ROWS)
+        depth = round_up(max(depths), 64 if form.stages.prologue else depth_grain(form))
         chunks = [128] * (depth > 256) if late else [1024, 512, 256, 128, 64, *[32] * wide]
         options["k"] = _up_to(depth, [*chunks, *[depth] * (late or depth <= 512)])
     for key, size in pinned.items():
@@ -148,7 +155,9 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
     tiles = itertools.product(*([pinned[key]] if key in pinned else options[key] for key in options))
     candidates = [dict(zip(options, tile, strict=True)) for tile in tiles]
     if not (candidates := [tile for tile in candidates if _keeps_grains(form, sizes, tile)]):
-        raise OptionError(f"The tile {pinned} would cut a group of scales. Give multiples of {_LANES}.")
+        raise OptionError(
+            f"The tile {pinned} would cut 8-bit factors or their scales. Give multiples of {_LANES}."
+        )
     # The last is the smallest. It is tried even if it cannot fit, so that there is an error to report.
     room = chip.CAPACITY["Acc"] // 4 if mixed else chip.CAPACITY["Vec"]
     yield from (tile for tile in candidates if tile["m"] * tile["n"] <= room or tile is candidates[-1])
@@ -156,6 +165,11 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
 
 def _keeps_grains(form: Form, sizes: Sizes, tile: dict[str, int]) -> bool:
     """Where an element serves several lanes, each register must start at one, or lie within one."""
+    lines = (each.dense for each in form.factors if each.dtype.itemsize == 1 and each.dense)
+    if tile.get("k", 0) % depth_grain(form) or any(
+        tile[str(axis.tile)] % chip.DATA_BLOCK_BYTES for axis in lines
+    ):
+        return False
     return all(
         tile[axis.tile] % min(grain, _LANES) == 0 or (axis in form.inner and tile[axis.tile] >= sizes[axis])
         for operand in form.operands

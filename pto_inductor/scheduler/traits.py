@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from pto_inductor import chip
 from pto_inductor.lowering.expr import find
 from pto_inductor.scheduler.form import Form, Operand
 
@@ -14,6 +15,15 @@ def sums_on_cube(form: Form) -> bool:
     The vector cores have room for the running sum of only one, and only over the streamed axis.
     """
     return len(form.stages.late) > 1 or form.held in form.reduced
+
+
+def depth_grain(form: Form) -> int:
+    """A tile's depth is a multiple of this: whole fractals, and whole pairs of MX scales."""
+    if any(each.scales for each in form.factors):
+        return 2 * chip.MX_GROUP
+    return (
+        chip.DATA_BLOCK_BYTES if any(each.dtype.itemsize == 1 for each in form.factors) else chip.FRACTAL_ROWS
+    )
 
 
 def paged_factors(form: Form) -> list[Operand]:

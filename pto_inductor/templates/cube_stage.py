@@ -12,6 +12,7 @@ from pto_inductor.scheduler.symbols import Extent, to_source
 from pto_inductor.templates import handoffs
 from pto_inductor.templates.links import feed_link
 from pto_inductor.templates.lookups import entries_at
+from pto_inductor.templates.microscales import load_scales, move_scales
 from pto_inductor.templates.scope import Scope, plus
 from pto_inductor.templates.tree import Code, call, listed
 
@@ -89,6 +90,8 @@ def _multiply(scope: Scope, code: Code, product: Product, first: Sequence[str] =
                 _load(scope, code, factor, extents, turn)
             if factor.resident:
                 code.assign(factor.buffer, f"{factor.buffer}_tiles.current()")
+        if product.is_microscaled:
+            load_scales(scope, code, product)
         for factor in fed:
             scope.pick(code, factor.buffer)
             code.valid_shape(factor.buffer, *(extents[axis].count for axis in factor.axes))
@@ -151,10 +154,13 @@ def _multiply_in_steps(
             code.valid_shape(tile, *valid)
             is_part = skipped != "0" or holds_all or factor.is_fed
             code.call("pl.move", tile, factor.buffer, offset=listed(*offset) if is_part else None)
+        op, tiles = "pl.matmul", list(product.l0)
+        if product.is_microscaled:
+            op, tiles = "pl.matmul_mx", tiles + move_scales(scope, code, product, (m, n, k), stepped, slot)
         with code.when(" and ".join(first) or None):
-            code.call("pl.matmul", product.acc, *product.l0)
+            code.call(op, product.acc, *tiles)
         if first:
             with code.block("else"):
                 with code.when(f"{m} * {n} < {chip.SELF_ORDERED_FRACTALS * chip.FRACTAL_ROWS**2}"):
                     code.do(call("pl.system.bar_m"), "small matmuls into one accumulator overtake each other")
-                code.call("pl.matmul_acc", product.acc, product.acc, *product.l0)
+                code.call(f"{op}_acc", product.acc, product.acc, *tiles)

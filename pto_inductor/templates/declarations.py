@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from pto_inductor import chip
 from pto_inductor.ir.types import Space
 from pto_inductor.scheduler.buffers import Buffer, pointer_type, storage_type, words_of
 from pto_inductor.scheduler.form import Tensor, in_memory
@@ -37,6 +38,9 @@ def declare_tensors(scope: Scope, code: Code) -> None:
         line = times(scope.extent(along).length, words)
         strides = [times(each, words) for each in strides_of(scope, tensor)] + [line] * (across is None)
         dtype = None if stored_as is pointer_type(tensor.dtype) else f"pl.DT_{stored_as.name}"
+        if any(each.scales == tensor for each in design.form.factors):  # the cube takes them in pairs
+            lengths, line = [*lengths, f"{line} // {2 * chip.MX_GROUP}"], "2"
+            strides, dtype = [*strides, "2"], None
         for view in (scope.view(tensor), scope.view(tensor, turned=True)):
             code.let(
                 view,
@@ -51,7 +55,15 @@ def declare_tensors(scope: Scope, code: Code) -> None:
 
 
 def declare_tiles(scope: Scope, code: Code) -> None:
-    for space in (Space.Mat, Space.Left, Space.Right, Space.Acc, Space.Vec):
+    for space in (
+        Space.Mat,
+        Space.Left,
+        Space.Right,
+        Space.ScaleLeft,
+        Space.ScaleRight,
+        Space.Acc,
+        Space.Vec,
+    ):
         code.comment()
         for name, buffer in scope.design.buffers.items():
             if buffer.space is not space:

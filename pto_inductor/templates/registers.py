@@ -146,7 +146,7 @@ class Registers:
             return
         for word, value in enumerate(words):
             mask, dist = level.mask, None if by_lane else "FIRST_ELEMENT"
-            if tile.dtype.bits < 32 and tile.dtype.is_float:
+            if tile.dtype.bits == 16 and tile.dtype.is_float:
                 value = self.emit(level, "narrow", "astype", value, mask, dtype=dtype)
                 if by_lane:  # the cast fills every other lane
                     packed = self.name("packed")

@@ -58,7 +58,11 @@ class Scalars:
             return repr(float(f"{number:.6f}"))
         argument = Float(float(str(np.float32(number))))  # in the fewest digits
         known = next((name for name, given in self.arguments.items() if repr(given) == repr(argument)), None)
-        stem = _NAMES.get(number) or _ROLES.get(reader, "limit" if reader else "filler")
+        stem = (
+            "not_a_number"
+            if math.isnan(number)
+            else _NAMES.get(number) or _ROLES.get(reader, "limit" if reader else "filler")
+        )
         free = next(
             name
             for name in (stem, *(f"{stem}_{n}" for n in range(2, len(self.arguments) + 3)))

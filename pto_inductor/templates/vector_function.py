@@ -232,7 +232,7 @@ class _Writer:
             return self.running[node]
         if op == "where":
             return self.emit(level, "chosen", "select", registers[1], registers[2], registers[0])
-        if op in ROUND_MODES or op in ("cast", "bit_cast", "round_to"):
+        if op in ROUND_MODES or op in ("cast", "bit_cast", "round_to", "to_code", "from_code"):
             return self.convert(node, registers[0], level)
         return self.emit(level, op, _SPELLING.get(op, op), *registers, level.mask)
 
@@ -242,6 +242,11 @@ class _Writer:
             return self.whole_number(node.op, value, level)
         if node.op == "bit_cast":
             return self.emit(level, "bits", "bit_cast", value, dtype=dtype)
+        if node.op == "to_code":
+            code = self.emit(level, "code", "astype", value, level.mask, dtype=of_type(node.detail))
+            return self.emit(level, "bits", "bit_cast", code, dtype=dtype)
+        if node.op == "from_code":
+            value = self.emit(level, "code", "bit_cast", value, dtype=of_type(node.detail))
         if node.op == "round_to":
             value = self.emit(level, "rounded", "astype", value, level.mask, dtype=of_type(node.detail))
         mode = "pl.VFRoundMode.CAST_TRUNC" if node.dtype == torch.int32 else None

@@ -115,7 +115,7 @@ def _call(function, make_inputs, seed, grad, widen=False, like=None, compile_wit
     inputs = make_inputs()
     if widen:
         inputs = pytree.tree_map_only(
-            torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs
+            torch.Tensor, lambda x: x.double() if x.is_floating_point() and x.itemsize > 1 else x, inputs
         )
     leaves = [
         each for each in pytree.tree_leaves(inputs) if torch.is_tensor(each) and each.is_floating_point()
@@ -128,7 +128,7 @@ def _call(function, make_inputs, seed, grad, widen=False, like=None, compile_wit
     try:
         with torch.set_grad_enabled(grad):
             outputs = function(**inputs) if isinstance(inputs, dict) else function(*inputs)
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         if like is None:
             raise
         return like  # the function names its own types, so eager is the only reference

@@ -4,8 +4,8 @@ A rule takes a description of the node's result, then the node's own arguments, 
 returns a new value for each result, which is then cast to the result's type, or raises `Refusal`.
 """
 
-from pto_inductor.lowering.rules import elements, lookups, losses, norms, reductions
+from pto_inductor.lowering.rules import elements, lookups, losses, norms, quantised, reductions
 from pto_inductor.lowering.rules.elements import constant
 from pto_inductor.lowering.rules.table import RULES, Result
 
-__all__ = ["RULES", "Result", "constant", "elements", "lookups", "losses", "norms", "reductions"]
+__all__ = ["RULES", "Result", "constant", "elements", "lookups", "losses", "norms", "quantised", "reductions"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.dtypes import KERNEL_TYPES
+from pto_inductor.lowering.dtypes import STORED_TYPES
 from pto_inductor.lowering.pointwise import broadcast_shape, converted_to
 from pto_inductor.lowering.rules import losses  # noqa: F401 (its rule for `gather` comes first)
 from pto_inductor.lowering.rules.ranges import as_range
@@ -72,7 +72,7 @@ def _elementwise(x: Value, dim: int, index: Value) -> _Places:
 
 
 def _require_indexable(x: Value, *indices: Value) -> None:
-    if x.dtype not in KERNEL_TYPES:
+    if x.dtype not in STORED_TYPES:
         raise Refusal(f"generated kernels do not compute in {x.dtype}")
     if not x.shape or any(each.dtype not in (torch.int32, torch.int64) for each in indices):
         raise Refusal("indexing is fused only where int32 or int64 indices pick from a tensor's dimensions")

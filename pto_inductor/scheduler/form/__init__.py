@@ -74,6 +74,9 @@ class Operand:
     grains: tuple[tuple[Axis, int], ...] = ()  # along these axes, one element serves so many positions
     # Of a matmul's factor that is no tensor: the vector cores make each tile of it, on the way to L1.
     made_of: Expr | None = None
+    scales: Operand | None = (
+        None  # of an fp8 factor: a power of two for each 32 along the depth, which the cube applies
+    )
 
     def grain(self, axis: Axis | None) -> int:
         return next((grain for each, grain in self.grains if each == axis), 1)
@@ -306,7 +309,17 @@ def loads(roots: Iterable[Expr]) -> list[Operand]:
 
 
 def with_tables(operands: Iterable[Operand]) -> tuple[Operand, ...]:
-    return tuple(dict.fromkeys(each for operand in operands for each in (*operand.tables, operand)))
+    return tuple(
+        dict.fromkeys(
+            each
+            for operand in operands
+            for each in (
+                *operand.tables,
+                *([*operand.scales.tables, operand.scales] if operand.scales else ()),
+                operand,
+            )
+        )
+    )
 
 
 def opened(roots: Iterable[Expr]) -> list[Expr]:

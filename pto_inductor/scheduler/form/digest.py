@@ -10,7 +10,7 @@ from typing import Any
 
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.scheduler.form import Axis, Form, Output, Tensor, opened, reduced_axis, tables_of
+from pto_inductor.scheduler.form import Axis, Form, Operand, Output, Tensor, opened, reduced_axis, tables_of
 
 
 def describe(form: Form) -> str:
@@ -23,6 +23,9 @@ def describe(form: Form) -> str:
 
     def layout(tensor: Tensor) -> list[Any]:
         tables = [[form.operands.index(each), axis_number(each.paged)] for each in tables_of(tensor)]
+        tables += (
+            [[form.operands.index(tensor.scales)]] if isinstance(tensor, Operand) and tensor.scales else []
+        )
         tables += [[tensor.length]] if isinstance(tensor, Output) and tensor.length else []
         tables += [[axis_number(axis), grain] for axis, grain in getattr(tensor, "grains", ())]
         return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense), *tables]

@@ -38,7 +38,7 @@ from pto_inductor.scheduler.form import (
     batch_axes,
     loads,
 )
-from pto_inductor.scheduler.recognition.feeds import Made
+from pto_inductor.scheduler.recognition.feeds import Made, microscaled
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
 from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
@@ -172,7 +172,15 @@ class Binder:
 
     def contraction(self, node: Expr, left: Expr, right: Expr, over: Contraction) -> None:
         """Says what one of the reader's contractions is in the form."""
+        pairs = [microscaled(each, over.axis, length(node.detail)) for each in (left, right)]
+        if all(pairs):  # the cube applies both sides' scales itself
+            left, right = (self._with_scales(*each) for each in pairs if each)
         self._known[node] = contract(left, right, over)
+
+    def _with_scales(self, codes: Operand, scales: Operand) -> Expr:
+        scaled = dataclasses.replace(codes, scales=scales)
+        self._operands = {scaled if each == codes else each: given for each, given in self._operands.items()}
+        return scaled.value
 
     def translate(self, root: Expr) -> Expr:
         return rewrite([root], self._translate, self._known)[0]

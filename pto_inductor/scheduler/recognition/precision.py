@@ -109,7 +109,7 @@ def relaxed(
         new = simplify(node.with_args(done[arg] for arg in node.args))
         if node.op == "cast" and node.dtype == torch.float32 and node.args[0].dtype in _HALVES:
             new = unrounded(node.args[0])
-        elif node.op == "contract":
+        elif node.op == "contract" and node.args[0].dtype in KERNEL_FLOATS:
             factors = [unrounded(arg) if arg.dtype in _HALVES else done[arg] for arg in node.args]
             new = _with_scales_behind(factors, node, is_uniform)
         elif node.dtype == torch.float32:

@@ -134,9 +134,9 @@ class Reader:
 
     def require_whole(self, runs: Iterable[Run]) -> None:
         """A loop over pages whose last is cut off is of use only with the loop over their slots."""
-        if askers := [each.asked_by for each in self._splits.values() if each.asked_by]:
-            if any(quotient(product(loop.size for loop in run), 1) is None for run in runs):
-                raise Cut(askers[-1], "its elements are not evenly spaced along the kernel's loops")
+        askers = [each.asked_by for each in self._splits.values() if each.asked_by]
+        if askers and any(quotient(product(loop.size for loop in run), 1) is None for run in runs):
+            raise Cut(askers[-1], "its elements are not evenly spaced along the kernel's loops")
 
     def enter(self, shape: Sequence[Size]) -> list[Run]:
         """Makes the loops that visit every element of a shape."""
@@ -185,6 +185,10 @@ class Reader:
     def type_loaded(self, factor: Value, place: Place) -> torch.dtype:
         """Of what the cube takes for a matmul's factor, whose scale is applied afterwards."""
         whole = self.read(factor, place)
+        if factor.dtype.itemsize == 1:  # the cube multiplies it as it is, and takes two kinds of fp8 together
+            if whole.op != "load":
+                raise Cut(self._first_computed(factor), "a matmul's 8-bit factors must be in memory")
+            return torch.int8
         node, _ = split_scale(whole, is_uniform)
         if node.op == "load" and node.dtype in KERNEL_FLOATS:
             return node.dtype
@@ -408,6 +412,8 @@ class Reader:
         return widened(cast(result, rounded_to))
 
     def _matmul(self, value: Matmul, place: Place) -> Expr:
+        if self.chained and value.source.dtype.itemsize == 1:
+            raise Cut(value, "attention multiplies only floats of 16 bits or more")
         computed, depth = self.chained.get(value) or (None, self.run("depth", value.source.shape[-1]))
         places = [replaced(place, len(place) - 1 - side, flat_index(depth)) for side in (0, 1)]
         factors = [self.read(*each) for each in zip(value.sources, places, strict=True)]

@@ -147,6 +147,12 @@ class _Growth:
         is_settled = all(each in region.owned or policy.is_settled(each) for each in self.flow.readers[value])
         is_wanted = policy.is_wanted(value, region)
         unshared = Role.OWNED if is_settled and not is_wanted else Role.SHARED
+        if (
+            value in self.factors
+            and self.factors[value].source.dtype.itemsize == 1
+            and not isinstance(value, Gather)
+        ):
+            return Role.LOADED
         if value in self.factors and policy.feeds(value) and not is_wanted and not isinstance(value, Gather):
             region.fed.add(value)
             return unshared

@@ -7,6 +7,7 @@ Every value becomes fp32 or int32, and the condition of a `where` is always a co
 | `round_to`                 | rounds fp32 to the 16-bit type in `detail`, and widens it again  |
 | `bit_cast`                 | an int32's bits as fp32                                          |
 | `tile_high`, `scalar_high` | the upper word of an int64; the plain leaf is the lower          |
+| `to_code`, `from_code`     | the chip's casts to and from the fp8 type in `detail`            |
 | `pair`                     | both words of an int64 that is stored                            |
 
 A root may be a `weave` of two values, which are stored by turns.
@@ -20,13 +21,16 @@ from collections.abc import Iterable
 
 import torch
 
-from pto_inductor.lowering.dtypes import INTEGERS
+from pto_inductor.lowering.dtypes import FP8S, INTEGERS, POWER_OF_TWO, holds_all
 from pto_inductor.lowering.expr import COMPARISONS, LOGIC, Expr, cast, const, postorder, simplify, where
 from pto_inductor.lowering.formulas import ne
 from pto_inductor.scheduler.ranges import INT32, Ranges, within
 from pto_inductor.scheduler.vector import integers
+from pto_inductor.scheduler.vector.bytes import from_code, power_of_two, to_code
 from pto_inductor.scheduler.vector.functions import COMPOSED
 from pto_inductor.scheduler.vector.integers import Words
+
+_EXACT_IN_HALVES = (-256, 256)
 
 
 def to_primitives(roots: Iterable[Expr], large_scalars: bool) -> list[Expr]:
@@ -63,6 +67,12 @@ class _Lowering:
                 Expr("pair", root.dtype, (words.low, words.high)) if root.dtype == torch.int64 else words.low
             )
         value = self.values[root]
+        if root.dtype in FP8S:
+            return (
+                value.args[0]
+                if value.op == "from_code" and value.detail == root.dtype
+                else to_code(value, root.dtype)
+            )
         if value.op == "round_to" and value.detail == root.dtype:
             return value.args[0]
         return cast(value, torch.int32) if root.dtype == torch.bool else value
@@ -70,6 +80,8 @@ class _Lowering:
     def value(self, node: Expr) -> Expr:
         if node.op == "const":
             return node if node.dtype == torch.bool else const(node.detail)
+        if not node.args and node.dtype == POWER_OF_TWO:
+            return power_of_two(Expr(node.op, torch.int32, detail=node.detail))
         if not node.args:
             is_mask = node.dtype == torch.bool
             lanes = Expr(node.op, torch.int32 if is_mask else torch.float32, detail=node.detail)
@@ -85,8 +97,15 @@ class _Lowering:
                 if is_whole
                 else self.values[source]
             )
+            if node.dtype in FP8S:
+                return from_code(to_code(wide, node.dtype), node.dtype)
+            is_exact = holds_all(node.dtype, source.dtype) or (
+                is_whole and within(self.ranges.of[source], _EXACT_IN_HALVES)
+            )
             return (
-                wide if node.dtype == torch.float32 else Expr("round_to", torch.float32, (wide,), node.dtype)
+                wide
+                if node.dtype == torch.float32 or is_exact
+                else Expr("round_to", torch.float32, (wide,), node.dtype)
             )
         args = [self.values[arg] for arg in node.args]
         if node.op in COMPOSED:

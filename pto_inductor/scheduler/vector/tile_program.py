@@ -206,9 +206,16 @@ def fits_tile_api(routine: Routine) -> bool:
     """It has no ops on the bits of integers, and casts only some integer types."""
     nodes = postorder(routine.stores.values())
     read = [node.detail for node in nodes if node.op == "tile"]
-    if any(tile.words != (1, 1) or tile.grains != (1, 1) or tile.dtype is DType.UINT8 for tile in read):
+    if any(
+        tile.words != (1, 1)
+        or tile.grains != (1, 1)
+        or (tile.dtype.bits == 8 and tile.dtype is not DType.INT8)
+        for tile in read
+    ):
         return False
-    is_stored = all(tile.dtype.is_float or tile.dtype is DType.INT32 for tile in routine.stores)
+    is_stored = all(
+        (tile.dtype.is_float and tile.dtype.bits > 8) or tile.dtype is DType.INT32 for tile in routine.stores
+    )
     return is_stored and all(node.op in _SPELLED for node in nodes)
 
 

@@ -1,0 +1,61 @@
+"""The scales of an MX matmul, on their way from memory through L1 to the cube. They move in pairs."""
+
+from __future__ import annotations
+
+from pto_inductor import chip
+from pto_inductor.scheduler.buffers import Product
+from pto_inductor.templates.lookups import entries_at
+from pto_inductor.templates.scope import Scope, plus
+from pto_inductor.templates.tree import Code, listed
+
+_PAIR = 2 * chip.MX_GROUP
+
+
+def _held(product: Product) -> str:
+    return f"{product.name.upper()}_SCALED"
+
+
+def load_scales(scope: Scope, code: Code, product: Product) -> None:
+    depth, start = scope.extent(product.summed), "k_start" if product.chunked else "0"
+    count = f"pl.min({_held(product)}, {depth.count} - {start}) // {chip.MX_GROUP}"
+    for side, factor in enumerate((product.left, product.right)):
+        assert factor.operand and factor.operand.scales
+        scales, name, lines = (
+            factor.operand.scales,
+            f"{factor.buffer}_scales",
+            scope.extent(factor.axes[side]),
+        )
+        rank = len(scope.batch_of(scales)) + len(scales.tables) + 2
+        with code.when(f"k_start % {_held(product)} == 0" if product.chunked else None):
+            scope.pick(code, name)
+            code.valid_shape(name, *(lines.count, count)[:: -1 if side else 1])
+            with entries_at(scope, code, scales, lines.start) as (entries, line):
+                place = scope.offsets(scales, line, f"({plus(depth.start, start)}) // {_PAIR}", entries)
+                order = listed(rank - 1, rank - 2) if side else None
+                code.call(
+                    "pl.load", name, scope.view(scales, bool(side)), listed(*place.elts, 0), order=order
+                )
+        if product.chunked:
+            code.assign(name, f"{name}_tiles.current()")
+
+
+def move_scales(
+    scope: Scope, code: Code, product: Product, sizes: tuple[str, str, str], stepped: bool, slot: int | None
+) -> list[str]:
+    """Returns the tiles that the matmul takes."""
+    *spans, k = sizes
+    skipped = plus(f"k_start % {_held(product)}" if product.chunked else "0", "k_offset" if stepped else "0")
+    tiles = [f"{each}_scales" for each in product.l0]
+    for side, (tile, factor, span) in enumerate(
+        zip(tiles, (product.left, product.right), spans, strict=True)
+    ):
+        order = -1 if side else 1
+        scope.pick(code, tile, slot)
+        code.valid_shape(tile, *(span, f"{k} // {chip.MX_GROUP}")[::order])
+        code.call(
+            "pl.move",
+            tile,
+            f"{factor.buffer}_scales",
+            offset=listed(*("0", f"({skipped}) // {chip.MX_GROUP}")[::order]),
+        )
+    return tiles
