@@ -32,10 +32,11 @@ class Case:
     flops: float = 0  # of the matmuls, without what a causal mask throws away
     size: float | None = None  # the bytes that must move, if not those of the inputs and the results
     trains: bool = False  # a backward pass follows
+    bits: int = 16  # of the factors that the cube multiplies
 
     def floor_us(self):
         size = self.size or bytes_of(self.inputs, self.function(*self.inputs))
-        peak = 2 * chip.CUBE_MACS_PER_CYCLE[16] * chip.CLOCK_MHZ * CHIP.blocks
+        peak = 2 * chip.CUBE_MACS_PER_CYCLE[self.bits] * chip.CLOCK_MHZ * CHIP.blocks
         return max(self.flops / peak, size / CHIP.streamed_bytes_per_us) + CHIP.launch_us
 
 

@@ -1,6 +1,6 @@
 """How near generated kernels come to the chip's roofline. All times are modelled, on 32 blocks, in bf16.
 
-python bench/roofline.py shapes|layers|serving|qwen3|deepseek|library [WORD ...] [--awkward] [--report]
+python bench/roofline.py shapes|layers|serving|qwen3|deepseek|quantised|library [WORD ...] [--awkward] [--report]
 python bench/roofline.py sweep [WORD ...] [--count 300] [--seed 0]    fused, against the ops compiled apart
 python bench/roofline.py plans [WORD ...] [--count 10] [--seed 0]     the default plan, against every plan
 python bench/roofline.py buckets [WORD ...]                           kernels built over lengths 1 to 8,192
@@ -177,6 +177,7 @@ GROUPS = {
     "serving": lambda arguments: against_floors(serving_workloads.SERVING, arguments),
     "qwen3": lambda arguments: against_floors(serving_workloads.expert_layers("Qwen3"), arguments),
     "deepseek": lambda arguments: against_floors(serving_workloads.expert_layers("DeepSeek-V3"), arguments),
+    "quantised": lambda arguments: against_floors(serving_workloads.QUANTISED, arguments),
     "library": against_the_library,
     "sweep": against_not_fusing,
     "plans": against_every_plan,

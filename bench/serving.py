@@ -94,3 +94,70 @@ def experts(near, make, tokens, count=128, hidden=2048, inner=768, top=8):
 
 def greedy_token(x, head):
     return F.linear(x, head).argmax(-1)
+
+
+# Quantised layers. Each takes activations and weights that `linear_inputs` makes.
+
+
+def narrow_weights(x, weight, scales):
+    return F.linear(x, weight.to(x.dtype)) * scales
+
+
+def int4_weights(x, packed, scales):
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).to(x.dtype) - 8
+    return F.linear(x, (codes.unflatten(1, (-1, 128)) * scales[..., None]).flatten(1))
+
+
+def int8_both(x, weight, scales):
+    step = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+    return (torch._int_mm((x / step).round().to(torch.int8), weight.T) * step * scales).to(x.dtype)
+
+
+def fp8_both(x, weight, scale):
+    step = x.abs().amax().float().clamp(min=1e-12) / 448
+    return torch._scaled_mm((x / step).to(FP8), weight.T, step, scale, out_dtype=x.dtype)
+
+
+def widened(codes, scales):
+    return (codes.to(BF16).unflatten(1, (-1, 32)) * scales.to(BF16)[..., None]).flatten(1)
+
+
+def mxfp8_both(x, weight, scales):
+    blocks = x.float().unflatten(1, (-1, 32))
+    exponents = (blocks.abs().amax(-1).log2().floor() - 8).clamp(-126, 127)
+    codes = (blocks * (-exponents).exp2()[..., None]).clamp(-448, 448).to(FP8).flatten(1)
+    powers = (exponents + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return F.linear(widened(codes, powers), widened(weight, scales))
+
+
+def linear_inputs(make, function, dtype, m, k, n):
+    scales = {
+        int4_weights: lambda: make.numbers(n, k // 128, scale=0.01),
+        fp8_both: lambda: make.numbers(dtype=torch.float32),
+        mxfp8_both: lambda: make.given(torch.full((n, k // 32), 120, dtype=torch.uint8)).view(
+            torch.float8_e8m0fnu
+        ),
+    }.get(function, lambda: make.numbers(n, scale=0.01))
+    return make.numbers(m, k), make.numbers(n, k // (1 + (function is int4_weights)), dtype=dtype), scales()
+
+
+def attend_to_cache(query, keys, values, scale):
+    key, value = (
+        each if each.dtype == query.dtype else each.to(query.dtype) * scale for each in (keys, values)
+    )
+    return F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+
+
+def norm_to_int8(x, gain):
+    x = F.rms_norm(x, gain.shape, gain).float()
+    step = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+    return (x / step).round().to(torch.int8), step
+
+
+def int8_experts(x, steps, weights, scales, ends):
+    """Torch has no grouped matmul of integers, so both sides are widened, which is exact."""
+    both = F.grouped_mm(x.to(BF16), (weights.to(BF16) * scales[..., None]).mT, offs=ends)
+    gate, up = (both * steps).chunk(2, -1)
+    hidden = F.silu(gate) * up
+    step = hidden.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+    return (hidden / step).round().to(torch.int8), step

@@ -124,8 +124,80 @@ def grouped_matmul(near, m, k, n, count=8):
     return Case(lambda x, w, ends: F.grouped_mm(x, w, offs=ends), inputs, 2 * m * k * n)
 
 
+def linear(near, function, dtype, m, k=4096, n=14336, bits=16):
+    m, k, n = near(m), k if near(k) == k else near(k) // 128 * 128, near(n)  # groups of scales stay whole
+    return Case(function, serving.linear_inputs(META, function, dtype, m, k, n), 2 * m * k * n, bits=bits)
+
+
+def cache_decoding(near, dtype):
+    batch, length = near(32), near(4096)
+    caches = (meta(batch, serving.SHARED, length, SIZE, dtype=dtype) for _ in "kv")
+    return Case(serving.attend_to_cache, (meta(batch, HEADS, 1, SIZE), *caches, meta(dtype=torch.float32)))
+
+
+_WEIGHTS = {
+    "int8": (serving.narrow_weights, torch.int8),
+    "fp8": (serving.narrow_weights, serving.FP8),
+    "int4": (serving.int4_weights, torch.uint8),
+}
+_BOTH = {
+    "int8": (serving.int8_both, torch.int8),
+    "fp8": (serving.fp8_both, serving.FP8),
+    "MXFP8": (serving.mxfp8_both, serving.FP8),
+}
+QUANTISED = {
+    **{
+        f"{name} weights, m={m}": partial(linear, function=function, dtype=dtype, m=m)
+        for name, (function, dtype) in _WEIGHTS.items()
+        for m in (1, 32)
+    },
+    **{
+        f"{name} on both sides": partial(linear, function=function, dtype=dtype, m=4096, bits=8)
+        for name, (function, dtype) in _BOTH.items()
+    },
+    "Decoding, bf16 cache": partial(cache_decoding, dtype=serving.BF16),
+    "Decoding, fp8 cache": partial(cache_decoding, dtype=serving.FP8),
+}
+
+
+def int8_matmul(near, m, k=4096, n=4096):
+    m, k, n = map(near, (m, k, n))
+    inputs = meta(m, k, dtype=torch.int8), meta(n, k, dtype=torch.int8), meta(n, dtype=torch.float32)
+    return Case(lambda x, w, scales: (torch._int_mm(x, w.T) * scales).bfloat16(), inputs)
+
+
+def int8_experts(near, m, k=7168, n=4096, count=8):
+    m = near(m)
+    weights = meta(count, n, k, dtype=torch.int8), meta(count, n), meta(count, dtype=torch.int32)
+    return Case(
+        serving.int8_experts, (meta(m, k, dtype=torch.int8), meta(m, 1, dtype=torch.float32), *weights)
+    )
+
+
+def norm_to_int8(near):
+    return Case(
+        serving.norm_to_int8,
+        (meta(near(4096), near(8192), dtype=torch.float16), meta(near(8192), dtype=torch.float16)),
+    )
+
+
+_int8_weights = partial(linear, function=serving.narrow_weights, dtype=torch.int8)
 # From the source of `chip_workloads.LIBRARY`.
 LIBRARY = {
     "Grouped matmul, 256 x 512 x 1024": (10.6, partial(grouped_matmul, m=256, k=512, n=1024)),
     "Grouped matmul, 2047 x 1023 x 2047": (41.2, partial(grouped_matmul, m=2047, k=1023, n=2047)),
+    "int8 weights, 1 x 4096 x 4096": (14.6, partial(_int8_weights, m=1, n=4096)),
+    "int8 weights, 32 x 11008 x 4096": (36.4, partial(_int8_weights, m=32, k=11008, n=4096)),
+    **{
+        f"int8 matmul, {m} x 4096 x 4096": (us, partial(int8_matmul, m=m))
+        for m, us in ((1, 14.2), (1024, 45.3), (4096, 165.9))
+    },
+    **{
+        f"int8 experts + SwiGLU + quantise, m={m}": (us, partial(int8_experts, m=m))
+        for m, us in ((128, 156.7), (2048, 206.4))
+    },
+    "RMSNorm + int8 quantise, 4096 x 8192": (
+        49.0,
+        norm_to_int8,
+    ),  # from `rms_norm_quant_story` of hicann/cann-samples
 }

@@ -263,7 +263,7 @@ class _Writer:
     def _window(self, window: Window) -> str:
         node, offset = self._base(window.value)
         name, base, offset = self._refer(node), self.graph.value_of[node], offset + window.offset
-        if node not in self.checked and base.shape:
+        if node not in self.checked and base.shape and node.op != "get_attr":
             # A window trusts the traced strides, which an op's real result is not bound to have.
             strides = self._sizes(base.strides)
             restrided = self._copier(support.restrided, "a tensor has other strides than were traced", node)

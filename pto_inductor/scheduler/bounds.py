@@ -17,7 +17,18 @@ from dataclasses import dataclass, field
 import sympy
 import torch
 
-from pto_inductor.lowering.expr import FALSE, REDUCTIONS, Expr, const, find, postorder, rewrite, where
+from pto_inductor.lowering.expr import (
+    FALSE,
+    REDUCTIONS,
+    TRUE,
+    Expr,
+    apply,
+    const,
+    find,
+    postorder,
+    rewrite,
+    where,
+)
 from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Operand, axes_of, computed_factor, loads
 from pto_inductor.scheduler.ranges import Ranges
 from pto_inductor.scheduler.symbols import FloorDiv, Larger, Size, Smaller, evaluate, extent, length, symbol
@@ -60,7 +71,25 @@ def idle_where(form: Form) -> list[Expr]:
             each.op == "const" and each.detail >= 0 for each in term.args[1:]
         )
         conditions.append(_zero_where(form, term) if node.op == "sum" or is_flag else dead_where(term))
-    return list(dict.fromkeys(conditions))
+    return list(dict.fromkeys(map(_plainer, conditions)))
+
+
+@functools.lru_cache(maxsize=256)
+def _plainer(condition: Expr) -> Expr:
+    """One that implies it. A gradient is also 0 in a row whose statistics say so, which skips no tile."""
+    if condition.op in ("and", "or"):
+        return apply(condition.op, *map(_plainer, condition.args))
+    if condition.op != "where" or TRUE not in condition.args[1:]:
+        return condition
+    test, then, otherwise = condition.args
+    test, rest = (test, otherwise) if then is TRUE else (~test, then)
+    is_statistic = (
+        test.op == "eq"
+        and test.args[0].op == "load"
+        and test.args[1].is_const(-math.inf)
+        and not all(test.args[0].detail.dims[-2:])
+    )
+    return _plainer(rest) if is_statistic else test | _plainer(rest)
 
 
 def live_range(form: Form, large_scalars: bool) -> LiveRange:
@@ -135,6 +164,7 @@ def full_offset(form: Form, live: LiveRange, held: int, streamed: int) -> int:
         rows.count: 1,
         extent(form, form.streamed).length: streamed,
     }
+    numbers |= dict.fromkeys((axis.name for axis in form.batch), 0)
     for offset in (
         (max(streamed - held, 0), streamed - 1) if live.last is not None and not live.offsets else ()
     ):
@@ -228,6 +258,7 @@ class _Prover:
         self.by_row = {
             offset_symbol(each): offset_ends(each) for each in form.offsets if form.held in each.dims
         }
+        self.known_in_kernel = {*offset_names(form), *(axis.name for axis in form.batch)}
         self.positions = {axis: symbol(axis.name) for axis in (form.held, form.streamed)}
         self.offsets: dict[str, sympy.Expr] = {}
         self.interval = functools.cache(self._interval)
@@ -313,7 +344,7 @@ class _Prover:
         if not (along.is_Integer and across.is_Integer and along) or rest.has(streamed, held, *self.by_row):
             return _EVERYTHING
         # along * position + reach >= 0, at the end of the tile that is kindest to it
-        if not rest.is_integer and any(each.name in offset_names(self.form) for each in rest.free_symbols):
+        if not rest.is_integer and any(each.name in self.known_in_kernel for each in rest.free_symbols):
             return _EVERYTHING  # the host would have to round it, and does not know the offset
         reach = across * self.ends(self.form.held)[bool(across > 0)] + self.whole(rest, strictly)
         if along > 0:
@@ -356,6 +387,8 @@ class _Prover:
                 forms[node] = (
                     self.positions[node.detail] if node.op == "index" else length(self.form, node.detail)
                 )
+            elif node.op == "index" and node.detail in self.form.batch:
+                forms[node] = symbol(node.detail.name)
             elif node.op in _POLYNOMIAL:
                 forms[node] = _POLYNOMIAL[node.op](*(forms[arg] for arg in node.args))
             else:

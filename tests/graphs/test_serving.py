@@ -54,7 +54,9 @@ def by_index_select(query, keys, values, table, lengths):
 
 def by_gather(query, keys, values, table, lengths):
     index = table.long().view(-1, 1, 1, 1).expand(-1, *keys.shape[1:])
-    return attend(query, *(each.gather(0, index).view(3, -1, 2, 32).transpose(1, 2) for each in (keys, values)), lengths)
+    return attend(
+        query, *(each.gather(0, index).view(3, -1, 2, 32).transpose(1, 2) for each in (keys, values)), lengths
+    )
 
 
 def by_embedding(query, keys, values, table, lengths):
@@ -82,7 +84,9 @@ def assert_only_attention(run):
     assert not run.left(*PASSES)
 
 
-@pytest.mark.parametrize("spelling", [by_brackets, by_index_select, by_gather, by_embedding, by_slots, heads_first, cut_short])
+@pytest.mark.parametrize(
+    "spelling", [by_brackets, by_index_select, by_gather, by_embedding, by_slots, heads_first, cut_short]
+)
 def test_spellings_of_pages(spelling):
     assert_only_attention(check(spelling, paged))
 
@@ -109,7 +113,9 @@ def test_chunked_prefill_with_a_soft_cap_and_a_window():
 @BOTH
 @pytest.mark.parametrize("queries", [1, 3])
 def test_what_lies_past_a_length_reaches_no_result(queries, target):
-    clean, stale = (compiled(by_brackets, target)(*seeded(paged, 16, 24, queries, stale=each)) for each in (False, True))
+    clean, stale = (
+        compiled(by_brackets, target)(*seeded(paged, 16, 24, queries, stale=each)) for each in (False, True)
+    )
     assert torch.equal(clean, stale)
 
 
@@ -204,7 +210,11 @@ def test_an_exported_kernel_stays_inside_its_tensors():
         compiled(write)(rand(9, 64), torch.tensor([8, 2, 1]), rand(3, 64))
     module = load_module(report.kernels[0].source, Settings("sim"))
     memory, x = torch.zeros(29, 64).bfloat16(), rand(3, 64)
-    given = {"x": x, "table": torch.tensor([[9], [-10], [-2]]), "target": memory[10:19, None].expand(9, 3, 64)}
+    given = {
+        "x": x,
+        "table": torch.tensor([[9], [-10], [-2]]),
+        "target": memory[10:19, None].expand(9, 3, 64),
+    }
     module.launch(**given)
     assert torch.equal(memory[17], x[2] * 2) and memory.count_nonzero() == 64
 
@@ -217,12 +227,22 @@ def test_norm_rotary_and_cache_write_are_one_kernel(target):
     def rotate(key, gain, cos, sin, positions, cache, pages, slots):
         key = F.rms_norm(key, (64,), gain)
         first, second = key.chunk(2, -1)
-        cache[pages, slots] = key * cos[positions, None] + torch.cat([-second, first], -1) * sin[positions, None]
+        cache[pages, slots] = (
+            key * cos[positions, None] + torch.cat([-second, first], -1) * sin[positions, None]
+        )
         return cache
 
     def inputs():
         places = torch.tensor([[3, 1, 49, 0, 7], [0, 11, 2, -1, 4], [4, 15, 0, -2, 13]])
-        return rand(5, 2, 64), rand(64), rand(50, 64), rand(50, 64), places[0], rand(12, 16, 2, 64), *places[1:]
+        return (
+            rand(5, 2, 64),
+            rand(64),
+            rand(50, 64),
+            rand(50, 64),
+            places[0],
+            rand(12, 16, 2, 64),
+            *places[1:],
+        )
 
     run = check(rotate, inputs, target=target)
     assert run.names == ["rms_norm_store"] and not run.unfused
@@ -268,7 +288,9 @@ def fills_zeros(x, a, b):
     return whole + 1
 
 
-@pytest.mark.parametrize("function", [slices, layers_of_one_cache, reads_before_it_writes, swaps_halves, fills_zeros])
+@pytest.mark.parametrize(
+    "function", [slices, layers_of_one_cache, reads_before_it_writes, swaps_halves, fills_zeros]
+)
 def test_writes_stay_in_place(function):
     def both(x, a, b):
         return function(x, a, b), x
@@ -316,13 +338,17 @@ def numbered(*lengths):
 @BOTH
 def test_packed_documents_with_gradients(target):
     run = check(packed, lambda: (*heads(400), numbered(30, 0, 270, 100)), grad=True, target=target)
-    launches = {kernel.name: kernel.launches for kernel in run.report.kernels}
-    assert "attention_gradient" in run.names and launches["find_key_ranges_kernel"] == 2
+    searches = [kernel for kernel in run.report.kernels if kernel.name == "find_key_ranges_kernel"]
+    assert "attention_gradient" in run.names and len(searches) == 2
 
 
 @pytest.mark.parametrize(
     "numbers",
-    [lambda: torch.randint(3, [300]), lambda: numbered(100, 100, 100) % 2, lambda: numbered(130, 170) + 2**40],
+    [
+        lambda: torch.randint(3, [300]),
+        lambda: numbered(100, 100, 100) % 2,
+        lambda: numbered(130, 170) + 2**40,
+    ],
 )
 def test_documents_need_not_be_in_order_or_small(numbers):
     assert check(packed, lambda: (*heads(300), numbers()), tile={"m": 64, "n": 32}).names == ["attention"]
@@ -385,15 +411,21 @@ def test_an_expert_with_no_tokens_gets_a_gradient_of_zero(target):
     def layer(x, weights, offsets):
         return F.silu(F.grouped_mm(x, weights, offs=offsets))
 
-    run = check(layer, lambda: (rand(72, 32), rand(5, 32, 48) / 6, ends(0, 24, 24, 72, 72)), grad=True, target=target)
+    run = check(
+        layer, lambda: (rand(72, 32), rand(5, 32, 48) / 6, ends(0, 24, 24, 72, 72)), grad=True, target=target
+    )
     assert sum("grouped" in name for name in run.names) == 3 and not run.left("mm")
 
 
 def test_groups_of_columns_and_a_bias_for_each_expert():
     def both(x, weights, offsets, bias, numbers):
-        return F.grouped_mm(weights.mT, x.T, offs=offsets), F.grouped_mm(x, weights, offs=offsets) + bias[numbers]
+        return F.grouped_mm(weights.mT, x.T, offs=offsets), F.grouped_mm(x, weights, offs=offsets) + bias[
+            numbers
+        ]
 
-    run = check(both, lambda: (rand(72, 32), rand(3, 32, 48), ends(24, 24, 72), rand(3, 48), numbered(24, 0, 48)))
+    run = check(
+        both, lambda: (rand(72, 32), rand(3, 32, 48), ends(24, 24, 72), rand(3, 48), numbered(24, 0, 48))
+    )
     assert len(run.names) == 2 and not run.left("mm", "index")
 
 
@@ -415,9 +447,14 @@ def test_offsets_that_decrease_are_left_to_aten():
 
 def test_only_the_experts_that_are_used_are_read():
     def modelled(rows):
-        x, weights = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((rows, 1024), (64, 1024, 1024)))
+        x, weights = (
+            torch.empty(shape, dtype=torch.bfloat16, device="meta")
+            for shape in ((rows, 1024), (64, 1024, 1024))
+        )
         with pto_inductor.explain() as report:
-            compiled(lambda e: F.grouped_mm(x, weights, offs=e))(torch.empty(64, dtype=torch.int32, device="meta"))
+            compiled(lambda e: F.grouped_mm(x, weights, offs=e))(
+                torch.empty(64, dtype=torch.int32, device="meta")
+            )
         return report.modelled_us
 
     assert modelled(8) < modelled(64) / 4
@@ -448,5 +485,9 @@ def test_ranks_of_ties_infinities_and_nans():
 
 @BOTH
 def test_the_greedy_token_stores_no_logits(target):
-    run = check(lambda x, head: F.linear(x, head).argmax(-1), lambda: (torch.randn(3, 96), torch.randn(3000, 96)), target=target)
+    run = check(
+        lambda x, head: F.linear(x, head).argmax(-1),
+        lambda: (torch.randn(3, 96), torch.randn(3000, 96)),
+        target=target,
+    )
     assert run.names == ["matmul_argmax"] and not run.unfused

@@ -160,6 +160,7 @@ def _live_lengths(plan: Plan, size: int) -> list[float]:
         start = held * eighth // 8 // size * size
         values = {tile.length: held, tile.start: start, tile.count: min(size, held)}
         values[extent(form, form.streamed).length] = streamed
+        values |= dict.fromkeys((axis.name for axis in form.batch), 0)
         values |= dict.fromkeys(offset_names(form), full_offset(form, live, held, streamed))
         end = streamed if live.last is None else min(evaluate(live.last, values) + 1, streamed)
         first = 0 if live.first is None else evaluate(live.first, values)
