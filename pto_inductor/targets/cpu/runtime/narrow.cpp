@@ -102,46 +102,52 @@ template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pa
   using Sum = typename Kernel::Sum;
   // One row has too few sums to hide their latency, so it has a set for each half of a turn.
   constexpr int STEP = LANES * Kernel::STEPS, TURN = 2 * STEP, SETS = FEW == 1 ? 2 : 1;
-  const int rest = pass.length % TURN, whole = pass.length - rest;
-  const i64 few_pitch = pass.few.row_stride, ahead_gap = pass.ahead.gap;
+  const int rest = pass.length % TURN, whole = (pass.length - rest) * sizeof(T);
+  const i64 few_pitch = pass.few.row_stride * sizeof(Word), ahead_gap = pass.ahead.gap;
   const i64 ahead_step = (TURN * sizeof(T) + pass.groups - 1) / pass.groups;
+  const i64 spacing = pass.spacing;
   for (int line = 0, lines = pass.band.side; line < pass.band.turns; line++) {
-    lines -= line + (lines - 1) * pass.spacing >= pass.lines_left;
-    const T* many = (const T*)(pass.band.data + line * pass.band.stride);
+    lines -= line + (lines - 1) * spacing >= pass.lines_left;
+    const char* many = pass.band.data + line * pass.band.stride;
     alignas(CACHE_LINE) T tail[SIDE][TURN];
     if (rest) pad(tail, SIDE, sizeof *tail, many + whole, pass.band.gap, lines, rest * sizeof(T));
+    // With a line missing, the first is read in its place.
     i64 offsets[SIDE];
-    UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = min(i, lines - 1) * (pass.band.gap / i64(sizeof(T)));
+    UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = i < lines ? i * pass.band.gap : 0;
     Sum sums[SETS][FEW][SIDE] = {};
-    const Word* few = pass.few.data;
-    u64 ahead = (u64)pass.ahead.data + line * pass.ahead.stride;
-    const T* end = many + whole;
-    for (bool has_tail = rest;; has_tail = false) {
-      for (; many != end; many = opaque(many + TURN), few = opaque(few + 2 * LANES)) {
-        UNROLL for (int i = 0; i < SIDE; i++)
-          UNROLL for (int byte = 0; byte < int(TURN * sizeof(T)); byte += CACHE_LINE)
-            prefetch_l2((const void*)ahead, i * ahead_gap + byte);
-        ahead = opaque(ahead + ahead_step);
-        UNROLL for (int step = 0; step < 2; step++) {
-          Words rows[FEW];
-          UNROLL for (int f = 0; f < FEW; f++) rows[f] = read<Words>(few + f * few_pitch + step * LANES);
-          UNROLL for (int i = 0; i < SIDE; i++) {
-            Words x = Kernel::along(many + (i ? offsets[i] : 0) + step * STEP);
-            UNROLL for (int f = 0; f < FEW; f++) Kernel::add_products(sums[step % SETS][f][i], x, rows[f]);
-          }
+    const char* few = (const char*)pass.few.data;
+    auto turn = [&]() LAMBDA {
+      UNROLL for (int step = 0; step < 2; step++) {
+        Words rows[FEW];
+        UNROLL for (int f = 0; f < FEW; f++) rows[f] = read<Words>(few + f * few_pitch + step * VECTOR_BYTES);
+        UNROLL for (int i = 0; i < SIDE; i++) {
+          if (i) offsets[i] = opaque(offsets[i]);
+          Words x = Kernel::along((const T*)(many + offsets[i]) + step * STEP);
+          UNROLL for (int f = 0; f < FEW; f++) Kernel::add_products(sums[step % SETS][f][i], x, rows[f]);
         }
       }
-      if (!has_tail) break;
-      many = tail[0], end = many + TURN;
-      UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = i * TURN;
+      many = opaque(many + TURN * sizeof(T)), few = opaque(few + 2 * VECTOR_BYTES);
+    };
+    u64 ahead = (u64)pass.ahead.data + line * pass.ahead.stride;
+    NO_UNROLL for (const char* end = many + whole; many != end; ahead = opaque(ahead + ahead_step)) {
+      UNROLL for (int i = 0; i < SIDE; i++)
+        UNROLL for (int byte = 0; byte < int(TURN * sizeof(T)); byte += CACHE_LINE)
+          prefetch_l2((const void*)ahead, i * ahead_gap + byte);
+      turn();
+    }
+    if (rest) {
+      many = (const char*)tail;
+      UNROLL for (int i = 0; i < SIDE; i++) offsets[i] = i * sizeof *tail;
+      turn();
     }
     UNROLL for (int f = 0; f < FEW; f++) {
       Sum(&parts)[SIDE] = sums[0][f];
       if constexpr (SETS > 1) UNROLL for (int i = 0; i < SIDE; i++) parts[i] += sums[1][f][i];
       const Sum total = sum_each(parts[0], parts[1], parts[2], parts[3]);
       auto* to = (decltype(+total[0])*)pass.sums + f * pass.pitch + line;
-      UNROLL for (int i = 0; i < SIDE; i++)
-        if (i < lines) to[i * pass.spacing] += total[i];
+      auto add = [&](int i) LAMBDA { to[i * spacing] += total[i]; };
+      if (lines == SIDE) add(0), add(1), add(2), add(3);
+      else NO_UNROLL for (int i = 0; i < lines; i++) add(i);
     }
   }
 }
@@ -156,7 +162,7 @@ template <class Kernel, class T, int FEW> NOINLINE void weigh_lines(const Pass& 
   for (int col = 0; col < pass.length; col += WIDTH) {
     const int cols = min(WIDTH, pass.length - col);
     const T* many = (const T*)pass.band.data + col;
-    i64 stride = pass.band.gap / i64(sizeof(T));
+    i64 stride = pass.band.gap >> __builtin_ctz(sizeof(T));
     alignas(CACHE_LINE) T tail[MOST_LINES][WIDTH];
     if (cols < WIDTH || lines % STEPS) {
       pad(tail, depth * STEPS, sizeof *tail, many, pass.band.gap, lines, cols * sizeof(T));
@@ -220,12 +226,21 @@ Packed pack_few(PackCache& cache, const Job& job, int steps) {
   return {packed, pitch, 1};
 }
 
+// Looking up a page of memory takes as long as reading it, so all of them are asked for at once.
+void touch_pages(const Job* first, const Job* last) {
+  constexpr int PAGE_BYTES = 4096, MOST_LINES_TOUCHED = 64;
+  for (const Job* job = first; job <= last && job->lines.rows <= MOST_LINES_TOUCHED; job++)
+    for (i64 byte = 0; byte < job->lines.rows * job->stride(); byte += max<i64>(job->stride(), PAGE_BYTES))
+      prefetch_l2(job->lines.data, byte), prefetch_l2(job->lines.data, byte + CACHE_LINE);
+}
+
 // There is room for one more job after the last.
 void run_jobs(PackCache& cache, const Job* first, Job* last, i64 pitch) {
   // Guess that a later product goes on where this one ends, unless this one comes from pages.
   const bool goes_on = first == last && last->lines.constant;
   last[1] = *last, last[1].lines.data = (const char*)((u64)last->lines.data + last->lines.rows * last->stride());
   Cursor ahead{first, last + goes_on};
+  if (first != last && first->lines.constant) touch_pages(first, last);
   for (i64 fetched = 0; fetched < BYTES_AHEAD;) {
     const Band band = ahead.band();
     const i64 bytes = ahead.job->lines.cols * size_of(ahead.job->lines.format);
@@ -268,13 +283,23 @@ void run_jobs(PackCache& cache, const Job* first, Job* last, i64 pitch) {
 // `sums` has a row for each row of the target, or with `turned`, for each column.
 template <class T>
 void deliver(const T* sums, i64 pitch, bool turned, const Target& target, int rows, int cols, bool accumulate) {
-  for (int r = 0; r < rows; r++) {
+  if (turned) {
+    const int upper_rows = min(target.split, rows);
+    for (int c = 0; c < cols; c++, sums += pitch)
+      for (int first = 0, end = upper_rows; first < rows; first = end, end = rows) {
+        T* to = (T*)target.at(first, c);
+        const i64 step = target.pitch;
+        if (accumulate) for (int r = first; r < end; r++, to += step) *to += sums[r];
+        else _Pragma("GCC unroll 4") for (int r = first; r < end; r++, to += step) *to = sums[r];
+      }
+    return;
+  }
+  for (int r = 0; r < rows; r++, sums += pitch) {
     T* to = (T*)target.at(r, 0);
-    const T* from = sums + (turned ? r : r * pitch);
     int c = 0;
-    for (; !turned && c + LANES <= cols; c += LANES)
-      write(to + c, read<Vector<T>>(from + c) + (accumulate ? read<Vector<T>>(to + c) : Vector<T>{}));
-    for (i64 step = turned ? pitch : 1; c < cols; c++) to[c] = from[c * step] + (accumulate ? to[c] : 0);
+    for (; c + LANES <= cols; c += LANES)
+      write(to + c, read<Vector<T>>(sums + c) + (accumulate ? read<Vector<T>>(to + c) : Vector<T>{}));
+    for (; c < cols; c++) to[c] = sums[c] + (accumulate ? to[c] : 0);
   }
 }
 
