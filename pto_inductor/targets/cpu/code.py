@@ -12,6 +12,7 @@ import numpy as np
 from pto_inductor.errors import Span
 from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Apply, Array, Body, Const, Element, Op, Statement, Var
+from pto_inductor.ir.rewrite import variables_read, written
 from pto_inductor.ir.scalars import DIVISIONS
 from pto_inductor.ir.types import DType
 from pto_inductor.targets.settings import Unsupported
@@ -130,6 +131,18 @@ def literal(value: bool) -> str:
 def name_of(variable: Var | Array) -> str:
     """The prefix keeps a kernel's names apart from C++'s and the runtime's."""
     return f"v_{variable.name}"
+
+
+def mentions(body: Body) -> Iterator[Var | Array]:
+    """A variable for each time that it is read or assigned."""
+    for statement in nodes.walk(body):
+        yield from variables_read(statement)
+        if isinstance(statement, nodes.Assign):
+            yield written(statement)
+        elif isinstance(statement, nodes.For):
+            yield statement.var
+        elif isinstance(statement, Op):
+            yield from (result for result in statement.results if isinstance(result, Var))
 
 
 def expression(value: Any) -> str:

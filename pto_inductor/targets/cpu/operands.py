@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from pto_inductor.chip import FRACTAL_ROWS
-from pto_inductor.ir.nodes import Const, Op, Pointer, TileRef
+from pto_inductor.ir.nodes import Array, Const, Op, Pointer, TileRef, Var
 from pto_inductor.ir.ops.common import tile_ref
 from pto_inductor.ir.ops.movement import is_mx_scale
 from pto_inductor.ir.types import Layout, Space, TileType
 from pto_inductor.targets.cpu.code import Code, expression, literal, unsupported
-from pto_inductor.targets.cpu.storage import Kind, Layouts, in_units
+from pto_inductor.targets.cpu.storage import Kind, Layouts, Storage, in_units
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Context:
     code: Code
     layouts: Layouts
     tensors: dict[Pointer, int]
+    mentions: Counter[Var | Array]  # in the whole kernel
+    streamed: frozenset[Storage] = frozenset()  # tiles that deferred functions can read in their tensor
 
     def slot(self, ref: TileRef) -> str:
         """C++ for the number of the slot."""
@@ -85,9 +88,10 @@ class Context:
         *,
         writes: bool = False,
         overwrites: bool = False,
+        lends: bool = False,
         core: str = "half_index()",
     ) -> str:
-        """A `char*` to a UB tile, of which the op touches `rows` by `cols`."""
+        """A `char*` to a UB tile, of which the op touches `rows` by `cols`, or `lends` them to L1."""
         type_, view = tile.type, tile.ref.byte_offset
         lines, length = (cols, rows) if type_.layout is Layout.DN else (rows, cols)
         offset = "0" if view is None else self.code.let("offset", expression(view), "i64")
@@ -100,9 +104,8 @@ class Context:
         arguments = f"SLOTS[{tile.slot}], {core}"
         if overwrites and view is None:
             arguments += f", {length} == {tile.pitch} ? {lines} * {tile.pitch * tile.size} : 0"
-        return self.code.let(
-            "bytes", f"{'writing' if writes or overwrites else 'reading'}({arguments}) + {offset}"
-        )
+        access = "writing" if writes or overwrites else "lending" if lends else "reading"
+        return self.code.let("bytes", f"{access}({arguments}) + {offset}")
 
 
 def in_fractals(rows: str) -> str:

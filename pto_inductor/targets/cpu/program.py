@@ -6,6 +6,7 @@ switches where a core would wait for an event, and after every stage of an auto 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from pto_inductor.ir.ops import primitives
 from pto_inductor.ir.ops.common import scalar_list, tile_ref
 from pto_inductor.ir.ops.enums import AtomicType, CrossCoreSyncMode
 from pto_inductor.ir.ops.record import Access
-from pto_inductor.ir.rewrite import rewrite, variables_read, written
+from pto_inductor.ir.rewrite import rewrite
 from pto_inductor.ir.scalars import cast
 from pto_inductor.ir.types import DType, Layout, Side
 from pto_inductor.targets.cpu import tile_ops, transfers
@@ -28,12 +29,14 @@ from pto_inductor.targets.cpu.code import (
     emit_control,
     expression,
     literal,
+    mentions,
     name_of,
     scalar_type,
     unsupported,
 )
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import Layouts
+from pto_inductor.targets.cpu.vector.deferred import can_defer, emit_deferred, streamed_storages
 from pto_inductor.targets.cpu.vector.function import emit_function
 
 # A core runs its ops in program order, which is all that these can ask for.
@@ -52,7 +55,9 @@ def translate(kernel: Kernel) -> Program:
     body = rewrite(kernel.body, lambda node: tuple(primitives(node)) if isinstance(node, Op) else (node,))
     ops = [statement for statement in nodes.walk(body) if isinstance(statement, Op)]
     pointers = [param for param in kernel.params if isinstance(param, Pointer)]
-    context = Context(Code(), Layouts(ops), {pointer: number for number, pointer in enumerate(pointers)})
+    numbers = {pointer: number for number, pointer in enumerate(pointers)}
+    context = Context(Code(), Layouts(ops), numbers, Counter(mentions(body)))
+    context = replace(context, streamed=frozenset(streamed_storages(context, body)))
     read, stored = (
         {pointer for op in ops for pointer in _pointers(op, kind)} for kind in (Access.READ, Access.WRITE)
     )
@@ -122,24 +127,13 @@ def _project(body: Body, side: Side) -> Body:
     return rewrite(body, project)
 
 
-def _variables(body: Body) -> Iterator[Var | Array]:
-    for statement in nodes.walk(body):
-        yield from variables_read(statement)
-        if isinstance(statement, Assign):
-            yield written(statement)
-        elif isinstance(statement, nodes.For):
-            yield statement.var
-        elif isinstance(statement, Op):
-            yield from (result for result in statement.results if isinstance(result, Var))
-
-
 class _Core:
     def __init__(self, context: Context, side: Side) -> None:
         self.context, self.code, self.side = context, context.code, side
         self.waits = 0
 
     def emit(self, name: str, kernel: Kernel, body: Body) -> None:
-        code, variables = self.code, dict.fromkeys(_variables(body))
+        code, variables = self.code, dict.fromkeys(mentions(body))
         with code.block(f"struct {name} : Core", ";"):
             for variable in variables:
                 length = f"[{variable.length}]" if isinstance(variable, Array) else ""
@@ -171,6 +165,9 @@ class _Core:
             statement = pending[-1]
             if isinstance(statement, Op) and statement.record.form in tile_ops.ROW_FORMS:
                 self._emit_row_loop(pending)
+            elif isinstance(statement, nodes.VectorFunction) and can_defer(self.context, statement):
+                emit_deferred(self.context, statement)
+                pending.pop()
             elif isinstance(statement, nodes.VectorFunction):
                 emit_function(self.context, statement, reversed(pending[:-1]))
                 pending.pop()

@@ -17,6 +17,7 @@ from pto_inductor.ir.ops.movement import is_mx_scale
 from pto_inductor.ir.rewrite import tiles_of
 from pto_inductor.ir.types import DType, Layout, Space, TileType
 
+MOST_DEFERRED_INPUTS = 6  # of `Deferred` in runtime/block.h
 # `Format` in runtime/view.h, for the tiles of the cube in their units.
 FORMATS = {
     DType.FP32: "FLOAT",
@@ -121,6 +122,15 @@ class Layouts:
 
     def storages_of(self, tile: TileRef) -> set[Storage]:
         return {self.storage_of[slot] for slot in tile.slots}
+
+    def stands_alone(self, tile: TileRef) -> bool:
+        """Whether no other tile has any of the bytes of this one's slots."""
+        storages = self.storages_of(tile)
+        return all(
+            (slot.type, slot.address) == (tile.type, storage.begin)
+            for slot, storage in self.storage_of.items()
+            if storage in storages
+        )
 
     def kind(self, tile: TileRef) -> Kind:
         return self.storage_of[tile.slots[0]].kind

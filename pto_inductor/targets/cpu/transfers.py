@@ -100,6 +100,32 @@ def _part(context: Context, corner: tuple[str, str], rows: str, cols: str, withi
     return context.code.let("part", f"Rect{{int({row}), int({column}), {rows}, {cols}}}")
 
 
+def _is_constant(context: Context, op: Op) -> str:
+    return f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
+
+
+def _load_bytes(context: Context, op: Op, tile: Tile) -> None:
+    code, habit = context.code, context.habit(tile.ref)
+    _require_layout(op, tile, Layout.ND, Layout.DN)
+    region = _region(context, op, tile, tile.type.layout is Layout.DN)
+    if tile.type.pad is not Pad.null:
+        code.refuse_unless(f"{region.run_bytes} % 32 == 0", "it pads a partial block")
+    if context.layouts.lent:
+        code.call(f"{habit}.follow", region.address, region.pitch)
+    if context.layouts.storages_of(tile.ref) <= context.streamed and tile.ref.byte_offset is None:
+        rows, cols = tile.type.shape
+        with code.block(
+            f"if ({tile.rows} == {rows} && {tile.cols} == {cols} && {_is_constant(context, op)})"
+        ):
+            source = f"{habit}.source({rows}, {cols * tile.size})"
+            code.call("block.defer_load", tile.place(), source, rows, cols * tile.size)
+        code.line("else")
+    with code.block():
+        to = context.address(tile, tile.rows, tile.cols, overwrites=True)
+        origin = region.address, region.pitch, region.runs, region.run_bytes
+        code.call("block.copy_rows", to, tile.pitch * tile.size, *origin)
+
+
 def load(context: Context, op: Op) -> None:
     tile = context.tile(op, "dst_tile")
     if merged_axis(op) is not None:
@@ -107,19 +133,11 @@ def load(context: Context, op: Op) -> None:
     row_axis, column_axis = copy_axes(op)
     transposes = row_axis > column_axis
     if tile.kind is Kind.BYTES:
-        _require_layout(op, tile, Layout.ND, Layout.DN)
-        region = _region(context, op, tile, tile.type.layout is Layout.DN)
-        if tile.type.pad is not Pad.null:
-            context.code.refuse_unless(f"{region.run_bytes} % 32 == 0", "it pads a partial block")
-        to = context.address(tile, tile.rows, tile.cols, overwrites=True)
-        if context.layouts.lent:
-            context.code.call(f"{context.habit(tile.ref)}.follow", region.address, region.pitch)
-        origin = region.address, region.pitch, region.runs, region.run_bytes
-        context.code.call("block.copy_rows", to, tile.pitch * tile.size, *origin)
+        _load_bytes(context, op, tile)
         return
     _require_fractals(op, tile)
     region = _region(context, op, tile, transposes)
-    constant = f"block.tensors[{context.tensors[copy_operands(op)[1].pointer]}].constant"
+    constant = _is_constant(context, op)
     fields = (
         region.address,
         f"{region.pitch} / {tile.size}",
@@ -241,7 +259,7 @@ def _vec_to_vec(context: Context, op: Op, to: Tile, source: Tile) -> None:
     _require_layout(op, to, Layout.ND, Layout.NZ)
     if "offset" in op.operands or to.type.shape != source.type.shape:
         unsupported(op, "between UB tiles of different shapes")
-    origin = context.address(source, source.rows, to.cols)
+    origin = context.address(source, source.rows, to.cols, lends=to.kind is Kind.MATRIX)
     if to.type.layout is Layout.NZ:
         code.refuse_unless(f"{source.rows} <= {_staging_pitch(to)}", "the source has more valid rows")
     if to.kind is Kind.MATRIX:

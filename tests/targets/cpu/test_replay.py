@@ -13,7 +13,7 @@ import torch
 
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.launch import CompiledKernel
-from tests.targets.cpu import programs
+from tests.targets.cpu import programs, widening
 from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import load
 
@@ -73,6 +73,7 @@ def test_tails_and_strides_are_clean_under_the_sanitizers(launches, tmp_path):
     programs.check_tails_and_strides()
     programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
     programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
+    widening.check("int4 to fp16")
     sanitizers = ("-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DBF16_DOT_PRODUCTS=0")
     # The search for leaks needs ptrace, which containers often forbid.
     replay(
@@ -92,5 +93,6 @@ def test_neon(launches, tmp_path):
     programs.check_casts(F32, F16)
     programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
     programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
+    widening.check("int8 to bf16")
     arm = toolchain.Toolchain(("aarch64-linux-gnu-g++", "-static"), "g++", "NEON with bf16")
     replay(launches, tmp_path, (*arm.command, *arm.flags), ("qemu-aarch64",))

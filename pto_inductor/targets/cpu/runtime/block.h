@@ -27,6 +27,35 @@ struct Buffer {
   char* data;
   int users, size_class;
   Buffer* next_free;
+  struct Deferred* deferred;  // what will write the bytes, if they are not there yet
+};
+
+// The dot product of `row` with each of a tile's first `lines` rows.
+struct DotRequest {
+  const float* row;
+  float* sums;
+  int lines, length;
+};
+
+// Rows of a tensor that nothing changes.
+struct Source {
+  const char* data;
+  i64 pitch;
+  u64 ahead;  // as many rows, to be fetched while these are read
+  i64 ahead_pitch;
+};
+
+// A call of a vector function that has not run, which holds on to all that it reads; or a load of a whole tile.
+struct Deferred {
+  static constexpr int MOST_INPUTS = 6;
+  void (*store)(const void* closure, char* to, const char* old);
+  bool (*multiply)(const void* closure, const DotRequest&);  // false if its stores are not just those elements
+  void* closure;
+  Buffer* memory;  // that this and the closure lie in
+  Buffer* old;     // the tile's bytes before the call
+  Buffer* inputs[MOST_INPUTS];
+  int lines, length;  // all that a call stores, once `multiply` has shown that; or a load's rows and their bytes
+  Source source;      // of a load, which has no functions and no `old`
 };
 
 // The contents of one or more slots. storage.py decides which slots share one, and its kind.
@@ -75,6 +104,16 @@ struct Habit {
     else repeats = step == down, down = step, period = steps, steps = 0;
   }
   INLINE i64 next_step() const { return repeats && steps == period ? down : along; }
+
+  // Of the last load. Short runs come slowly from memory. So where the steps cover whole rows, each fetches its
+  // share of the next rows down, which lie in one piece.
+  INLINE Source source(int rows, i64 row_bytes) const {
+    const char* data = (const char*)last;
+    if (!repeats || (period && along != row_bytes) || (period + 1) * row_bytes < pitch)
+      return {data, pitch, last + next_step(), pitch};
+    const u64 next_rows = last + (period - steps) * row_bytes + down;
+    return {data, pitch, next_rows + steps * rows * row_bytes, row_bytes};
+  }
 };
 
 // One thread's model of a block's buffers.
@@ -93,8 +132,12 @@ class Block {
   [[noreturn]] virtual void fail(Fault, const char* message, i64 = 0, i64 = 0, i64 = 0) = 0;
 
   // Replaces a shared buffer by a copy. Bytes from `begin` to `end` are about to be overwritten.
-  // Returns the old bytes, which last until a cube tile is next written; or null, if it kept the buffer.
+  // Returns the old bytes, which last until the next `borrow` or `defer`; or null, if it kept the buffer.
   virtual const char* unshare(Place, i64 begin, i64 end) = 0;
+  // Replaces a buffer by one that a call will write. The caller fills in the functions and the closure.
+  virtual Deferred& defer(Place, Buffer* const* inputs, int count, int closure_bytes) = 0;
+  virtual void defer_load(Place, const Source&, int rows, int row_bytes) = 0;
+  virtual void force(Buffer*) = 0;
   virtual void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) = 0;
   virtual void transpose(char* to, int to_pitch, const char* from, int from_pitch, int rows, int cols, int size) = 0;
 

@@ -1,6 +1,6 @@
 // The base of a kernel's generated cores, and the loop that runs a block's three in turn on one thread.
 #pragma once
-#include "registers.h"
+#include "deferred.h"
 #include "tiles.h"
 
 namespace pto {
@@ -72,7 +72,13 @@ struct Core {
     require(rows > 0 && cols > 0, Fault::REFUSED, "a valid shape of [{0}, {1}] is empty", rows, cols);
     return {int(rows), int(cols)};
   }
-  char* reading(Slot slot, int core) const { return block.bytes[slot.storage][core]->data + slot.offset; }
+  // The bytes of these two may not have been written yet.
+  Buffer* buffer_of(Slot slot) const { return block.bytes[slot.storage][half_index()]; }
+  char* lending(Slot slot, int core) const { return block.bytes[slot.storage][core]->data + slot.offset; }
+  char* reading(Slot slot, int core) const {
+    if (Buffer* buffer = block.bytes[slot.storage][core]; buffer->deferred) block.force(buffer);
+    return lending(slot, core);
+  }
   // The first `overwritten` bytes of the slot will be written without being read.
   NOINLINE char* writing(Slot slot, int core, i64 overwritten = 0) const {
     unshared(slot, core, overwritten);
@@ -83,8 +89,24 @@ struct Core {
     return {{block, reading(slot, core), bytes}, old ? old + slot.offset : nullptr, old ? 0 : bytes};
   }
   const char* unshared(Slot slot, int core, i64 overwritten) const {
+    reading(slot, core);
     if (block.bytes[slot.storage][core]->users == 1) return nullptr;
     return block.unshare({slot.storage, core}, slot.offset, slot.offset + overwritten);
+  }
+
+  // The two versions of a vector function that is to write `slot`.
+  template <class Store, class Multiply, int N>
+  void defer(Slot slot, Store store, Multiply multiply, const Slot (&inputs)[N]) const {
+    struct Both {
+      Store store;
+      Multiply multiply;
+    };
+    Buffer* buffers[N];
+    for (int i = 0; i < N; i++) buffers[i] = buffer_of(inputs[i]);
+    Deferred& call = block.defer({slot.storage, half_index()}, buffers, N, sizeof(Both));
+    write(call.closure, Both{store, multiply});
+    call.store = [](const void* both, char* to, const char* old) { ((const Both*)both)->store(to, old); };
+    call.multiply = [](const void* both, const DotRequest& request) { return ((const Both*)both)->multiply(request); };
   }
 
   // With `may_merge`, a copy may run over whole rows of the next axis out.

@@ -6,7 +6,7 @@ namespace pto {
 
 struct Packs {
   PackCache left, right;
-  Scratch narrow_sums, narrow_jobs;
+  Scratch narrow_sums, narrow_jobs, dots;
 };
 
 // `left @ right`, which lands at `row` and `col` of a product.

@@ -48,19 +48,43 @@ class Worker final : public Block {
   }
 
   const char* unshare(Place place, i64 begin, i64 end) override {
-    // A vector core has gone on to its next tile. Products of the earlier ones should not leave the cache.
-    for (int s = 0; s < in_use; s++)
-      if (Product& each = contents[s].product; each.count && each.held && !each.area_read) each.settle(pool, packs);
+    settle_waiting();
     Buffer*& buffer = bytes[place.storage][place.core];
     if (buffer->users == 1) return nullptr;
     i64 size = storage_of(place).end - storage_of(place).begin;
     Buffer *old = buffer, *copy = pool.take(size);
     __builtin_memcpy(copy->data, old->data, begin);
     __builtin_memcpy(copy->data + end, old->data + end, size - end);
-    pool.release(old);
+    old->next_free = retired, retired = old;
     buffer = copy;
     return old->data;
   }
+
+  Deferred& defer(Place place, Buffer* const* inputs, int count, int closure_bytes) override {
+    constexpr int LONGEST_CHAIN = 8;
+    release_retired(), settle_waiting();
+    Buffer*& buffer = bytes[place.storage][place.core];
+    int waiting = 0;
+    for (const Buffer* each = buffer; each && each->deferred; each = each->deferred->old) waiting++;
+    if (waiting == LONGEST_CHAIN) pool.force(buffer);
+    Buffer* memory = pool.take(sizeof(Deferred) + closure_bytes);
+    Deferred* call = new (memory->data) Deferred{nullptr, nullptr, memory->data + sizeof(Deferred), memory, buffer};
+    for (int i = 0; i < count; i++) Pool::retain(call->inputs[i] = inputs[i]);
+    Buffer* promised = pool.take(storage_of(place).end - storage_of(place).begin);
+    promised->deferred = call, buffer = promised;
+    return *call;
+  }
+
+  void defer_load(Place place, const Source& source, int rows, int row_bytes) override {
+    Buffer *&buffer = bytes[place.storage][place.core], *memory = pool.take(sizeof(Deferred));
+    Buffer* promised = pool.take(rows * row_bytes);
+    promised->deferred =
+        new (memory->data) Deferred{nullptr, nullptr, nullptr, memory, nullptr, {}, rows, row_bytes, source};
+    pool.release(buffer);
+    buffer = promised;
+  }
+
+  void force(Buffer* buffer) override { pool.force(buffer); }
 
   void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) override {
     constexpr int AHEAD = 2048;  // bytes. Short rows far apart defeat the processor's own prefetcher
@@ -94,10 +118,11 @@ class Worker final : public Block {
   }
 
   void borrow(Place to, int pitch, Place owner, const View& from) override {
+    release_retired();
     Piece piece{from, 0, 0, bytes[owner.storage][owner.core]};
     // Sharing makes the next writer copy all that it does not overwrite, so a small part is copied now.
     bool is_most = 2 * size_of(from.format) * from.rows * from.cols > storage_of(owner).end - storage_of(owner).begin;
-    if (is_most) put(to, pitch, piece);
+    if (is_most || piece.owner->deferred) put(to, pitch, piece);
     else put_owned(to, pitch, snapshot(pool, piece));
   }
 
@@ -200,8 +225,22 @@ class Worker final : public Block {
   }
 
   void forget_tiles() {
-    for (int s = 0; s < in_use; s++)
+    release_retired();
+    for (int s = 0; s < in_use; s++) {
       if (program->storages[s].kind != Storage::BYTES) forget(s, false);
+      for (Buffer* buffer : bytes[s])
+        if (buffer && buffer->deferred) pool.cancel(buffer);
+    }
+  }
+
+  void release_retired() {
+    while (Buffer* buffer = retired) retired = buffer->next_free, pool.release(buffer);
+  }
+
+  // A vector core has gone on to its next tile. Products of the earlier ones should not leave the cache.
+  void settle_waiting() {
+    for (int s = 0; s < in_use; s++)
+      if (Product& each = contents[s].product; each.count && each.held && !each.area_read) each.settle(pool, packs);
   }
 
   void evict_overlapping(Place place) {
@@ -245,7 +284,8 @@ class Worker final : public Block {
   Piece in_one_piece(Place place, Rect part, int pitch) {
     const Matrix& matrix = factor(place, part, pitch);
     for (const Piece& stored : matrix)
-      if (Piece piece = oriented(place, stored); (piece.rect() & part) == part) return piece.within(part);
+      if (Piece piece = oriented(place, stored); (piece.rect() & part) == part)
+        return pool.force(piece.owner), piece.within(part);
     matrix_of(place).flatten(pool, storage_of(place));
     return oriented(place, *matrix.begin()).within(part);
   }
@@ -275,6 +315,7 @@ class Worker final : public Block {
 
   const Program* program = nullptr;
   int in_use = 0;
+  Buffer* retired = nullptr;  // a list of those that `unshare` replaced
   Contents* contents = nullptr;
   Scratch byte_table, habit_table, content_table, spare_memory, quantiser_memory;
   Pool pool;

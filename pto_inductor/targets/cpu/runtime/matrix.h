@@ -69,6 +69,7 @@ struct Matrix {
     Piece whole = new_piece(pool, turned ? all.transposed() : all, storage.format);
     __builtin_memset(whole.owner->data, 0, whole.view.at(whole.view.rows, 0) - whole.view.data);
     for (const Piece& piece : *this) {
+      pool.force(piece.owner);
       bool is_alike = piece.view.format == storage.format;  // only a bias can be narrower than its tile
       Piece alike = is_alike ? piece : widened(pool, piece);
       paste(whole, turned ? alike.transposed() : alike);

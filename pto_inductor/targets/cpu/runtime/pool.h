@@ -41,11 +41,47 @@ class Pool {
 
   void release(Buffer* buffer) {
     if (!buffer || --buffer->users) return;
+    if (buffer->deferred) cancel(buffer);
     buffer->next_free = unused[buffer->size_class];
     unused[buffer->size_class] = buffer;
   }
 
+  // Has its bytes written, if that was deferred.
+  void force(Buffer* buffer) {
+    if (buffer && buffer->deferred) run(buffer);
+  }
+
+  NOINLINE void cancel(Buffer* buffer) {
+    const Deferred& call = *buffer->deferred;
+    buffer->deferred = nullptr;
+    for (Buffer* input : call.inputs) release(input);
+    release(call.old), release(call.memory);
+  }
+
+  // Computes the dot products without the bytes, if it can.
+  bool multiply(Buffer* buffer, const DotRequest& request) {
+    Deferred& call = *buffer->deferred;
+    if (!call.multiply(call.closure, request)) return false;
+    call.lines = request.lines, call.length = request.length;
+    // An earlier call is of no more use once this one is known to overwrite all that it would store.
+    while (const Deferred* earlier = call.old->deferred) {
+      if (!earlier->multiply || !earlier->lines || earlier->lines > call.lines || earlier->length > call.length) break;
+      Buffer* skipped = call.old;
+      retain(call.old = earlier->old), release(skipped);
+    }
+    return true;
+  }
+
  private:
+  NOINLINE void run(Buffer* buffer) {
+    const Deferred& call = *buffer->deferred;
+    force(call.old);
+    if (call.store) call.store(call.closure, buffer->data, call.old->data);
+    for (int r = 0; !call.store && r < call.lines; r++)
+      copy_bytes(buffer->data + r * call.length, call.source.data + r * call.source.pitch, call.length);
+    cancel(buffer);
+  }
+
   Buffer* unused[32] = {};
 };
 

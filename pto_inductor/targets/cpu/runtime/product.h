@@ -68,7 +68,7 @@ struct Product {
     if (settled.owner)
       for (int r = 0; r < part.rows; r++)
         copy_bytes((char*)target.at(r, 0), settled.view.at(part.row + r, part.col), part.cols * 4);
-    compute(packs, target, part);
+    compute(pool, packs, target, part);
   }
 
   // Computes the terms now, and lets go of their buffers.
@@ -78,7 +78,7 @@ struct Product {
       __builtin_memset(settled.owner->data, 0, rows * settled.view.row_stride * sizeof(Word));
     }
     Word* sums = (Word*)settled.owner->data;
-    compute(packs, {sums, sums, settled.view.row_stride, 0}, settled.rect());
+    compute(pool, packs, {sums, sums, settled.view.row_stride, 0}, settled.rect());
     drop_terms(pool);
   }
 
@@ -88,18 +88,42 @@ struct Product {
     if (owner && owner != counted) held += 1 << owner->size_class;
   }
 
+  // For a product with one row or column, whose large factor is a tile that has not been made. Computes `sums`
+  // without it, and replaces the factors by those and a 1.
+  static bool multiply_deferred(Pool& pool, Packs& packs, Factors& factors, const Term& term, bool turned,
+                                float* sums) {
+    static constexpr float ONE = 1;
+    Buffer* owner = (turned ? term.left : term.right).owner;
+    View many = turned ? factors.left : factors.right.transposed();
+    View row = turned ? factors.right.transposed() : factors.left;
+    if (!owner || !owner->deferred || !owner->deferred->multiply || many.data != owner->data || many.is_turned()) return false;
+    pool.force((turned ? term.right : term.left).owner);
+    row.constant = false;  // it is not worth keeping
+    const float* floats = (const float*)packs.left.packed(row, {}, round_up(row.cols, LANES));
+    if (!owner->deferred || !pool.multiply(owner, {floats, sums, many.rows, many.cols})) return false;
+    const View one{(const char*)&ONE, 1, 1, 1, 1, Format::FLOAT};
+    const View across{(const char*)sums, many.rows + 1, 1, 1, many.rows, Format::FLOAT};
+    factors.left = turned ? across.transposed() : one, factors.right = turned ? one : across;
+    return true;
+  }
+
   // `target` holds that part of `settled`, if there is one.
-  NOINLINE void compute(Packs& packs, const Target& target, Rect part) const {
+  NOINLINE void compute(Pool& pool, Packs& packs, const Target& target, Rect part) const {
     Factors products[MAX_TERMS];
     bool overwrites[MAX_TERMS];
     int found = 0;
+    const bool is_thin = held && min(part.rows, part.cols) == 1;
+    float* dots = (float*)packs.dots.reserve(is_thin * count * max(part.rows, part.cols) * sizeof(float));
     for (const Term* term = terms; term != terms + count; term++)
       if (Rect out = term->rect() & part; !out.empty() && !term->is_bias()) {
         const Piece &left = term->left, &right = term->right;
         overwrites[found] = term->overwrites;
-        products[found++] = {left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
-                             right.view.part(0, out.col - right.col, right.view.rows, out.cols), out.row - part.row,
-                             out.col - part.col};
+        products[found] = {left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
+                           right.view.part(0, out.col - right.col, right.view.rows, out.cols), out.row - part.row,
+                           out.col - part.col};
+        if (!is_thin || !multiply_deferred(pool, packs, products[found], *term, part.cols < part.rows, dots))
+          pool.force(left.owner), pool.force(right.owner);
+        found++, dots += is_thin * max(out.rows, out.cols);
       }
     if (found && is_narrow(*products, part.rows, part.cols))
       multiply_narrow(packs, products, found, target, part.rows, part.cols, settled.owner);

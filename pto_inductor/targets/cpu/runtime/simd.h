@@ -77,6 +77,8 @@ INLINE Ints splat(i32 x) { return x + Ints{}; }
 INLINE Words splat(u32 x) { return x + Words{}; }
 
 #define LANE_NUMBER(i) i
+#define EVEN_LANE(i) (2 * i)
+#define ODD_LANE(i) (2 * i + 1)
 INLINE Ints lane_numbers() { return Ints{EACH_LANE(LANE_NUMBER)}; }
 
 // Lanes of 8 or 16 bits in memory, zero-extended to 32.

@@ -25,8 +25,6 @@ template <class T> INLINE Lanes<T> get_nibbles(const void* row, int col) {
 }
 
 INLINE void put_nibbles(void* row, int col, Words bits, int count) {
-#define EVEN_LANE(i) (2 * i)
-#define ODD_LANE(i) (2 * i + 1)
   Words bytes = SHUFFLE(bits, bits, EVEN_LANE) | SHUFFLE(bits, bits, ODD_LANE) << 4;
   put_bits((u8*)row + col / 2, bytes, min(count, LANES) / 2);
 }

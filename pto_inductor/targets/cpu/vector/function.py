@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from pto_inductor.chip import DATA_BLOCK_BYTES, REGISTER_BYTES
 from pto_inductor.ir import nodes
@@ -16,6 +15,7 @@ from pto_inductor.ir.nodes import (
     Register,
     RegisterKind,
     Scalar,
+    Slot,
     Statement,
     TileRef,
     Var,
@@ -26,12 +26,12 @@ from pto_inductor.ir.ops.vf.addressing import assigned, resolve_addresses, varia
 from pto_inductor.ir.ops.vf.common import dtype_of, is_mask, lane_bytes, sources
 from pto_inductor.ir.ops.vf.enums import DuplicatePos
 from pto_inductor.ir.ops.vf.lanes import active_lanes
-from pto_inductor.ir.rewrite import variables_read
 from pto_inductor.targets.cpu.code import (
     element_type,
     emit_assign,
     emit_control,
     expression,
+    mentions,
     name_of,
     scalar_type,
     unsupported,
@@ -47,13 +47,28 @@ from pto_inductor.targets.cpu.vector.passes import (
     registers_written,
 )
 from pto_inductor.targets.cpu.vector.prefetches import plan_prefetches
-from pto_inductor.targets.cpu.vector.runs import Run, broadcast_source, inputs_of, is_transfer, runs_of, width
-from pto_inductor.targets.cpu.vector.strip import WORD, Prepared
+from pto_inductor.targets.cpu.vector.runs import (
+    Run,
+    broadcast_source,
+    inputs_of,
+    is_transfer,
+    moved_bytes,
+    runs_of,
+    width,
+)
+from pto_inductor.targets.cpu.vector.strip import Prepared
 from pto_inductor.targets.cpu.vector.versions import Reach, Versions
 from pto_inductor.targets.settings import Unsupported
 
+WindowKey = tuple[tuple[Slot, ...], Scalar]
 
-def emit_function(context: Context, function: VectorFunction, following: Iterable[Statement]) -> None:
+
+def window_key(op: Op) -> WindowKey:
+    tile = tile_ref(op, "tile")
+    return tile.slots, tile.index
+
+
+def simplified(function: VectorFunction) -> Body:
     if function.threads:
         raise Unsupported(f"cpu does not compile SIMT functions ({function.span})")
     body = resolve_addresses(function).body
@@ -64,10 +79,47 @@ def emit_function(context: Context, function: VectorFunction, following: Iterabl
             )
         if isinstance(statement, Op):
             _require_supported(statement)
-    context.code.blame(function)
-    with context.code.block("[&]() NOINLINE", "();"):
-        body = passes.pack_while_storing(passes.split_registers(body))
-        _Function(context, body, plan_prefetches(context, body, following)).emit(function)
+    return passes.pack_while_storing(passes.split_registers(body))
+
+
+def emit_function(context: Context, function: VectorFunction, following: Iterable[Statement]) -> None:
+    code, body = context.code, simplified(function)
+    code.blame(function)
+    with code.block("[&]() NOINLINE", "();"):
+        writer = Function(context, body, plan_prefetches(context, body, following))
+        writer.emit_scalars(function, "this->")
+        windows: dict[WindowKey, str] = {}
+        transfers, changed = list(filter(is_transfer, writer.ops)), assigned(body)
+        # Those that are written come first, since writing can move a buffer.
+        for op in sorted(transfers, key=lambda op: op.record.form == "vf.load"):
+            if changed.intersection(variables(tile_ref(op, "tile").index)):
+                unsupported(op, "on a slot that is picked inside the vector function")
+            if window_key(op) not in windows:
+                windows[window_key(op)] = code.let("tile", _window(context, op, transfers))
+        writer.emit_ops(windows)
+        for key in dict.fromkeys(window_key(op) for op in transfers if _renews(context, op, transfers)):
+            code.line(f"{windows[key]}.close();")
+        for variable in sorted(changed.intersection(mentions(function.body)), key=name_of):
+            code.line(f"this->{name_of(variable)} = {name_of(variable)};")
+
+
+def _window(context: Context, op: Op, transfers: list[Op]) -> str:
+    tile = tile_ref(op, "tile")
+    place = f"SLOTS[{context.slot(tile)}], half_index()"
+    if _renews(context, op, transfers):
+        return f"renewing({place}, {tile.type.bytes})"
+    access = "reading" if op.record.form == "vf.load" else "writing"
+    return f"Window{{block, {access}({place}), {tile.type.bytes}}}"
+
+
+def _renews(context: Context, op: Op, transfers: list[Op]) -> bool:
+    """Whether L1 may refer to the bytes of the op's tile, and the function does nothing but store to them."""
+    storages = context.layouts.storages_of(tile_ref(op, "tile"))
+    return bool(storages & context.layouts.lent) and all(
+        (other.record.form, window_key(other)) == ("vf.store", window_key(op))
+        for other in transfers
+        if storages & context.layouts.storages_of(tile_ref(other, "tile"))
+    )
 
 
 def _require_supported(op: Op) -> None:
@@ -79,13 +131,12 @@ def _require_supported(op: Op) -> None:
         unsupported(op, "of a mask")
 
 
-class _Function:
+class Function:
     def __init__(self, context: Context, body: Body, prefetched: Mapping[Op, str]) -> None:
         self.context, self.code, self.body, self.prefetched = context, context.code, body, prefetched
         self.ops = [statement for statement in nodes.walk(body) if isinstance(statement, Op)]
         self.uses, self.prepared = Uses(body), Prepared()
-        self.windows: dict[tuple[Any, Scalar], str] = {}
-        self.renewed: list[str] = []
+        self.windows: Mapping[WindowKey, str] = {}
         self.outermost = {statement for statement in body if isinstance(statement, Op)}
         for op in self.ops:
             if self._is_recipe(op):
@@ -113,22 +164,16 @@ class _Function:
                 for child in nodes.children(item):
                     yield from self._carried(child)
 
-    def emit(self, function: VectorFunction) -> None:
-        code = self.code
-        # Copies: for all the compiler knows, a store to a tile could change the core's own.
-        changed = assigned(self.body)
-        used = [variable for statement in nodes.walk(self.body) for variable in variables_read(statement)]
-        shared = {
-            *assigned(function.body),
-            *(v for s in nodes.walk(function.body) for v in variables_read(s)),
-        }
-        for variable in sorted({*used, *changed}, key=name_of):
+    def emit_scalars(self, function: VectorFunction, prefix: str) -> None:
+        """Copies: for all the compiler knows, a store to a tile could change the core's own."""
+        shared = set(mentions(function.body))
+        for variable in sorted(set(mentions(self.body)), key=name_of):
             if isinstance(variable, Var):
-                start = f"this->{name_of(variable)}" if variable in shared else "0"
-                code.line(f"{scalar_type(variable.dtype)} {name_of(variable)} = {start};")
-        # Those that are written come first, since writing can move a buffer.
-        for op in sorted(filter(is_transfer, self.ops), key=lambda op: op.record.form == "vf.load"):
-            self._open_window(op, changed)
+                start = f"{prefix}{name_of(variable)}" if variable in shared else "0"
+                self.code.line(f"{scalar_type(variable.dtype)} {name_of(variable)} = {start};")
+
+    def emit_ops(self, windows: Mapping[WindowKey, str]) -> None:
+        code, self.windows = self.code, windows
         for name in self.arrays:
             if name not in self.prepared.recipes:
                 code.line(f"Register r_{name} = {{}};")
@@ -138,44 +183,16 @@ class _Function:
                 f"{'int' if op.record.form in MASK_MAKERS else 'Words'} {self.prepared.scalars[op]} = {{}};"
             )
         self._emit_body(self.body)
-        for window in self.renewed:
-            code.line(f"{window}.close();")
-        for variable in sorted(changed & shared, key=name_of):
-            code.line(f"this->{name_of(variable)} = {name_of(variable)};")
 
-    def _open_window(self, op: Op, changed: set[Var]) -> None:
-        tile = op.operands["tile"]
-        assert isinstance(tile, TileRef)
-        if changed.intersection(variables(tile.index)):
-            unsupported(op, "on a slot that is picked inside the vector function")
-        if (tile.slots, tile.index) in self.windows:
-            return
-        place, size = f"SLOTS[{self.context.slot(tile)}], half_index()", tile.type.bytes
-        if self._renews(tile):
-            window = self.code.let("tile", f"renewing({place}, {size})")
-            self.renewed.append(window)
-        else:
-            access = "reading" if op.record.form == "vf.load" else "writing"
-            window = self.code.let("tile", f"Window{{block, {access}({place}), {size}}}")
-        self.windows[tile.slots, tile.index] = window
+    def emit_control(self, statement: nodes.If | nodes.For | nodes.While, reach: Reach | None) -> None:
+        emit_control(self.code, statement, functools.partial(self._emit_body, reach=reach))
 
-    def _renews(self, tile: TileRef) -> bool:
-        """Whether L1 may refer to the tile's bytes, and the function does nothing but store to them."""
-        layouts = self.context.layouts
-        storages = layouts.storages_of(tile)
-        users = ((op.record.form, tile_ref(op, "tile")) for op in filter(is_transfer, self.ops))
-        return bool(storages & layouts.lent) and all(
-            (form, other.slots, other.index) == ("vf.store", tile.slots, tile.index)
-            for form, other in users
-            if storages & layouts.storages_of(other)
-        )
-
-    def _emit_loop(self, loop: nodes.For) -> None:
+    def emit_loop(self, loop: nodes.For) -> None:
         """Masks that were made before it are tested once, outside."""
-        masks = self.versions.tails(self._computed(nodes.walk(loop.body)))
+        masks = self.versions.tails(self.computed(nodes.walk(loop.body)))
         tails = [mask for mask in masks if mask in self.outermost]
         if not tails:
-            emit_control(self.code, loop, self._emit_body)
+            self.emit_control(loop, None)
             return
         versions = (
             (self.versions.if_full(tails), Reach.FULL),
@@ -184,20 +201,20 @@ class _Function:
         )
         for head, reach in versions:
             with self.code.block(head):
-                emit_control(self.code, loop, functools.partial(self._emit_body, reach=reach))
+                self.emit_control(loop, reach)
 
     def _emit_body(self, body: Body, reach: Reach | None = None) -> None:
         """`reach` is that of all masks from outside the loops, if it has been tested."""
         for item in runs_of(body):
             if isinstance(item, nodes.For) and reach is None:
-                self._emit_loop(item)
+                self.emit_loop(item)
                 continue
             if isinstance(item, nodes.If | nodes.For | nodes.While):
-                emit_control(self.code, item, functools.partial(self._emit_body, reach=reach))
+                self.emit_control(item, reach)
                 continue
             with self.code.block():
                 if isinstance(item, Run):
-                    self._emit_run(item, reach)
+                    self.emit_run(item, reach)
                     continue
                 assert isinstance(item, Op)
                 if item.record.form not in across.FORMS:
@@ -253,7 +270,7 @@ class _Function:
             return f"int(min<u32>({expression(given)}, {most}))"
         return str(self.prepared.lanes[op])
 
-    def _emit_prelude(self, run: Run) -> None:
+    def emit_prelude(self, run: Run) -> None:
         code, prepared = self.code, self.prepared
         for statement in run.statements:
             if isinstance(statement, Assign):
@@ -266,12 +283,12 @@ class _Function:
             elif uniform:
                 prepared.scalars[statement] = code.let("uniform", uniform)
             if statement in self.prefetched:
-                offset, size = prepared.places[statement][1], REGISTER_BYTES // WORD * (width(statement) or 0)
+                offset, size = prepared.places[statement][1], moved_bytes(statement)
                 code.line(f"{self.prefetched[statement]}.prefetch({offset}, {size});")
 
-    def _emit_run(self, run: Run, reach: Reach | None) -> None:
-        code, versions, ops = self.code, self.versions, self._computed(run.ops)
-        self._emit_prelude(run)
+    def emit_run(self, run: Run, reach: Reach | None) -> None:
+        code, versions, ops = self.code, self.versions, self.computed(run.ops)
+        self.emit_prelude(run)
         tails = versions.tails(ops)
         changing = [mask for mask in tails if not (reach is Reach.FULL and mask in self.outermost)]
         if not ops:
@@ -288,5 +305,5 @@ class _Function:
             with code.block("else"):
                 versions.general(ops)
 
-    def _computed(self, statements: Iterable[Statement]) -> list[Op]:
+    def computed(self, statements: Iterable[Statement]) -> list[Op]:
         return [op for op in statements if isinstance(op, Op) and op not in self.prepared.recipes.values()]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from pto_inductor.chip import REGISTER_BYTES
 from pto_inductor.ir.nodes import Assign, Body, Op, Register, Statement
 from pto_inductor.ir.ops.vf.addressing import variables
 from pto_inductor.ir.rewrite import possible_slots
@@ -29,6 +30,11 @@ def width(op: Op) -> int | None:
     """None for a load or a store that crosses lanes."""
     widths, dist = LOAD_WIDTHS if op.record.form == "vf.load" else STORE_WIDTHS, op.options["dist"]
     return widths.get((dist.kind, None), widths.get((dist.kind, dist.lane_bytes)))
+
+
+def moved_bytes(op: Op) -> int:
+    """0 for a load or a store that broadcasts, or crosses lanes."""
+    return REGISTER_BYTES // strip.WORD * (width(op) or 0)
 
 
 def is_transfer(op: Op) -> bool:

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from pto_inductor.chip import REGISTER_BYTES
 from pto_inductor.ir.nodes import Op, Register
 from pto_inductor.targets.cpu.code import Code
 from pto_inductor.targets.cpu.vector.passes import MASK_MAKERS, mask_size, registers_read, registers_written
-from pto_inductor.targets.cpu.vector.runs import inputs_of, width
+from pto_inductor.targets.cpu.vector.runs import inputs_of, moved_bytes, width
 from pto_inductor.targets.cpu.vector.strip import WORD, Prepared, Strip, array_of, stored_lanes
 
 SHORT_RUN = 6  # ops. A longer run hides the latency of its sums, and is not worth building many times over
+Store = Callable[[Strip, Op], None]  # writes the C++ for one strip of a store
 
 
 class Reach(Enum):
@@ -66,22 +66,33 @@ class Versions:
 
     def whole(self, ops: list[Op]) -> None:
         """For full masks. Stores wait for the end of their group, or no load could move ahead of them."""
-        code = self.code
+        code, writes = self.code, []
         held = {op: code.name("stored") for op in ops if op.record.form == "vf.store"}
+        for op, name in held.items():
+            code.line(f"Vector<u{8 * (width(op) or 0)}> {name}[GROUP];")
+            code.line(f"Words {name}_words[GROUP];")
+
+        def hold(strip: Strip, op: Op) -> None:
+            (vector, keep), value = stored_lanes(strip, op), strip.read(op.operands["src"])
+            if keep is not True:
+                self._store(strip, op)
+                return
+            function, name = "write_group", held[op]
+            if value.size == width(op) != WORD and not value.halves:
+                function, name, vector = f"write_packed_group<u{8 * value.size}>", f"{name}_words", value.bits
+            code.line(f"{name}[s - g] = {vector};")
+            writes.append(f"{function}({self._destination(op)} + g * sizeof *{held[op]}, {name});")
+
+        self.in_groups(ops, hold, writes)
+
+    def in_groups(self, ops: list[Op], store: Store, ending: Iterable[str] = ()) -> None:
+        """Takes all masks for full. The lines of `ending` follow each group."""
         unroll = "UNROLL" if len(ops) <= SHORT_RUN else "NO_UNROLL"
-        with code.block(f"{unroll} for (int g = 0; g < STRIPS; g += GROUP)"):
-            for op, name in held.items():
-                code.line(f"Vector<u{8 * (width(op) or 0)}> {name}[GROUP];")
-                code.line(f"Words {name}_words[GROUP];")
+        with self.code.block(f"{unroll} for (int g = 0; g < STRIPS; g += GROUP)"):
             assumed = dict.fromkeys(self.tails(ops), True)
-            waiting = self._strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, held)
-            for op, as_words in waiting.items():
-                to = f"{self._destination(op)} + g * sizeof *{held[op]}"
-                if as_words:
-                    code.call(f"write_packed_group<u{8 * (width(op) or 0)}>", to, f"{held[op]}_words")
-                else:
-                    code.call("write_group", to, held[op])
-            code.line("end_group();")
+            self._strips("UNROLL for (int s = g; s < g + GROUP; s++)", ops, assumed, store)
+            for line in (*ending, "end_group();"):
+                self.code.line(line)
 
     def narrow(self, ops: list[Op]) -> None:
         """For masks within the first strip, as in decoding. Constant indices keep sums out of memory."""
@@ -116,37 +127,29 @@ class Versions:
 
     def _destination(self, op: Op) -> str:
         window, offset, site = self.prepared.places[op]
-        return f"{window}.whole({offset}, {REGISTER_BYTES // WORD * (width(op) or 0)}, {site})"
+        return f"{window}.whole({offset}, {moved_bytes(op)}, {site})"
+
+    def _store(self, strip: Strip, op: Op) -> None:
+        (vector, keep), (window, offset, site) = stored_lanes(strip, op), self.prepared.places[op]
+        if keep is True:
+            self.code.line(f"write({self._destination(op)} + s * sizeof({vector}), {vector});")
+        elif keep:
+            self.code.line(f"{window}.blend({offset}, s, {vector}, {keep}, {site});")
 
     def _strips(
         self,
         loop: str,
         ops: list[Op],
         assumed: Mapping[Op, bool],
-        held: Mapping[Op, str] | None = None,
+        store: Store | None = None,
         array: Callable[[Any], str] = array_of,
-    ) -> dict[Op, bool]:
-        """Returns the stores whose vectors were left in the arrays `held`, and whether as whole words."""
-        code, waiting = self.code, {}
-        with code.block(loop):
-            strip = Strip(code, self.prepared, assumed, array)
+    ) -> None:
+        with self.code.block(loop):
+            strip = Strip(self.code, self.prepared, assumed, array)
             for op in ops:
-                if op.record.form != "vf.store":
+                if op.record.form == "vf.store":
+                    (store or self._store)(strip, op)
+                else:
                     strip.values[op.results[0].name] = strip.compute(op)
-                    continue
-                vector, keep = stored_lanes(strip, op)
-                window, offset, site = self.prepared.places[op]
-                if keep is True and held:
-                    value = strip.read(op.operands["src"])
-                    waiting[op] = value.size == width(op) != WORD and not value.halves
-                    array_name, kept = (
-                        (f"{held[op]}_words", value.bits) if waiting[op] else (held[op], vector)
-                    )
-                    code.line(f"{array_name}[s - g] = {kept};")
-                elif keep is True:
-                    code.line(f"write({self._destination(op)} + s * sizeof({vector}), {vector});")
-                elif keep:
-                    code.line(f"{window}.blend({offset}, s, {vector}, {keep}, {site});")
             for register in self._outputs(ops).values():
-                code.line(f"{array(register)}[s] = {strip.read(register).bits};")
-        return waiting
+                self.code.line(f"{array(register)}[s] = {strip.read(register).bits};")

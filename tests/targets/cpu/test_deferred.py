@@ -1,0 +1,17 @@
+"""A vector function that widens codes for the cube may run late, or never store. No kernel can tell."""
+
+import pytest
+
+from pto_inductor.errors import BoundsError
+from tests.targets.cpu import widening
+from tests.targets.cpu.support import Both
+
+
+@pytest.mark.parametrize("name", widening.STEPS)
+def test_widened_weights(name):
+    widening.check(name)
+
+
+def test_a_fault_in_a_function_that_runs_late_names_its_line():
+    with pytest.raises(BoundsError, match=r"vf\.load_align"):
+        Both(widening.source("int8 to fp32")).cpu(*widening.arguments("int8 to fp32", shift=-64))
