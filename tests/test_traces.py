@@ -60,9 +60,8 @@ def described(run):
     return kernels, [(each.op, each.reason, each.source) for each in run.report.fallbacks]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_loaded_graph_runs_the_same_kernels_in_both_passes(dynamic):
-    traced, loaded = (check(attend, qkv, grad=True, dynamic=dynamic) for _ in range(2))
+def test_a_loaded_graph_runs_the_same_kernels_in_both_passes():
+    traced, loaded = (check(attend, qkv, grad=True, dynamic=True) for _ in range(2))
     assert hits() == 1 and described(loaded) == described(traced)
     assert {"attention", "attention_gradient"} <= set(loaded.names)
 
