@@ -280,13 +280,19 @@ def autograd_cache(tag: str, functions: Iterable[Any], enabled: bool) -> Iterato
 
 @contextlib.contextmanager
 def _without_inductors_backends() -> Iterator[None]:
-    """To name their custom passes, the key would import Inductor's code generators: most of a second."""
+    """They have no say in our traces. The key would import them, or change once Inductor has done so."""
     names = vars(_find("codecache"))
-    register, names["init_backend_registration"] = names.get("init_backend_registration"), lambda: None
+    blanks = {
+        "init_backend_registration": lambda: None,
+        "custom_backend_passes": {},
+        "custom_backend_codegen_configs": {},
+    }
+    before = {name: names[name] for name in blanks if name in names}
+    names.update({name: blanks[name] for name in before})
     try:
         yield
     finally:
-        names["init_backend_registration"] = register
+        names.update(before)
 
 
 def known_of_symbols(shape_env: Any) -> dict[str, Any]:

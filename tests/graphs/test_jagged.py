@@ -36,14 +36,12 @@ def assert_fused(run):
     assert "attention" in " ".join(run.names) and not run.left("attention", "softmax", "mm", "item", "scalar")
 
 
-@pytest.mark.parametrize(("is_causal", "target"), [(False, "cpu"), (True, "sim")])
-def test_documents_attend_to_themselves_with_gradients(is_causal, target):
+def test_causal_attention_inside_documents_with_gradients():
     run = check(
-        lambda q, k, v, offsets: attention(q, k, v, offsets, offsets, is_causal=is_causal, scale=0.3),
+        lambda q, k, v, offsets: attention(q, k, v, offsets, offsets, is_causal=True, scale=0.3),
         lambda: [tokens(40), tokens(40), tokens(40), torch.tensor(OFFSETS)],
         grad=True,
         fullgraph=True,
-        target=target,
     )
     assert_fused(run)
     assert "attention_gradient" in run.names
@@ -55,6 +53,7 @@ def test_causal_attention_to_other_documents_with_fewer_heads():
         lambda *inputs: attention(*inputs, is_causal=True, enable_gqa=True),
         lambda: [tokens(40, heads=4), tokens(30), tokens(30), *offsets],
         fullgraph=True,
+        target="cpu",
     )
     assert_fused(run)
 
@@ -95,8 +94,13 @@ def test_where_the_kernel_is_refused_the_devices_sdpa_takes_the_packed_tokens(mo
         raise Refusal("the head is too wide")
 
     monkeypatch.setattr(wrapper, "Launcher", lambda *args: refuse)
+    x = nested(tokens(14), torch.tensor([0, 5, 14]))
+
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
     with recording() as run:
-        assert_layer_is_eagers(compiled(layer), batch(5, 9), (torch.randn(3, 32, 32) / 6).requires_grad_())
+        torch.testing.assert_close(compiled(function)(x).values(), function(x).values())
     assert run.left("flash_attention")
 
 

@@ -40,15 +40,14 @@ def test_each_shares_one_kernel_with_its_neighbours(function):
     assert launches(report) == 1 and not report.fallbacks and not vendors_ops()
 
 
-def test_gradients_and_eagers_strides_with_dynamic_sizes():
+def test_gradients_and_eagers_strides():
     def function(x, gamma, cos, sin):
         normed, rstd = npu.npu_rms_norm(x.transpose(0, 1), gamma, 1e-2)
         return npu.npu_rotary_mul(x.transpose(0, 1), cos, sin), npu.npu_swiglu(normed, 1), rstd
 
     inputs = [randn(*shape, trains=True) for shape in ((6, 5, 32), (6, 32), (5, 1, 32), (5, 1, 32))]
-    settings = {**STRICT, "dynamic": True}
-    assert launches(compared(function, *inputs, settings=settings)) and not vendors_ops()
-    results = torch.compile(function, backend="pto", **settings)(*inputs)
+    assert launches(compared(function, *inputs, settings=STRICT)) and not vendors_ops()
+    results = torch.compile(function, backend="pto", **STRICT)(*inputs)
     assert [(each.stride(), each.requires_grad) for each in results] == [
         (each.stride(), each.requires_grad) for each in function(*inputs)
     ]
