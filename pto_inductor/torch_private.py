@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
+import types
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -305,7 +306,8 @@ def known_of_symbols(shape_env: Any) -> dict[str, Any]:
         "divisible",
         "axioms",
     )
-    return {name: getattr(shape_env, name) for name in (*names, "size_like")}
+    guards = [types.SimpleNamespace(expr=guard.expr) for guard in shape_env.guards]  # without their frames
+    return {"guards": guards} | {name: getattr(shape_env, name) for name in (*names, "size_like")}
 
 
 def fake_mode_knowing(known: dict[str, Any], hints: dict[Any, int | None]) -> Any:

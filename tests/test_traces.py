@@ -66,6 +66,21 @@ def test_a_loaded_graph_runs_the_same_kernels_in_both_passes():
     assert {"attention", "attention_gradient"} <= set(loaded.names)
 
 
+def test_a_loaded_graph_knows_which_sizes_are_equal():
+    def gated(x):
+        gate, up = x.chunk(2, -1)
+        return (F.silu(gate) * up).softmax(-1)
+
+    def grouped(q, k):
+        return F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+    def inputs():
+        return [torch.randn(5, 64), torch.randn(3, 6, 9, 16), torch.randn(3, 2, 11, 16)]
+
+    traced, loaded = (check(lambda x, *qk: (gated(x), grouped(*qk)), inputs, dynamic=True) for _ in range(2))
+    assert hits() == 1 and described(loaded) == described(traced) and "attention" in loaded.names
+
+
 def test_a_loaded_graph_is_planned_for_this_processs_sizes():
     runs = [check(softmax, lambda n=n: [torch.randn(5, n)], dynamic=True) for n in (8, 300)]
     with mock.patch.object(graphs.CompiledGraph, "_for_new_bucket", side_effect=AssertionError):
