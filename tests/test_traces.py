@@ -191,7 +191,7 @@ def test_a_function_compiled_ahead_keeps_its_branches_and_writes_and_needs_the_s
         ahead.save_compiled_function(str(tmp_path / "function"))
         for each in x, -x:
             torch.testing.assert_close(load()(each, tables[0], at), function(each, tables[1], at))
-    assert run.count("softmax") == 2 and torch.allclose(*tables)
+    assert sum("softmax" in name for name in run.names) == 2 and torch.allclose(*tables)
     monkeypatch.setattr(traces, "_code_digest", lambda: "another version")
     with pytest.raises(RuntimeError, match="another version of pto_inductor"):
         load()
