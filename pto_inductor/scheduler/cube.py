@@ -124,11 +124,20 @@ def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
     assert operand is not None and operand.made_of is not None
     name, dtype = factor.buffer.removesuffix("_l1"), storage_type(operand.dtype)
     (across, along), (lines, lanes) = (each[::-1] if turned else each for each in (factor.axes, shape))
-    weaves = PAIR.index in postorder([operand.made_of])
+    by_lane = [each for each in loads([operand.made_of]) if along in each.dims]
+    single = [each for each in by_lane if each.grain(along) == 1]
+    # The even and the odd positions of a line fill one register of 16-bit lanes between them, with no shuffle.
+    may_weave = all(each.dtype.itemsize == 1 and each.dense == along and not each.grains for each in single)
+    may_weave &= (
+        dtype.bits == 16 and design.machine.has_pipes and along.index not in postorder([operand.made_of])
+    )
+    weaves = PAIR.index in postorder([operand.made_of]) or (
+        may_weave and all(each.grain(along) != 16 for each in by_lane)
+    )
     half = round_up(ceil_div(lines, chip.VECTOR_CORES_PER_BLOCK), chip.FRACTAL_ROWS)
     half = design.define(f"{name.upper()}_LINES", half, f"of {name} that each vector core makes")
-    narrowest = min(each.dtype.itemsize for each in loads([operand.made_of]) if along in each.dims)
-    width = round_up(lanes, chip.DATA_BLOCK_BYTES // narrowest * (1 + weaves))
+    narrowest = min(each.dtype.itemsize for each in by_lane)
+    width = round_up(lanes, chip.DATA_BLOCK_BYTES // narrowest * (1 + (weaves and not single)))
     width = design.define(f"{name.upper()}_LANES", width, "padded to 32 bytes")
     whole = (half * chip.VECTOR_CORES_PER_BLOCK, width)
     layout = Layout.ZN if turned else None
@@ -153,12 +162,12 @@ def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
     tile, staging = stage_for_l1(design, f"{name}_made", frame, dtype)
     value = operand.made_of
     if weaves:
-        frame = dataclasses.replace(frame, swept=side(along, FloorDiv(width, 2), "lane"), weaves=True)
-        value = Expr(
-            "weave",
-            value.dtype,
-            tuple(substitute(value, {PAIR.index: const(n, torch.int64)}) for n in (0, 1)),
+        frame = dataclasses.replace(
+            frame, swept=side(along, FloorDiv(width, 2), "pair"), weaves=frame.swept.valid
         )
+        even, odd = ({PAIR.index: const(number, torch.int64)} for number in (0, 1))
+        odd |= {each.value: Expr("odd", each.dtype, (each.value,)) for each in single}
+        value = Expr("weave", value.dtype, (substitute(value, even), substitute(value, odd)))
     stores = {tile: design.bind([value], frame, {})[0]}
     design.routine(
         f"make_{name}", "Makes some lines of a matmul's factor.", frame, stores, ignores_tails=True

@@ -10,6 +10,7 @@ import sympy
 
 from pto_inductor import chip
 from pto_inductor.ir.types import DType, Layout, Space
+from pto_inductor.lowering.dtypes import FP8S
 from pto_inductor.lowering.expr import Expr, postorder, rewrite
 from pto_inductor.machine import Machine
 from pto_inductor.scheduler.bounds import LiveRange
@@ -146,6 +147,16 @@ class Design:
         """The tiles that a tensor passes through. If it must be turned, `computed` may serve in the frame."""
         varies, dtype, words = frame.varies(tensor.dims), storage_type(tensor.dtype), words_of(tensor.dtype)
         lines, lanes = frame.shape(varies)
+        if tensor.dtype in FP8S and not isinstance(tensor, Operand):  # its codes are made as integers
+            dtype = DType.UINT8
+        if (
+            isinstance(tensor, Operand)
+            and frame.weaves
+            and frame.by_lane in varies
+            and tensor.grain(frame.lanes.axis) == 1
+        ):
+            tile = self.moving_tile(f"{name}_ub", (lines, 2 * lanes), varies, dtype)
+            return Transfer(tensor, *[dataclasses.replace(tile, parity=0)] * 2)
         if isinstance(tensor, Operand) and tensor.grains and (grains := frame.grains(tensor)) != (1, 1):
             return self._coarse(tensor, frame, name, grains)
         turns = varies is Varies.BOTH and tensor.dense != frame.lanes.axis
@@ -181,6 +192,8 @@ class Design:
                     again = any(tensor == node.detail for tensor, _ in self.inputs)
                     self.inputs[key] = self.transfer(*key, node.detail.name + "_again" * again)
                 return Expr("tile", node.dtype, detail=self.inputs[key].computed)
+            if node.op == "odd":
+                return Expr("tile", node.dtype, detail=dataclasses.replace(node.args[0].detail, parity=1))
             if node.op == "index":
                 return Expr("index", node.dtype, detail=Position(node.detail, frame.varies((node.detail,))))
             return node

@@ -31,8 +31,12 @@ def _write_feed(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Ex
     code.let(offset, f"pl.get_subblock_idx() * {half}")
     code.let(lines.start, f"{all_lines.start} + {offset}")
     code.let(lines.count, f"pl.min({half}, pl.max({all_lines.count}, {offset}) - {offset})")
-    code.let(lanes.start, f"({all_lanes.start}) // 2" if frame.weaves else all_lanes.start)
-    code.let(lanes.count, f"{all_lanes.count} // 2" if frame.weaves else all_lanes.count)
+    positions = frame.weaves or lanes
+    code.let(positions.start, all_lanes.start)
+    code.let(positions.count, all_lanes.count)
+    if frame.weaves:
+        code.let(lanes.start, f"{positions.start} // 2")
+        code.let(lanes.count, f"({positions.count} + 1) // 2")
     scope.pick(code, factor.buffer)
     link.event(code, "wait", producing=True)
     with code.when(f"{lines.count} > 0"):

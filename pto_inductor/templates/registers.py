@@ -66,6 +66,7 @@ class Registers:
         code.let("first_halves", call("vf.update_mask", "LANES", dtype="pl.DT_FP16"))
         for count in range(16, LANES, 16):
             code.let(f"first_{count}_lanes", call("vf.update_mask", count, dtype=FP32))
+        code.let("all_bytes", call("vf.create_mask", pattern="pl.MaskPattern.ALL", dtype="pl.DT_UINT8"))
         code.let("all_halves", call("vf.create_mask", pattern="pl.MaskPattern.ALL", dtype="pl.DT_FP16"))
 
     def mask_lanes(self, level: Level, lanes: str) -> None:
@@ -89,6 +90,8 @@ class Registers:
     def load(self, tile: Tile, level: Level, word: int = 0) -> str:
         if tile.grains != (1, 1):
             return self._load_coarse(tile, level)
+        if tile.parity is not None:
+            return self._load(tile, level, times(self._offset(tile, level), 2), True)
         return self._load(
             tile, level, self._offset(tile, level, word), self.frame.by_lane in tile.varies, word
         )
@@ -122,17 +125,19 @@ class Registers:
             words = [self.name(stem if each == word else "_unused") for each in (0, 1)]
             level.code.assign(words, call("vf.load_align", tile.name, offset, dist="pl.LoadDist.DINTLV_B32"))
             return words[word]
-        spread = _UNPACK.get(bits) if by_lane else f"BRC_B{bits}"
+        spread = "UNPK_B8" if tile.parity is not None else _UNPACK.get(bits) if by_lane else f"BRC_B{bits}"
+        layout = "pl.CastLayout.TWO" if tile.parity else None
         value = self.emit(
             level, stem, "load_align", tile.name, offset, dist=spread and f"pl.LoadDist.{spread}"
         )
         if bits == 32:
             return value
+        mask = "all_bytes" if tile.parity else level.mask
         if tile.dtype is DType.UINT8:
-            value = self.emit(level, stem, "astype", value, level.mask, dtype="pl.DT_UINT32")
+            value = self.emit(level, stem, "astype", value, mask, dtype="pl.DT_UINT32", layout=layout)
             return self.emit(level, stem, "bit_cast", value, dtype=_INT32)
         return self.emit(
-            level, stem, "astype", value, level.mask, dtype=FP32 if tile.dtype.is_float else _INT32
+            level, stem, "astype", value, mask, dtype=FP32 if tile.dtype.is_float else _INT32, layout=layout
         )
 
     def store(self, tile: Tile, words: Sequence[str], level: Level) -> None:

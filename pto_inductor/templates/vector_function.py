@@ -249,7 +249,7 @@ class _Writer:
             value = self.emit(level, "code", "bit_cast", value, dtype=of_type(node.detail))
         if node.op == "round_to":
             value = self.emit(level, "rounded", "astype", value, level.mask, dtype=of_type(node.detail))
-        mode = "pl.VFRoundMode.CAST_TRUNC" if node.dtype == torch.int32 else None
+        mode = f"pl.VFRoundMode.{ROUND_MODES[node.detail or 'trunc']}" if node.dtype == torch.int32 else None
         return self.emit(level, "cast", "astype", value, level.mask, dtype=dtype, round_mode=mode)
 
     def whole_number(self, op: str, value: str, level: Level) -> str:

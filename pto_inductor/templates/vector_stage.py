@@ -109,6 +109,8 @@ def load_inputs(scope: Scope, code: Code, routine: str, only: Sequence[Transfer]
 def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> tuple[Extent, Extent]:
     """Sets the valid shapes of a transfer's tiles. Returns its lines, and its words along them."""
     extents = {side.axis: side.valid for side in (frame.held, frame.swept)}
+    if frame.weaves and transfer.moved.parity is not None:
+        extents[frame.lanes.axis] = frame.weaves
     for side, grain in zip((frame.lines, frame.lanes), transfer.moved.grains, strict=True):
         if grain > 1:
             start, count = side.valid.start, side.valid.count

@@ -223,7 +223,7 @@ def _vector_work(plan: Plan, name: str, extents: Extents, share: float) -> Vecto
         stores += [Copy(None, lines, lanes * counts.handed_bytes)] * bool(counts.handed_bytes)
     return VectorWork(
         lines,
-        lanes / (1 + frame.weaves),
+        lanes / (2 if frame.weaves else 1),
         frame.transposed,
         counts.loops,
         counts.row_ops,

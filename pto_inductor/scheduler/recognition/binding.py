@@ -165,6 +165,14 @@ class Binder:
                 raise Cut(
                     self.reader.fed_as(made), "its scales or codes are in groups that no register holds"
                 )
+        is_shared = weaves or any(each.grain(lanes.axis) > 1 for each in loads([formula]))
+        starts_anywhere = (
+            lanes == self.streamed
+            if self.reader.chained
+            else self.reader.groups and self.reader.groups.divided == lanes.run
+        )
+        if is_shared and starts_anywhere:
+            raise Cut(self.reader.fed_as(made), "a tile could start inside a group of its scales or codes")
         if weaves and lanes.axis.index in postorder([formula]):
             raise Cut(self.reader.fed_as(made), "its packed codes are mixed with positions")
         dims = (*(each.axis for each in self.batch), first.axis, second.axis)

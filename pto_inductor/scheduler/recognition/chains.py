@@ -80,7 +80,7 @@ def fuse_chain(
         is_excluded=is_excluded,
         may_recompute=may_recompute,
         computed_factors=[weights],
-        feeds=lambda value: reduces and (value in flow.narrow or value in flow.gathered),
+        feeds=lambda value: reduces and (flow.is_widened(value) or value in flow.gathered),
     )
 
     def build(region: Region) -> Fusion:

@@ -54,6 +54,10 @@ class Dataflow:
         """Whether a value comes cheaply from indices and from tensors smaller than itself, as masks do."""
         return value in self._recomputed_ops
 
+    def is_widened(self, value: Value) -> bool:
+        """Whether a value comes from bytes, and is not what makes them."""
+        return value in self.narrow and not self.narrow.isdisjoint(value.sources)
+
     def is_stale(self, value: Value, order: int) -> bool:
         """Whether a value reads memory that a write has changed by the time of the value at `order`."""
         writes = (at for source in value.sources for at in self.writes.get(self.base[source], ()))
@@ -86,9 +90,7 @@ class Dataflow:
             self.matmuls[value] = sorted(found, key=lambda each: each.order)[-TRACKED_MATMULS:]
 
         follows = value.sources if is_view(value) or isinstance(value, Pointwise | Concat) else ()
-        is_bytes = (
-            isinstance(value, Opaque | Gather) and value.dtype.itemsize == 1 and value.dtype != torch.bool
-        )
+        is_bytes = value.dtype.itemsize == 1 and value.dtype != torch.bool
         for found, starts in (self.narrow, is_bytes), (self.gathered, isinstance(value, Gather)):
             if starts or (not found.isdisjoint(follows) and not (broadcasts and _spreads_within(value))):
                 found.add(value)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from pto_inductor.lowering.dtypes import KERNEL_FLOATS, converted
+from pto_inductor.lowering.dtypes import FP8S, KERNEL_FLOATS, converted
 from pto_inductor.lowering.expr import (
     COMPARISONS,
     WHOLE_NUMBERS,
@@ -33,12 +33,15 @@ from pto_inductor.lowering.expr import (
     uncast,
     widened,
 )
+from pto_inductor.lowering.indexing import Loop
 from pto_inductor.lowering.nodes import op_name
+from pto_inductor.lowering.sizes import at_most, product
 from pto_inductor.lowering.values import Matmul, Opaque, Pointwise, Value, is_view
 from pto_inductor.scheduler.form.patterns import softmax_weight
 from pto_inductor.scheduler.recognition.feeds import narrowest_type
 
 _HALVES = frozenset(KERNEL_FLOATS[1:])
+_LONGEST_INT8_SUM = 2**17 - 1  # of products, that int32 holds
 _STEPS = frozenset(
     {*WHOLE_NUMBERS, *COMPARISONS, "sign", "sgn", "threshold", "heaviside", "frac"}
     | {"floor_divide", "remainder", "fmod", "bucketize", "searchsorted", "histc", "isin"}
@@ -87,6 +90,7 @@ def relaxed(
     seen: Collection[Expr],
     stored: Collection[Expr],
     is_uniform: Callable[[Expr], bool],
+    takes_bytes: bool,
 ) -> list[Expr]:
     """`seen` values keep all that leads to them. `stored` ones keep their own rounding."""
     exact = set(postorder(seen, lambda node: node.op == "contract"))
@@ -111,7 +115,9 @@ def relaxed(
             new = unrounded(node.args[0])
         elif node.op == "contract" and node.args[0].dtype in KERNEL_FLOATS:
             factors = [unrounded(arg) if arg.dtype in _HALVES else done[arg] for arg in node.args]
-            new = _with_scales_behind(factors, node, is_uniform)
+            new = (takes_bytes and _in_eight_bits(factors, node.detail)) or _with_scales_behind(
+                factors, node, is_uniform
+            )
         elif node.dtype == torch.float32:
             new = _without_fused_product(new) if node in exact else _without_division(new)
         done[node] = new
@@ -158,6 +164,26 @@ def _with_scales_behind(factors: list[Expr], node: Expr, is_uniform: Callable[[E
     loaded = [each.dtype for each in (left, right) if each.op == "load" and each.dtype in KERNEL_FLOATS]
     dtype, *_ = loaded or [narrowest_type(each) for each in node.args if not find([each], "contract")]
     return contract(cast(left, dtype), cast(right, dtype), node.detail) * (left_scale * right_scale)
+
+
+def _in_eight_bits(factors: list[Expr], depth: Sequence[Loop]) -> Expr | None:
+    """Where both factors are widened bytes, times scales that the depth shares, the cube multiplies the bytes."""
+
+    def is_shared(scale: Expr) -> bool:
+        leaves = [node for node in postorder([scale]) if not node.args or node.op == "contract"]
+        return all(
+            node.op == "const" or (node.op == "load" and node.detail.index.loops.isdisjoint(depth))
+            for node in leaves
+        )
+
+    (left, left_scale), (right, right_scale) = (split_scale(each, is_shared) for each in factors)
+    left, right = uncast(left), uncast(right)
+    is_exact = left.dtype == right.dtype == torch.int8 and at_most(
+        product(loop.size for loop in depth), _LONGEST_INT8_SUM
+    )
+    if left.op == right.op == "load" and (is_exact or {left.dtype, right.dtype} <= set(FP8S)):
+        return cast(contract(left, right, depth), torch.float32) * left_scale * right_scale
+    return None
 
 
 def split_scale(factor: Expr, is_uniform: Callable[[Expr], bool]) -> tuple[Expr, Expr]:

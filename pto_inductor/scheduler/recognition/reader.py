@@ -179,7 +179,13 @@ class Reader:
 
         roots = [self.readings[value][self.places_of(value)[0]] for value in values]
         return with_made_factors(
-            relaxed(roots, readings(self.region.seen), readings(self.region.read_twice), is_uniform)
+            relaxed(
+                roots,
+                readings(self.region.seen),
+                readings(self.region.read_twice),
+                is_uniform,
+                not self.chained,
+            )
         )
 
     def type_loaded(self, factor: Value, place: Place) -> torch.dtype:

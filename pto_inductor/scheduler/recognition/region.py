@@ -166,6 +166,7 @@ class _Growth:
             if (
                 is_small
                 and isinstance(value, Pointwise | Iota)
+                and value not in self.flow.narrow
                 and not region.fed.isdisjoint(self.flow.readers[value])
             ):
                 region.fed.add(value)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pto_inductor.lowering.expr import Expr, find, postorder
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
-from pto_inductor.lowering.values import Matmul, Rank, Reduce, Store, Value
+from pto_inductor.lowering.values import Matmul, Pointwise, Rank, Reduce, Store, Value
 from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contraction
 from pto_inductor.scheduler.recognition.binding import (
     Along,
@@ -33,7 +33,7 @@ from pto_inductor.scheduler.recognition.reader import (
 from pto_inductor.scheduler.recognition.region import Cut, Region
 
 MAX_MATMULS = 2
-MANY_RANKED_ROWS = 512
+NARROW_ROW, MANY_ROWS = 32, 512
 GOOD_ROWS = GOOD_COLUMNS = 64  # tiles run well from about this size up
 
 
@@ -87,8 +87,12 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
         if result.scatter and value is not root and not per_row:
             raise Cut(value, "it is laid out unlike the kernel's other outputs")
     form = binder.form(name_of(region, values))
-    # A rank's reductions wait for the last rank's, which many rows side by side in a register hide.
-    is_turned = bool(reader.ranks) and graph.hint(length(row_loops)) >= MANY_RANKED_ROWS
+    # Narrow rows leave lanes idle, and each rank waits for the last. Rows side by side in a register do not.
+    width = length(column_loops)
+    is_narrow = (
+        form.streamed in form.reduced and not contractions and isinstance(width, int) and width <= NARROW_ROW
+    )
+    is_turned = bool(reader.ranks or is_narrow) and graph.hint(length(row_loops)) >= MANY_ROWS
     return binder.fusion(dataclasses.replace(form, is_turned=is_turned))
 
 
@@ -177,6 +181,15 @@ def _before_reduction(region: Region, matmul: Value) -> Value:
                 source = value.source
                 while source.origin is value.origin and source is not matmul:
                     source = next(each for each in source.sources if each in follows)
+                # What the reduction alone reads is cheaper to compute again than to store beside its source.
+                while (
+                    isinstance(source, Pointwise)
+                    and len(source.sources) == 1
+                    and len(source.users) == 1
+                    and len(source.source.users) > 1
+                    and source.source.node
+                ):
+                    source = source.source
                 return source
             follows.add(value)
     return matmul

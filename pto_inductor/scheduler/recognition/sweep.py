@@ -125,7 +125,7 @@ class _Sweep:
         policy = Policy(
             is_settled=lambda reader: reader.order > root.order or reader in self.fused_away,
             is_wanted=lambda value, region: value in self.first_read,
-            feeds=self.flow.narrow.__contains__,
+            feeds=self.flow.is_widened,
             is_excluded=lambda value: (
                 value in self.grouping.kernels
                 or (

@@ -10,7 +10,7 @@ Every value becomes fp32 or int32, and the condition of a `where` is always a co
 | `to_code`, `from_code`     | the chip's casts to and from the fp8 type in `detail`            |
 | `pair`                     | both words of an int64 that is stored                            |
 
-A root may be a `weave` of two values, which are stored by turns.
+A `cast` to int32 truncates, unless its `detail` names another rounding. A root may be a `weave` of two values, which are stored by turns.
 """
 
 from __future__ import annotations
@@ -22,7 +22,17 @@ from collections.abc import Iterable
 import torch
 
 from pto_inductor.lowering.dtypes import FP8S, INTEGERS, POWER_OF_TWO, holds_all
-from pto_inductor.lowering.expr import COMPARISONS, LOGIC, Expr, cast, const, postorder, simplify, where
+from pto_inductor.lowering.expr import (
+    COMPARISONS,
+    LOGIC,
+    WHOLE_NUMBERS,
+    Expr,
+    cast,
+    const,
+    postorder,
+    simplify,
+    where,
+)
 from pto_inductor.lowering.formulas import ne
 from pto_inductor.scheduler.ranges import INT32, Ranges, within
 from pto_inductor.scheduler.vector import integers
@@ -48,6 +58,7 @@ class _Lowering:
         self.ranges = ranges
         self.values: dict[Expr, Expr] = {}  # floats and truth values
         self.integers: dict[Expr, Words] = {}
+        self.unwrapped: dict[Expr, Expr] = {}  # a store takes only their low bits anyway
 
     def add(self, node: Expr) -> None:
         if node.dtype not in INTEGERS:
@@ -61,6 +72,8 @@ class _Lowering:
     def stored(self, root: Expr) -> Expr:
         if root.op == "weave":
             return root.with_args(map(self.stored, root.args))
+        if root in self.unwrapped:
+            return self.unwrapped[root]
         if root.dtype in INTEGERS:
             words = self.integers[root]
             return (
@@ -129,8 +142,26 @@ class _Lowering:
         (source,) = node.args
         if source.dtype in INTEGERS:
             return self.integers[source]
-        words = integers.from_float(self.values[source], node.dtype)
-        return words if node.dtype == torch.int64 else Words.of(integers.wrapped(words.low, node.dtype))
+        if node.dtype == torch.int64:
+            return integers.from_float(self.values[source], node.dtype)
+        value, rounding = _before_rounding(self.values[source])
+        word = integers.from_float(value, node.dtype).low
+        self.unwrapped[node] = Expr(word.op, word.dtype, word.args, rounding) if rounding else word
+        return Words.of(integers.wrapped(self.unwrapped[node], node.dtype))
+
+
+def _before_rounding(value: Expr) -> tuple[Expr, str | None]:
+    """The cast to an integer can round by itself. A clamp to whole numbers may come before that as well."""
+    if value.op in WHOLE_NUMBERS and value.args[0].op != "const":
+        return value.args[0], value.op
+    if (
+        value.op in ("maximum", "minimum")
+        and value.args[1].op == "const"
+        and float(value.args[1].detail).is_integer()
+    ):
+        inner, rounding = _before_rounding(value.args[0])
+        return value.with_args([inner, value.args[1]]), rounding
+    return value, None
 
 
 def _is_positive(value: Expr) -> bool:

@@ -42,6 +42,7 @@ class Tile:
     fractal: bool = False  # NZ, with a spare line that keeps strided stores off one bank
     words: tuple[int, int] = (1, 1)  # the lines and the lanes that one element takes: an int64 takes two
     grains: tuple[int, int] = (1, 1)  # the lines and the lanes that one element serves
+    parity: int | None = None  # in a frame that weaves, of bytes: whether the even or the odd ones are read
 
     @property
     def value(self) -> Expr:
@@ -72,7 +73,7 @@ class Frame:
     held: Side
     swept: Side  # the one that reductions run over
     transposed: bool  # lanes run along the held axis
-    weaves: bool = False  # each lane stands for two positions
+    weaves: Extent | None = None  # each lane stands for two positions, and these are the positions
 
     @property
     def lanes(self) -> Side:
@@ -97,7 +98,9 @@ class Frame:
         return Varies((self.held.axis in dims) + 2 * (self.swept.axis in dims))
 
     def grains(self, operand: Operand) -> tuple[int, int]:
-        return operand.grain(self.lines.axis), max(operand.grain(self.lanes.axis) // (1 + self.weaves), 1)
+        return operand.grain(self.lines.axis), max(
+            operand.grain(self.lanes.axis) // (2 if self.weaves else 1), 1
+        )
 
     def shape(self, varies: Varies) -> tuple[Size, Size]:
         """A value that varies along one axis only is a single line, whichever axis that is."""

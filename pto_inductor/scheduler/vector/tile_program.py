@@ -209,6 +209,7 @@ def fits_tile_api(routine: Routine) -> bool:
     if any(
         tile.words != (1, 1)
         or tile.grains != (1, 1)
+        or tile.parity is not None
         or (tile.dtype.bits == 8 and tile.dtype is not DType.INT8)
         for tile in read
     ):
@@ -216,7 +217,9 @@ def fits_tile_api(routine: Routine) -> bool:
     is_stored = all(
         (tile.dtype.is_float and tile.dtype.bits > 8) or tile.dtype is DType.INT32 for tile in routine.stores
     )
-    return is_stored and all(node.op in _SPELLED for node in nodes)
+    return is_stored and all(
+        node.op in _SPELLED and not (node.op == "cast" and node.detail) for node in nodes
+    )
 
 
 def to_tile_program(routine: Routine, pool: str, spare: Sequence[Tile], bounded: bool) -> TileProgram:
