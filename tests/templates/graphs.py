@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import pto_inductor
-from tests.graphs import test_integers
+from tests.graphs import test_integers, test_quantised, test_serving
 from tests.graphs.harness import compiled
 
 
@@ -46,6 +46,38 @@ def after_a_cache(q, seen):
     return F.scaled_dot_product_attention(q, q, q, positions <= positions[:, None] + seen)
 
 
+def on_meta(tensors):
+    return [each.to("meta") for each in tensors]
+
+
+def packed(query, ends):
+    document = torch.bucketize(torch.arange(query.shape[2], device=query.device), ends, right=True)
+    return F.scaled_dot_product_attention(query, query, query, document[:, None] == document)
+
+
+def by_positions(query, keys, positions):
+    live = torch.arange(keys.shape[2], device=keys.device) <= positions[:, None]
+    return F.scaled_dot_product_attention(query, *[keys.to(query.dtype)] * 2, live)
+
+
+def route(logits):
+    shares, chosen = logits.softmax(-1).topk(3)
+    return shares / shares.sum(-1, True), chosen
+
+
+def gathered_experts(x, order, weights, ends):
+    return F.grouped_mm(x[order], weights, offs=ends).relu()
+
+
+def cache_in_fp8(cache, slots, table, positions):
+    cache[slots] = (table[positions] * 2).to(cache.dtype)
+
+
+def integer(*shape):
+    return tensor(*shape, dtype=torch.int64)
+
+
+FP8, ENDS = test_quantised.FP8, tensor(4, dtype=torch.int32)
 # Each has its function, its inputs, and a text that shows it to be of its kind.
 GRAPHS = {
     "integers": (integers, [[tensor(5, 70, dtype=each)] * 2 for each in test_integers.WIDTHS], "vf.xor"),
@@ -67,6 +99,37 @@ GRAPHS = {
     "columns": (lambda x: (x.max(0), x.cumsum(0)), [tensor(300, 5000)], "running_0 = vf.add"),
     "two reduced axes": (lambda x: F.batch_norm(x, None, None, training=True), [tensor(4, 6, 900)], "merge"),
     "offset": (after_a_cache, [tensor(1, 2, 300, 64), tensor(1, dtype=torch.int64)], "offsets_hold"),
+    "pages": (test_serving.by_brackets, on_meta(test_serving.paged()), "GRANULE"),
+    "narrow cache": (
+        by_positions,
+        [tensor(1, 2, 3, 64), tensor(1, 2, 300, 64, dtype=FP8), integer(3)],
+        "_most",
+    ),
+    "indexed store": (
+        cache_in_fp8,
+        [tensor(9, 64, dtype=FP8), integer(70), tensor(9, 64), integer(70)],
+        "_wanted",
+    ),
+    "documents": (packed, [tensor(1, 2, 300, 64, trained=True), integer(3)], "unmasked_end"),
+    "experts": (gathered_experts, [tensor(9, 64), integer(40), tensor(4, 64, 48), ENDS], "prepare"),
+    "experts' gradient": (
+        lambda x, weights, ends: F.grouped_mm(x, weights, offs=ends),
+        [tensor(40, 64, trained=True), tensor(4, 64, 48, trained=True), ENDS],
+        "member_count",
+    ),
+    "router": (route, [tensor(5, 60, dtype=torch.float32)], "softmax_topk"),
+    "many routers": (route, [tensor(600, 60, dtype=torch.float32)], "softmax_topk"),
+    "int4": (
+        test_quantised.int4,
+        [tensor(5, 384), tensor(70, 192, dtype=torch.uint8), tensor(70, 12)],
+        "woven",
+    ),
+    "int8": (
+        lambda x, weight: torch._int_mm(test_quantised.to_int8(x)[0], weight),
+        [tensor(40, 200), tensor(200, 72, dtype=torch.int8)],
+        "CAST_RINT",
+    ),
+    "MX": (test_quantised.mx_linear, on_meta(test_quantised.microscaled(70, 2368)) * 2, "matmul_mx"),
 }
 SPLITS = {"split depth": "depth", "stored product": "product", "matmul summed over rows": "none"}
 SPLITS |= dict.fromkeys(("loss", "chunked loss"), "none")  # or the library takes these small matmuls

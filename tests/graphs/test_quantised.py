@@ -1,0 +1,327 @@
+"""Narrow weights, 8-bit matmuls, quantising, and narrow caches."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pto_inductor
+from tests.graphs.harness import check, compiled
+from tests.graphs.test_serving import BOTH, ends, paged, rand
+
+BF16, FP8, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
+FP8S = [FP8, torch.float8_e5m2]
+
+
+def codes(*shape, dtype=torch.int8):
+    if dtype.is_floating_point:
+        return torch.randn(shape).to(dtype)
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype)
+
+
+def assert_one_kernel(run):
+    assert len(run.names) == 1 and not run.unfused
+
+
+def source(run):
+    return "".join(kernel.source for kernel in run.report.kernels)
+
+
+# Narrow weights.
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, *FP8S])
+def test_weights_with_a_scale_after_the_matmul(dtype, target):
+    def layer(x, weight, scales):
+        return F.silu(F.linear(x, weight.to(x.dtype)) * scales)
+
+    assert_one_kernel(
+        check(layer, lambda: (rand(5, 301), codes(75, 301, dtype=dtype), rand(75) / 500), target=target)
+    )
+
+
+def by_channel(x, weight, scales, zeros):
+    return F.linear(x, (weight.to(x.dtype) - zeros[:, :1]) * scales[:, :1])
+
+
+def by_groups(size):
+    def layer(x, weight, scales, zeros):
+        scales, zeros = (each[:, : 384 // size, None] for each in (scales, zeros))
+        return F.linear(x, ((weight.unflatten(1, (-1, size)).to(x.dtype) - zeros) * scales).flatten(1))
+
+    return layer
+
+
+def by_blocks(x, weight, scales, zeros):
+    spread = scales[:2, :3].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return F.linear(x, weight.to(x.dtype) * spread[: len(weight)])
+
+
+def depth_first(x, weight, scales, zeros):
+    turned = weight.view(384, -1)
+    return x @ (turned.to(x.dtype) * scales.view(-1, 200)[:6].repeat_interleave(64, 0))
+
+
+@pytest.mark.parametrize("layer", [by_channel, *map(by_groups, (16, 32, 128)), by_blocks, depth_first])
+def test_scales_ahead_of_the_matmul(layer):
+    def inputs():
+        return rand(3, 384), codes(200, 384), rand(200, 24) / 300, codes(200, 24).to(BF16) // 8
+
+    assert_one_kernel(check(layer, inputs))
+
+
+def int4(x, packed, scales):
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(1).to(x.dtype) - 8
+    return F.linear(x, (nibbles.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("depth", "group", "dtype"), [(384, 128, BF16), (96, 32, torch.float16), (192, 64, torch.float32)]
+)
+def test_two_weights_to_a_byte(depth, group, dtype, target):
+    def inputs():
+        scales = torch.rand(75, depth // group) / 40
+        return rand(19, depth).to(dtype), codes(75, depth // 2, dtype=torch.uint8), scales.to(dtype)
+
+    assert_one_kernel(check(int4, inputs, target=target))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split": "depth"},
+        {"vector": "tile"},
+        {"handoff": "workspace", "preload": 1},
+        {"tile": {"m": 16, "n": 48, "k": 128}, "depth": 1},
+    ],
+    ids=str,
+)
+def test_every_kind_of_plan_takes_a_factor_that_is_made(options):
+    inputs = lambda: (rand(19, 640), codes(100, 320, dtype=torch.uint8), rand(100, 5) / 40)  # noqa: E731
+    assert_one_kernel(check(int4, inputs, **options))
+
+
+def test_groups_that_no_register_holds_are_widened_first():
+    run = check(by_groups(24), lambda: (rand(3, 384), codes(200, 384), rand(200, 24) / 300, rand(200, 24)))
+    assert run.names and "mm" in run.unfused
+
+
+def test_rows_may_be_dynamic():
+    weight, scales = codes(70, 96, dtype=torch.uint8), rand(70, 3) / 40
+    layer = torch.nn.Module()
+    layer.packed, layer.scales = (torch.nn.Parameter(each, False) for each in (weight, scales))
+    assert_one_kernel(
+        check(lambda x: int4(x, layer.packed, layer.scales), lambda: (rand(9, 192),), dynamic=True)
+    )
+
+
+# Both sides narrow.
+
+
+@BOTH
+@pytest.mark.parametrize("turned", [False, True])
+def test_integer_products_are_exact(turned, target):
+    def inputs():
+        weight = torch.full((1100, 45), -128, dtype=torch.int8).index_copy(
+            1, torch.arange(40), codes(1100, 40)
+        )
+        return codes(37, 1100).abs() | 64, weight.T.contiguous().T if turned else weight
+
+    assert_one_kernel(check(lambda x, w: torch._int_mm(x, w) + 1, inputs, target=target))
+
+
+def to_int8(x):
+    step = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+    return (x / step).round().clamp(-128, 127).to(torch.int8), step
+
+
+@BOTH
+def test_a_norm_stores_codes_and_scales_together(target):
+    def layer(x, gain, weight, scales):
+        x, step = to_int8(F.rms_norm(x, gain.shape, gain).float())
+        return F.gelu(torch._int_mm(x, weight.T) * step * scales).to(BF16)
+
+    run = check(
+        layer, lambda: (rand(41, 200), rand(200), codes(72, 200), torch.rand(72) / 500), target=target
+    )
+    assert run.names == ["rms_norm", "matmul_gelu"] and not run.unfused
+
+
+@BOTH
+def test_rows_of_zeros_nans_and_infinities_get_eagers_codes(target):
+    def inputs():
+        x = torch.randn(400, 150)
+        x[0], x[1, 3], x[2, 5], x[3, 7] = 0, math.nan, math.inf, -math.inf
+        return (x,)
+
+    assert_one_kernel(check(to_int8, inputs, target=target))
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", FP8S)
+def test_every_cast_to_and_from_fp8_is_eagers(dtype, target):
+    every = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    between = (every[1:] + every[:-1]) / 2
+    edges = torch.tensor([464, 465, 480, 61439, 61440, 1e30, math.inf, -math.inf, math.nan, 1e-30])
+    x = torch.cat([every, between, between.nextafter(between * 2), edges, -edges]).repeat(100, 1)
+
+    def there_and_back(x):
+        narrow = (x * 0.5).to(dtype)
+        return narrow, narrow.float() * 3
+
+    with pto_inductor.explain() as report:
+        actual = compiled(there_and_back, target)(x * 2)
+    assert report.kernels and not report.fallbacks
+    for ours, theirs in zip(actual, there_and_back(x * 2), strict=True):
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@BOTH
+def test_scaled_matmuls_by_tensor_and_by_row(target):
+    def layers(x, weight, one, rows, columns, bias):
+        by_tensor = torch._scaled_mm(x, weight.T, one, one, bias, out_dtype=BF16)
+        return by_tensor, torch._scaled_mm(x, weight.T, rows, columns, out_dtype=torch.float32)
+
+    def inputs():
+        factors = codes(37, 176, dtype=FP8S[1]), codes(80, 176, dtype=FP8)
+        return *factors, torch.tensor(0.3), torch.rand(37, 1), torch.rand(1, 80), rand(80)
+
+    run = check(layers, inputs, target=target)
+    assert len(run.names) == 2 and not run.unfused
+
+
+def widened(values, scales):
+    return (values.to(BF16).unflatten(1, (-1, 32)) * scales.to(BF16)[..., None]).flatten(1)
+
+
+def microscaled(rows, depth):
+    return codes(rows, depth, dtype=FP8), torch.randint(
+        120, 130, (rows, depth // 32), dtype=torch.uint8
+    ).view(E8M0)
+
+
+def mx_linear(x, x_scales, weight, scales):
+    return F.linear(widened(x, x_scales), widened(weight, scales))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("depth", "options"), [(192, {}), (2368, {"tile": {"k": 128}, "split": "none"}), (96, {})]
+)
+def test_values_times_powers_of_two_are_an_mx_matmul(depth, options, target):
+    run = check(
+        mx_linear, lambda: (*microscaled(21, depth), *microscaled(50, depth)), target=target, **options
+    )
+    assert_one_kernel(run)
+    assert ("matmul_mx" in source(run)) == (depth % 64 == 0)
+
+
+@pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="this torch has no F.scaled_mm")
+def test_block_scales_by_recipe():
+    """Eager on a CPU has no such kernel, so the reference is written out."""
+    kinds = F.ScalingType
+    (x, x_scales), (weight, scales) = microscaled(128, 512), microscaled(256, 512)
+    rows, blocks = torch.rand(4, 128).T, torch.rand(2, 4).T
+
+    def layers(x, weight, x_scales, scales, rows, blocks):
+        mx = F.scaled_mm(x, weight.T, x_scales, kinds.BlockWise1x32, scales, kinds.BlockWise1x32)
+        return mx, F.scaled_mm(x, weight.T, rows, kinds.BlockWise1x128, blocks, kinds.BlockWise128x128)
+
+    with pto_inductor.explain() as report:
+        mx, blocked = compiled(layers)(x, weight, x_scales, scales, rows, blocks)
+    assert len(report.kernels) == 2 and "matmul_mx" in report.kernels[0].source
+    spread = blocks.T.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    by_blocks = F.linear(x.float() * rows.repeat_interleave(128, 1), weight.float() * spread)
+    for ours, exact in (mx, mx_linear(x, x_scales, weight, scales)), (blocked, by_blocks):
+        assert (ours - exact).abs().max() < 0.01 * exact.abs().max()
+
+
+def test_quantising_to_mx_is_exact():
+    def quantised(x):
+        blocks = x.float().unflatten(1, (-1, 32))
+        exponents = (blocks.abs().amax(-1).log2().floor() - 8).clamp(-126, 127)
+        values = (blocks * (-exponents).exp2()[..., None]).clamp(-448, 448).to(FP8)
+        return values.flatten(1).view(torch.uint8), (exponents + 127).to(torch.uint8)
+
+    run = check(
+        quantised, lambda: (rand(150, 128) * 2.0 ** torch.randint(-9, 9, (150, 1)).bfloat16(),), float64=False
+    )
+    assert run.names and not run.left("amax", "log2", "exp2", "copy")
+
+
+# Caches and experts.
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_a_narrow_paged_cache(dtype, target):
+    def decode(query, keys, values, table, lengths, scales):
+        key, value = (
+            (each[table].to(BF16) * scales[:, None]).flatten(1, 2).transpose(1, 2) for each in (keys, values)
+        )
+        live = torch.arange(key.shape[2]) < lengths.view(-1, 1, 1, 1)
+        return F.scaled_dot_product_attention(query, key, value, live, enable_gqa=True)
+
+    def inputs():
+        query, keys, _, table, lengths = paged(24, 7)
+        scales = torch.tensor([0.5, 0.7]).bfloat16() / (1 if dtype == FP8 else 64)
+        return query, *(codes(*keys.shape, dtype=dtype) for _ in "kv"), table, lengths, scales
+
+    run = check(decode, inputs, target=target, tile={"n": 64})
+    assert run.names == ["attention"] and not run.left("index", "copy", "mul")
+
+
+def test_a_cache_is_written_in_fp8():
+    def write(cache, slots, key, scale):
+        cache[slots] = (key / scale).to(FP8)
+        return cache.view(torch.uint8)
+
+    run = check(
+        write,
+        lambda: (codes(9, 2, 64, dtype=FP8), torch.tensor([7, 1]), rand(2, 2, 64), torch.tensor(0.1)),
+        float64=False,
+    )
+    assert run.names == ["div_store"] and not run.left("index")
+
+
+@BOTH
+@pytest.mark.parametrize("narrow_rows", [False, True])
+def test_quantised_experts(narrow_rows, target):
+    def layer(x, weights, scales, offsets):
+        gate, up = F.grouped_mm(x.to(BF16), (weights.to(BF16) * scales[..., None]).mT, offs=offsets).chunk(
+            2, -1
+        )
+        return F.silu(gate) * up
+
+    def inputs():
+        x = codes(45, 160) // 40 if narrow_rows else rand(45, 160)
+        return x, codes(4, 96, 160), rand(4, 96) / 900, ends(20, 20, 27, 45)
+
+    run = check(layer, inputs, target=target)
+    assert_one_kernel(run)
+    assert ("dtype=pl.DT_INT32, target_memory=pl.MemorySpace.Acc" in source(run)) == narrow_rows
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda kinds: kinds.Int8WeightOnlyConfig(),
+        lambda kinds: kinds.Int8DynamicActivationInt8WeightConfig(),
+        lambda kinds: kinds.Float8WeightOnlyConfig(),
+        lambda kinds: kinds.IntxWeightOnlyConfig(torch.int4, kinds.PerGroup(32)),
+    ],
+    ids=["int8", "int8 dynamic", "float8", "int4"],
+)
+def test_torchao(config):
+    quantization = pytest.importorskip("torchao.quantization")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(192, 80), torch.nn.GELU()).bfloat16().requires_grad_(False)
+    quantization.quantize_(model, config(quantization))
+    run = check(lambda x: model(x.bfloat16()), lambda: (rand(21, 192),))
+    assert run.report.matmul_share == 1 and not run.left("mm")
+    assert any(
+        each.dtype.itemsize == 1 and each.numel() == 192 * 80 for given in run.arguments for each in given
+    )
