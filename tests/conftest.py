@@ -26,6 +26,7 @@ def _own_cache(tmp_path_factory):
         patch.setenv(
             "PTO_CACHE_DIR", os.environ.get("PTO_CACHE_DIR", str((base.parent if parallel else base) / "pto"))
         )
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(base / "torch"))  # traces of earlier runs stay out
         patch.delenv("PTO_TARGET", raising=False)
         if parallel:  # the workers already fill the cores, and idle OpenMP threads spin
             patch.setenv("OMP_WAIT_POLICY", "passive")

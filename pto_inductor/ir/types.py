@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from dataclasses import dataclass
 from enum import Enum
 
-import ml_dtypes
 import numpy as np
 
 from pto_inductor.chip import DATA_BLOCK_BYTES
@@ -15,31 +16,38 @@ class DType(Enum):
     """An element type. `pl.DT_FP32` is `DType.FP32`."""
 
     BOOL = ("bool", 8, np.bool_)
-    INT4 = ("int4", 4, ml_dtypes.int4)
+    INT4 = ("int4", 4, "int4")
     INT8 = ("int8", 8, np.int8)
     INT16 = ("int16", 16, np.int16)
     INT32 = ("int32", 32, np.int32)
     INT64 = ("int64", 64, np.int64)
-    UINT4 = ("uint4", 4, ml_dtypes.uint4)
+    UINT4 = ("uint4", 4, "uint4")
     UINT8 = ("uint8", 8, np.uint8)
     UINT16 = ("uint16", 16, np.uint16)
     UINT32 = ("uint32", 32, np.uint32)
     UINT64 = ("uint64", 64, np.uint64)
     FP16 = ("float16", 16, np.float16)
-    BF16 = ("bfloat16", 16, ml_dtypes.bfloat16)
+    BF16 = ("bfloat16", 16, "bfloat16")
     FP32 = ("float32", 32, np.float32)
-    FP8E4M3FN = ("float8_e4m3fn", 8, ml_dtypes.float8_e4m3fn)
-    FP8E5M2 = ("float8_e5m2", 8, ml_dtypes.float8_e5m2)
-    FP8E8M0 = ("float8_e8m0fnu", 8, ml_dtypes.float8_e8m0fnu)
-    FP4E2M1 = ("float4_e2m1", 4, ml_dtypes.float4_e2m1fn)
+    FP8E4M3FN = ("float8_e4m3fn", 8, "float8_e4m3fn")
+    FP8E5M2 = ("float8_e5m2", 8, "float8_e5m2")
+    FP8E8M0 = ("float8_e8m0fnu", 8, "float8_e8m0fnu")
+    FP4E2M1 = ("float4_e2m1", 4, "float4_e2m1fn")
     # NumPy has no type for these two: their elements are held as bit patterns.
     FP4E1M2 = ("float4_e1m2", 4, np.uint8)
     HF8 = ("hifloat8", 8, np.uint8)
 
-    def __init__(self, label: str, bits: int, numpy: type) -> None:
+    def __init__(self, label: str, bits: int, numpy: type | str) -> None:
         self.label = label  # torch's name, where torch has the type
         self.bits = bits
-        self.numpy: np.dtype = np.dtype(numpy)
+        self._numpy = numpy  # a name is one of ml_dtypes, which takes a second to import
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype:
+        kind = self._numpy
+        return np.dtype(
+            getattr(importlib.import_module("ml_dtypes"), kind) if isinstance(kind, str) else kind
+        )
 
     @property
     def is_float(self) -> bool:

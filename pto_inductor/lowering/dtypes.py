@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 import torch
+
+from pto_inductor.ir.types import DType
 
 KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -16,7 +17,7 @@ POWER_OF_TWO = torch.float8_e8m0fnu
 STORED_TYPES = (*KERNEL_TYPES, *FP8S, POWER_OF_TWO)  # the last ones are only moved, cast and multiplied
 
 Number = bool | int | float
-_NUMPY_FLOATS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+_FLOATS = {torch.float32: DType.FP32, torch.float16: DType.FP16, torch.bfloat16: DType.BF16}
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
@@ -44,7 +45,7 @@ def converted(number: Number, dtype: torch.dtype) -> Number:
         return bool(number)
     if dtype.is_floating_point:
         with np.errstate(over="ignore"):
-            return float(_NUMPY_FLOATS[dtype](np.float32(number)))
+            return float(_FLOATS[dtype].numpy.type(np.float32(number)))
     lowest, highest = limits(dtype)
     return (int(number) - lowest) % (highest - lowest + 1) + lowest
 

@@ -17,6 +17,7 @@ class Inserter:
 
     def __init__(self, anchor: fx.Node) -> None:
         self.anchor = anchor
+        self.added: list[fx.Node] = []
         example = anchor.meta["val"]
         self._fake_mode = (example[0] if isinstance(example, list | tuple) else example).fake_mode
 
@@ -28,6 +29,7 @@ class Inserter:
             example = op(*examples, **keywords)
         node.meta = {**self.anchor.meta, "val": example}
         node.meta.pop("tensor_meta", None)
+        self.added.append(node)
         return node
 
     def cast(self, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
