@@ -28,7 +28,8 @@ def distilled(logits, labels, teacher):
 
 
 def classes_second(logits, labels, teacher):
-    return F.cross_entropy(logits.view(2, -1, CLASSES).mT, labels.view(2, -1), label_smoothing=0.1)
+    turned = logits.view(2, -1, CLASSES).mT.to(logits.dtype, copy=True)  # as autocast does
+    return F.cross_entropy(turned, labels.view(2, -1), label_smoothing=0.1)
 
 
 LOSSES = {

@@ -9,11 +9,13 @@ from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import Expr, cast, find, postorder, uncast
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, NotAffine, flat_index, reshaped
+from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.recognition.binding import Along, Binder, length, merge, varies
 from pto_inductor.scheduler.recognition.chains import copies_of, is_gradient
+from pto_inductor.scheduler.recognition.cost import WIDEST_CHAIN
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.reader import Elements, Place, Reader, Run, indices_of, with_splits
@@ -53,11 +55,11 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     ]
     if len(inner) != 2 or not is_gradient(product, side, flow):
         raise Refusal("it is not a gradient of attention")
-    if any(flow.graph.hint(each.source.shape[-1]) > WIDEST_HEAD for each in inner):
-        raise Refusal("its factors are too wide to stay on chip")  # as those of a checkpointed MLP are
     uses = _uses(inner, flow, stored)
     if all(use.product is not product for use in uses):
         raise Refusal("it is not a gradient of attention")
+    if _one_needs_another(uses, flow):
+        raise Refusal("one of its gradients is computed from another")
     matmuls = [*inner, *(use.product for use in uses)]
     policy = Policy(
         is_settled=lambda reader: False,
@@ -71,9 +73,26 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     )
 
     def build(region: Region) -> Fusion:
+        # A checkpointed MLP has this form too, but no softmax. Its limit is that of its forward pass.
+        widest = (
+            WIDEST_HEAD if any(op_name(each.origin) == "exp" for each in region.members) else WIDEST_CHAIN
+        )
+        if any(flow.graph.hint(each.source.shape[-1]) > widest for each in inner):
+            raise Refusal("its factors are too wide to stay on chip")
         return with_splits(region, lambda reader: _build(reader, uses, flow.graph))
 
     return with_cuts([use.result for use in uses], flow, policy, build)
+
+
+def _one_needs_another(uses: list[_Use], flow: Dataflow) -> bool:
+    products = {use.product for use in uses}
+    last, waiting = max(each.order for each in products), list(products)
+    follows: set[Value] = set()
+    while waiting:
+        users = {user for user in flow.users(waiting.pop()) if user.order <= last} - follows
+        follows |= users
+        waiting += users
+    return not follows.isdisjoint(products)
 
 
 def _is_other(value: Value, matmuls: list[Value]) -> bool:
@@ -97,14 +116,8 @@ def _uses(inner: list[Value], flow: Dataflow, stored: Collection[Value]) -> list
                 continue
             side = int(flow.base[reader.sources[1]] is value)
             if reader.node and reader not in stored and flow.original(reader.sources[1 - side]) in originals:
-                uses.append(
-                    _Use(
-                        reader,
-                        side,
-                        _is_transposed(reader.sources[side]) == bool(side),
-                        copies_of(reader, flow),
-                    )
-                )
+                over_columns = _is_transposed(reader.sources[side]) == bool(side)
+                uses.append(_Use(reader, side, over_columns, copies_of(reader, flow)))
     return sorted(uses, key=lambda use: use.result.order)
 
 

@@ -18,6 +18,7 @@ from pto_inductor.scheduler.training.tensors import (
     has_rows,
     is_dense,
     is_elementwise,
+    is_float_cast,
     is_last,
     width,
 )
@@ -92,7 +93,9 @@ def plane_around(reader: fx.Node, passes: Passes, excluded: Collection[fx.Node])
     def is_step(node: fx.Node) -> bool:
         is_by_rows = is_elementwise(node) or (node.target in SOFTMAXES and is_softmax(node))
         is_free = node not in excluded and not passes.reads_overwritten(node)
-        return is_by_rows and is_free and node.meta["val"].dim() > 0 and alike(width(node), width(rows))
+        if not is_by_rows or not is_free or not node.meta["val"].dim():
+            return False
+        return alike(width(node), width(rows)) or is_float_cast(node)  # autocast casts transposed logits too
 
     found = {base_of(rows): None}
     waiting = list(found)
