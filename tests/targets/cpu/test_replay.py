@@ -13,7 +13,7 @@ import torch
 
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.launch import CompiledKernel
-from tests.targets.cpu import programs, widening
+from tests.targets.cpu import narrow, programs, widening
 from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import load
 
@@ -94,5 +94,6 @@ def test_neon(launches, tmp_path):
     programs.check_matmul(load(programs.matmul_source(BF16)), BF16)
     programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
     widening.check("int8 to bf16")
+    narrow.check_tile_conversions()
     arm = toolchain.Toolchain(("aarch64-linux-gnu-g++", "-static"), "g++", "NEON with bf16")
     replay(launches, tmp_path, (*arm.command, *arm.flags), ("qemu-aarch64",))

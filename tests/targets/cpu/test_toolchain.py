@@ -13,7 +13,7 @@ import torch
 from pto_inductor.targets import cpu
 from pto_inductor.targets.cpu import peak, toolchain
 from pto_inductor.targets.settings import BuildFailed, CompilerMissing
-from tests.targets.cpu import programs
+from tests.targets.cpu import narrow, programs
 from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import load
 
@@ -29,6 +29,7 @@ def test_narrower_instruction_sets(monkeypatch, capability, name):
     programs.check_tails_and_strides()
     programs.check_tile_ops(BF16)
     programs.check_casts(F32, F16)
+    narrow.check_widening_loads_and_packing_stores()
     programs.check_matmul(load(programs.matmul_source(torch.int8)), torch.int8)
 
 

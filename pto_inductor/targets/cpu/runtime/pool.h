@@ -61,7 +61,7 @@ class Pool {
   // Computes the dot products without the bytes, if it can.
   bool multiply(Buffer* buffer, const DotRequest& request) {
     Deferred& call = *buffer->deferred;
-    if (!call.multiply(call.closure, request)) return false;
+    if (!call.multiply || !call.multiply(call.closure, request)) return false;
     call.lines = request.lines, call.length = request.length;
     // An earlier call is of no more use once this one is known to overwrite all that it would store.
     while (const Deferred* earlier = call.old->deferred) {

@@ -96,7 +96,7 @@ struct Product {
     Buffer* owner = (turned ? term.left : term.right).owner;
     View many = turned ? factors.left : factors.right.transposed();
     View row = turned ? factors.right.transposed() : factors.left;
-    if (!owner || !owner->deferred || !owner->deferred->multiply || many.data != owner->data || many.is_turned()) return false;
+    if (!owner || !owner->deferred || many.data != owner->data || many.is_turned()) return false;
     pool.force((turned ? term.right : term.left).owner);
     row.constant = false;  // it is not worth keeping
     const float* floats = (const float*)packs.left.packed(row, {}, round_up(row.cols, LANES));
