@@ -16,6 +16,7 @@ _LANES = chip.REGISTER_BYTES // 4
 _ROWS_FOR_ALL_THREADS = 1024
 _NEAR_ELEMENTS = 2**14  # a larger tile of scores pushes the keys and values out of L2
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
+_SHORT_RUN_CYCLES = 150  # to start on a row of codes in memory, and to add up its dot product
 
 
 def cycles(plan: Plan, work: Workload) -> float:
@@ -42,6 +43,8 @@ def cycles(plan: Plan, work: Workload) -> float:
         rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
         copies = (sum(copy.size for copy in (*routine.loads, *routine.stores)) + routine.handed_bytes) / 24
         task += (vectors * each + rows + copies) * routine.share * sharers
+    for feed in work.vector[len(work.vector) - len(design.feeds) :]:
+        task += max((copy.lines for copy in feed.loads), default=0) * _SHORT_RUN_CYCLES * feed.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
     idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[form.held], 1) if design.prologue else 1
     return math.ceil(work.works / work.workers) * work.tasks * task * idle

@@ -166,6 +166,11 @@ def _constant(constant: Const) -> str:
     return f"({'-' * (number < 0)}INF)" if math.isinf(number) else f"({number!r}f)"
 
 
+def _power_of_two(value: object) -> int | None:
+    number = int(value.value) if isinstance(value, Const) else 0
+    return number if number > 0 and number.bit_count() == 1 else None
+
+
 def _apply(value: Apply) -> str:
     op, type_ = value.op, scalar_type(value.dtype)
     args = [expression(argument) for argument in value.args]
@@ -178,6 +183,9 @@ def _apply(value: Apply) -> str:
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if op in DIVISIONS and value.dtype.is_float:
         return f"float_{op}({args[0]}, {args[1]})"
+    if op in ("floor_div", "floor_mod") and (divisor := _power_of_two(value.args[1])):
+        rest = f">> {divisor.bit_length() - 1}" if op == "floor_div" else f"& {divisor - 1}"
+        return f"{type_}({type_}({args[0]}) {rest})"
     if op in _FUNCTIONS:
         return f"{_FUNCTIONS[op]}<{type_}>({args[0]}, {args[1]})"
     if op in ("<<", ">>"):

@@ -121,6 +121,7 @@ def _chain(dist, *names):
 # What is stored, how, and the type of the result.
 _CHAINS = [
     (_chain("UNPK4", "INT8", "FP16", "FP32"), "NORM", "FP32"),
+    (_chain("UNPK4", "INT8", "INT32", "FP32", "BF16"), "PACK_B32", "BF16"),
     (_chain("UNPK4", "UINT8", "FP16", "BF16"), "PACK_B32", "BF16"),
     (_chain("UNPK4", "FP8E4M3FN", "FP32", "BF16"), "PACK_B32", "BF16"),
     (_chain("UNPK4", "FP8E5M2", "FP32", "FP16"), "PACK_B32", "FP16"),

@@ -15,3 +15,8 @@ def test_widened_weights(name):
 def test_a_fault_in_a_function_that_runs_late_names_its_line():
     with pytest.raises(BoundsError, match=r"vf\.load_align"):
         Both(widening.source("int8 to fp32")).cpu(*widening.arguments("int8 to fp32", shift=-64))
+
+
+def test_weights_near_the_largest_bf16_are_rounded_as_any_other():
+    x, q, scales, *others = widening.arguments("int8 to bf16")
+    Both(widening.source("int8 to bf16")).agree(x * 2.0**-110, q, scales * 2.0**110, *others)

@@ -69,6 +69,7 @@ def test_scalars_agree_with_sim(language, monkeypatch):
             out[1] = a % b
             out[2] = (a << b) ^ (a >> b)
             out[3] = x * 1000
+            out[9] = a // 4 * 100 + a % 4
             out[4] = 1 if x * 1e-7 == 0 else 2
             out[5] = pl.min(a * a, b) if a > 0 or not b < 0 else -a
             for i in pl.range(0, 5):

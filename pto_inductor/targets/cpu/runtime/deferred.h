@@ -36,8 +36,14 @@ template <int ROW_BYTES, int WIDTH> struct SourceWindow {
   }
 };
 
+// Veltkamp's rounding, in half the instructions of the usual one. From 2**111 up it gives NaN.
+INLINE Floats bfloat_or_nan(Floats x) {
+  Floats exact = rounded(x), spread = rounded(exact * 65537.f);
+  return spread + (exact - spread);
+}
+
 // Sums the products of one row with what would be stored, in a tile of `T` with rows of `ROW_BYTES`. The stores
-// must fill one line after another, in order. With `PAIRS`, some hold two elements in a word.
+// must fill one line after another, in order. With `PAIRS`, some come as even and odd elements.
 template <class T, int ROW_BYTES, bool PAIRS> class Dots {
  public:
   using Split = float[2][PAIRS ? ROW_BYTES / sizeof(T) / 2 : 1];  // the row's even and odd elements
@@ -67,9 +73,10 @@ template <class T, int ROW_BYTES, bool PAIRS> class Dots {
     if (start >= request.lines * ROW_BYTES) return false;
     Floats total = {};
     UNROLL for (int s = 0; s < GROUP; s++) total += sums[s], sums[s] = Floats{};
-    request.sums[u64(start) / ROW_BYTES] = fold_lanes(total, [](Floats a, Floats b) LAMBDA { return a + b; })[0];
+    const float sum = fold_lanes(total, [](Floats a, Floats b) LAMBDA { return a + b; })[0];
+    request.sums[u64(start) / ROW_BYTES] = sum;
     start += ROW_BYTES, done = 0;
-    return true;
+    return sum == sum;  // or `bfloat_or_nan` may be to blame
   }
   INLINE bool is_complete() const { return start == request.lines * ROW_BYTES && !done; }
 

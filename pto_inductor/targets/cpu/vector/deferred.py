@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pto_inductor.ir import nodes
 from pto_inductor.ir.nodes import Array, Body, Op, TileRef, VectorFunction
 from pto_inductor.ir.ops.common import tile_ref
 from pto_inductor.ir.ops.vf.addressing import assigned, variables
 from pto_inductor.ir.types import DType, Layout
-from pto_inductor.targets.cpu.code import ELEMENT_TYPES, literal, mentions, name_of
+from pto_inductor.targets.cpu.code import ELEMENT_TYPES, expression, literal, mentions, name_of
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import MOST_DEFERRED_INPUTS, Storage
 from pto_inductor.targets.cpu.vector.function import Function, WindowKey, simplified, window_key
+from pto_inductor.targets.cpu.vector.passes import weave_while_storing
 from pto_inductor.targets.cpu.vector.runs import Run, is_transfer, moved_bytes, width
 from pto_inductor.targets.cpu.vector.strip import WORD, Strip, stored_lanes
 from pto_inductor.targets.cpu.vector.versions import Reach
@@ -73,6 +75,14 @@ def _streamed(context: Context, body: Body) -> dict[WindowKey, int]:
     return found
 
 
+def _elements(store: Op) -> list[tuple[Any, int]]:
+    """The register and the byte of each of the neighbouring elements that one word stands for."""
+    if "src1" in store.operands:
+        return [(store.operands[name], 0) for name in ("src", "src1")]
+    size = tile_ref(store, "tile").type.dtype.bits // 8
+    return [(store.operands["src"], byte) for byte in range(0, width(store) or 0, size)]
+
+
 def _row_bytes(tile: TileRef) -> int:
     return tile.type.bytes // tile.type.shape[0]
 
@@ -91,7 +101,7 @@ def emit_deferred(context: Context, function: VectorFunction) -> None:
     given = [name_of(variable) for variable in dict.fromkeys(mentions(function.body))]
     captures = ", ".join(["=", *(f"given_{name} = {name}" for name in given)])
 
-    def emit(writer: type[Function], destination: str) -> None:
+    def emit(writer: type[Function], body: Body, destination: str) -> None:
         instance = writer(context, body, {})
         instance.emit_scalars(function, "given_")
         instance.emit_ops(
@@ -110,14 +120,15 @@ def emit_deferred(context: Context, function: VectorFunction) -> None:
             windows[key] = f"{type_}{{block, {code.let('input', held)}, {each.type.bytes}}}"
         with code.block(f"auto store = [{captures}](char* to, const char* old)", ";"):
             fresh = code.let("tile", f"FreshWindow{{{{block, to, {tile.type.bytes}}}, old, 0}}")
-            emit(Function, fresh)
+            emit(Function, body, fresh)
             code.line(f"{fresh}.close();")
         with code.block(f"auto multiply = [{captures}](const DotRequest& request)", ";"):
-            has_pairs = tile.type.dtype.bits == 16 and any(width(op) == WORD for op in stores)
+            woven = weave_while_storing(body) if tile.type.dtype is DType.FP32 else body
+            has_pairs = any(len(_elements(op)) > 1 for op in _transfers(woven, "vf.store"))
             arguments = f"{ELEMENT_TYPES[tile.type.dtype]}, {_row_bytes(tile)}, {literal(has_pairs)}"
             code.line(f"Dots<{arguments}>::Split split;")
             code.line(f"Dots<{arguments}> dots(request, split);")
-            emit(_Multiplier, "dots")
+            emit(_Multiplier, woven, "dots")
             code.line("return dots.is_complete();")
         code.call("defer", f"SLOTS[{context.slot(tile)}]", "store", "multiply", f"{{{', '.join(slots)}}}")
 
@@ -137,7 +148,13 @@ class _Multiplier(Function):
         for op in (op for op in ops if op.record.form == "vf.store"):
             columns[op] = code.name("column")
             code.line(f"i64 {columns[op]};")
-            claim = f"dots.claim<{moved_bytes(op)}>({self.prepared.places[op][1]}, {columns[op]})"
+            offset, size = self.prepared.places[op][1], moved_bytes(op)
+            if "tile1" in op.operands:
+                code.line(
+                    f"if ({expression(tile_ref(op, 'tile1').byte_offset)} != {offset} + {size}) return false;"
+                )
+                size *= 2
+            claim = f"dots.claim<{size}>({offset}, {columns[op]})"
             code.line(f"if (!{claim}) return false;")
         if ops:
             versions.in_groups(ops, lambda strip, op: self._multiply(strip, op, columns))
@@ -147,8 +164,11 @@ class _Multiplier(Function):
     def _multiply(self, strip: Strip, op: Op, columns: Mapping[Op, str]) -> None:
         if stored_lanes(strip, op)[1] is not True:
             self.code.line("return false;")
-        dtype = tile_ref(op, "tile").type.dtype
-        places = range(0, width(op) or 0, dtype.bits // 8)
-        self.code.call(
-            "dots.add", columns[op], "s", *(strip.lanes(op, op.operands["src"], dtype, at) for at in places)
-        )
+        dtype, factors = tile_ref(op, "tile").type.dtype, []
+        for source, byte in _elements(op):
+            known = strip.read(source).numbers.get(byte)
+            unrounded = known.unrounded if known and known.dtype is dtype else None
+            factors.append(
+                f"bfloat_or_nan({unrounded})" if unrounded else strip.lanes(op, source, dtype, byte)
+            )
+        self.code.call("dots.add", columns[op], "s", *factors)

@@ -124,6 +124,39 @@ def _written_in(body: Body) -> dict[str, set[_Definition]]:
     return last
 
 
+def weave_while_storing(body: Body) -> Body:
+    """Makes one op of a `vf.interleave` of words and the stores of its two results, which follow it at once.
+
+    The op is the first store, of `src` and `src1` as they were before. `tile1` is where the second went.
+    """
+    uses, replacements = Uses(body), dict[Statement, Body]()
+    for block in (body, *(child for each in nodes.walk(body) for child in nodes.children(each))):
+        for weave, first, second in zip(block, block[1:], block[2:], strict=False):
+            if not (isinstance(weave, Op) and isinstance(first, Op) and isinstance(second, Op)):
+                continue
+            results, stores = list(registers_written(weave)), (first, second)
+            if weave.record.form != "vf.interleave" or any(each.record.form != "vf.store" for each in stores):
+                continue
+            is_idiom = first.operands.get("mask") == second.operands.get("mask") and all(
+                (result.dtype.bits, store.options["dist"].kind, uses.readers[result.name])
+                == (32, "NORM", [store])
+                and store.operands["src"] == result
+                for result, store in zip(results, stores, strict=True)
+            )
+            if is_idiom:
+                added = {
+                    "src": weave.operands["src0"],
+                    "src1": weave.operands["src1"],
+                    "tile1": second.operands["tile"],
+                }
+                replacements |= {
+                    weave: (),
+                    first: (replace(first, operands={**first.operands, **added}),),
+                    second: (),
+                }
+    return rewrite(body, lambda node: replacements.get(node, (node,)) if isinstance(node, Op) else (node,))
+
+
 def pack_while_storing(body: Body) -> Body:
     """Turns `even, _ = de_interleave(x, x)` and a store of `even` into a lane-wise packing store."""
     uses = Uses(body)

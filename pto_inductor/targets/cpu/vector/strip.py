@@ -5,7 +5,7 @@ A strip is a native vector of 32-bit words. Narrower lanes are taken from each w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,7 @@ class Number:
     lanes: str
     dtype: DType
     source: DType  # the narrowest type that is known to hold them all
+    unrounded: str | None = None  # the floats that they are the nearest bf16 to
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Value:
     flags: tuple[Flag, ...] | None = None  # for each byte of a mask
     codes: str | None = None  # the low byte of each word, packed
     numbers: Mapping[int, Number] = field(default_factory=dict)  # by their first byte in a word
-    size: int = WORD  # bytes of each word, above which all bits are 0
+    used: frozenset[int] = frozenset(range(WORD))  # the bytes of each word that may not be 0
 
     def flag(self, byte: int) -> Flag:
         return self.flags[byte] if self.flags else f"is_set({self.bits}, {byte})"
@@ -76,6 +77,10 @@ def _ints(flag: Flag) -> str:
 
 def choose(flag: Flag, on: str, off: str) -> str:
     return f"({flag} ? {on} : {off})" if isinstance(flag, str) else on if flag else off
+
+
+def _bytes_of(starts: Iterable[int], dtype: DType) -> frozenset[int]:
+    return frozenset(start + byte for start in starts for byte in range(lane_bytes(dtype)))
 
 
 def _unsigned(size: int) -> DType:
@@ -174,8 +179,8 @@ class Strip:
         def bits_at(byte: int) -> str:
             return compute(*(self.lanes(op, operand, source, byte + picked) for operand in sources(op)))
 
-        size = WORD - wide + placed + lane_bytes(target)
-        return replace(self.lanewise(op, wide, bits_at, placed, picked), size=size)
+        used = _bytes_of(range(placed, WORD, wide), target)
+        return replace(self.lanewise(op, wide, bits_at, placed, picked), used=used)
 
 
 def _counted_mask(strip: Strip, op: Op) -> Value:
@@ -222,7 +227,13 @@ def _move(strip: Strip, op: Op) -> Value:
 
 def _bitwise(strip: Strip, op: Op) -> Value:
     if not is_mask(op.results[0]):
-        return strip.arithmetic(op, sources(op), formula, _unsigned(lane_bytes(op.results[0].dtype)))
+        size = lane_bytes(op.results[0].dtype)
+        if op.record.name == "vf.or_" and all(strip.active(op, at) is True for at in range(0, WORD, size)):
+            a, b = map(strip.read, sources(op))
+            if not a.used & b.used:  # it weaves narrow lanes together
+                woven = strip.words(f"{a.bits} | {b.bits}")
+                return replace(woven, numbers={**a.numbers, **b.numbers}, used=a.used | b.used)
+        return strip.arithmetic(op, sources(op), formula, _unsigned(size))
 
     def flag_at(byte: int) -> str:
         return formula(op, "i32", *(_ints(strip.read(source).flag(byte)) for source in sources(op)))
@@ -258,25 +269,25 @@ def _truncate(strip: Strip, op: Op) -> Value:
 
 
 def _holds(dtype: DType, narrower: DType) -> bool:
-    """Whether every number of one type is also one of a float type."""
+    """Whether every number of `narrower` is known to be one of `dtype`."""
+    if dtype is DType.INT32:
+        return narrower.bits <= 16 and not narrower.is_float
     if dtype is DType.FP32:
         return narrower.bits <= 16
     return dtype in (DType.FP16, DType.BF16) and narrower.bits <= 8 and narrower is not DType.FP8E8M0
 
 
 def _exact(strip: Strip, op: Op, lanes: Mapping[int, tuple[str, Flag]], narrowest: DType) -> Value:
-    """A conversion that changes no number keeps them as floats, so that a chain of them costs no more."""
+    """A conversion that changes no number keeps them decoded, so that a chain of them costs no more."""
     target, numbers = op.results[0].dtype, {}
+    type_ = element_type(op, target)
     for byte, (each, flag) in lanes.items():
-        floats = (
-            each
-            if dtype_of(op.operands["src"]).is_float
-            else f"__builtin_convertvector((Ints){each}, Floats)"
-        )
-        numbers[byte] = Number(strip.code.let("x", choose(flag, floats, "Floats{}")), target, narrowest)
-    spelling = "(Words){} >> 16" if target is DType.BF16 else f"encode<{element_type(op, target)}>({{}})"
+        each = each if dtype_of(op.operands["src"]).is_float else f"(Ints){each}"
+        converted = choose(flag, f"__builtin_convertvector({each}, Lanes<{type_}>)", f"Lanes<{type_}>{{}}")
+        numbers[byte] = Number(strip.code.let("x", converted), target, narrowest)
+    spelling = "(Words){} >> 16" if target is DType.BF16 else f"encode<{type_}>({{}})"
     bits = " | ".join(f"({spelling.format(each.lanes)}) << {8 * byte}" for byte, each in numbers.items())
-    return replace(strip.words(bits), numbers=numbers, size=max(numbers) + lane_bytes(target))
+    return replace(strip.words(bits), numbers=numbers, used=_bytes_of(numbers, target))
 
 
 def _astype_in_pairs(strip: Strip, op: Op) -> Value:
@@ -317,10 +328,17 @@ def _astype(strip: Strip, op: Op) -> Value:
         return _astype_in_pairs(strip, op)
     if exact := _astype_exactly(strip, op):
         return exact
-    is_plain = (source, target, mode, saturates) == (DType.FP32, DType.FP16, VFRoundMode.CAST_RINT, False)
-    if is_plain and not op.options["layout"].value and strip.active(op, 0) is True:
-        return strip.widened(f"to_packed_half({strip.lanes(op, op.operands['src'], source, 0)})")
-    return strip.resized(op, lambda x: conversion(op, source, target, mode, saturates, x))
+    position, operand = op.options["layout"].value, op.operands["src"]
+    is_plain = (source, mode, saturates) == (DType.FP32, VFRoundMode.CAST_RINT, False)
+    is_plain = is_plain and strip.active(op, 0) is True
+    if is_plain and target is DType.FP16 and not position:
+        return strip.widened(f"to_packed_half({strip.lanes(op, operand, source, 0)})")
+    value = strip.resized(op, lambda x: conversion(op, source, target, mode, saturates, x))
+    if is_plain and target is DType.BF16:
+        lanes = f"(Floats){value.bits}" if position else f"from_bfloat({value.bits})"
+        number = Number(lanes, target, target, strip.lanes(op, operand, source, 0))
+        return replace(value, numbers={2 * position: number})
+    return value
 
 
 def _exp_sub(strip: Strip, op: Op) -> Value:

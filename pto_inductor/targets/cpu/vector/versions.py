@@ -78,8 +78,9 @@ class Versions:
                 self._store(strip, op)
                 return
             function, name = "write_group", held[op]
-            if value.size == width(op) != WORD and not value.halves:
-                function, name, vector = f"write_packed_group<u{8 * value.size}>", f"{name}_words", value.bits
+            size = width(op) or 0
+            if size != WORD and max(value.used) < size and not value.halves:
+                function, name, vector = f"write_packed_group<u{8 * size}>", f"{name}_words", value.bits
             code.line(f"{name}[s - g] = {vector};")
             writes.append(f"{function}({self._destination(op)} + g * sizeof *{held[op]}, {name});")
 
