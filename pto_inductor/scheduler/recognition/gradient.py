@@ -85,7 +85,7 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
 
 
 def _one_needs_another(uses: list[_Use], flow: Dataflow) -> bool:
-    products = {use.product for use in uses}
+    products: set[Value] = {use.product for use in uses}
     last, waiting = max(each.order for each in products), list(products)
     follows: set[Value] = set()
     while waiting:
