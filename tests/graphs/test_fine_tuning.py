@@ -1,6 +1,6 @@
 """Models from `transformers` train under autocast, with LoRA or checkpoints, and save nothing square.
 
-`python -m tests.graphs.test_fine_tuning` checks every combination. Together, the tests have each pair.
+`python -m tests.graphs.test_fine_tuning` checks every combination, which takes minutes.
 """
 
 import itertools
@@ -65,7 +65,19 @@ def test_a_model_trains_under_autocast(kind, attention, lora, dtype):
         assert products.count(2) == {"llama": 2, "gpt2": 1}[kind]  # one for each adapter
 
 
-def test_checkpointed_layers_compile_as_the_docs_say():
+def test_checkpointed_layers_are_captured_whole_as_the_docs_say():
+    model, graphs = with_lora(causal_model("llama", "sdpa")).train(), []
+    model.activation_checkpointing_enable()
+    model.disable_input_require_grads()
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        capture = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        capture(Trained(model, None))(*tokens())
+    (graph,) = graphs
+    assert "scaled_dot_product_attention" in graph.print_readable(print_output=False)
+
+
+def check_checkpointed_layers():
     model = with_lora(causal_model("llama", "eager")).train()
     model.activation_checkpointing_enable()
     trained = Trained(model, torch.bfloat16)
@@ -87,6 +99,7 @@ def test_the_example_follows_eagers_losses(tmp_path, monkeypatch, capsys):
 
 
 if __name__ == "__main__":
+    check_checkpointed_layers()
     for case in itertools.product(
         ("llama", "gpt2"), ("eager", "sdpa"), (False, True), (torch.bfloat16, torch.float16)
     ):
