@@ -23,7 +23,7 @@ from pto_inductor.scheduler.symbols import (
     round_up,
     tile_size,
 )
-from pto_inductor.scheduler.traits import depth_grain, paged_factors
+from pto_inductor.scheduler.traits import WOVEN_LANES, depth_grain, paged_factors
 from pto_inductor.scheduler.vector.routines import Frame, Side, Tile, Varies
 
 _SCALED_DEPTH = 2048
@@ -132,7 +132,8 @@ def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
         dtype.bits == 16 and design.machine.has_pipes and along.index not in postorder([operand.made_of])
     )
     weaves = PAIR.index in postorder([operand.made_of]) or (
-        may_weave and all(each.grain(along) != 16 for each in by_lane)
+        may_weave
+        and all(each.grain(along) in (1, 32, 64) or not each.grain(along) % WOVEN_LANES for each in by_lane)
     )
     half = round_up(ceil_div(lines, chip.VECTOR_CORES_PER_BLOCK), chip.FRACTAL_ROWS)
     half = design.define(f"{name.upper()}_LINES", half, f"of {name} that each vector core makes")

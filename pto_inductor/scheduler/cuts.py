@@ -7,6 +7,7 @@ the next merges them in a fixed order, so results are the same from run to run.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ from pto_inductor.scheduler.form import (
 )
 from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.symbols import FloorDiv, Smaller, ceil_div, length, symbol
-from pto_inductor.scheduler.traits import lanes_along_held, sums_on_cube
+from pto_inductor.scheduler.traits import WOVEN_LANES, lanes_along_held, sums_on_cube
 
 GRAIN = 64  # parts start at multiples of this, which keeps their copies to whole lines of memory
 WHOLE_LENGTH = Scalar("whole_length")  # of the split axis, which is no axis of a merge
@@ -195,7 +196,8 @@ def _rest(form: Form, done: Sequence[Output], known: Mapping[Expr, Expr]) -> For
 def _in_parts(form: Form, axis: Axis) -> Form:
     form = dataclasses.replace(form, batch=(*form.batch, PART))
     whole, parts, number = length(form, axis), length(form, PART), symbol(PART.name)
-    first, end = (FloorDiv(each * ceil_div(whole, GRAIN), parts) * GRAIN for each in (number, number + 1))
+    grain = math.lcm(GRAIN, *(math.gcd(each.grain(axis), WOVEN_LANES) for each in form.operands))
+    first, end = (FloorDiv(each * ceil_div(whole, grain), parts) * grain for each in (number, number + 1))
     return dataclasses.replace(form, span=Span(axis, first, Smaller(end, whole)))
 
 

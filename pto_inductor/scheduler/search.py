@@ -20,7 +20,7 @@ from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes, round_up
-from pto_inductor.scheduler.traits import depth_grain, lanes_along_held, paged_factors
+from pto_inductor.scheduler.traits import WOVEN_LANES, depth_grain, lanes_along_held, paged_factors
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
@@ -130,7 +130,7 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
                 for size, axis in ((held, form.held), (streamed, form.streamed))
             )
         if any(each.grain(form.streamed) > 1 and each.dense == form.streamed for each in form.operands):
-            streamed = round_up(streamed, _LANES)
+            streamed = round_up(streamed, WOVEN_LANES)
         whole = [round_up(streamed, chip.FRACTAL_ROWS)] * (streamed <= _LONGEST_MATMUL_SIDE)
         options = {
             "m": _up_to(held, [*sides, 512, 384, 192, 96, 48, 16]),
@@ -156,7 +156,7 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
     candidates = [dict(zip(options, tile, strict=True)) for tile in tiles]
     if not (candidates := [tile for tile in candidates if _keeps_grains(form, sizes, tile)]):
         raise OptionError(
-            f"The tile {pinned} would cut 8-bit factors or their scales. Give multiples of {_LANES}."
+            f"The tile {pinned} would cut 8-bit factors or their scales. Give multiples of {WOVEN_LANES}."
         )
     # The last is the smallest. It is tried even if it cannot fit, so that there is an error to report.
     room = chip.CAPACITY["Acc"] // 4 if mixed else chip.CAPACITY["Vec"]
@@ -171,7 +171,8 @@ def _keeps_grains(form: Form, sizes: Sizes, tile: dict[str, int]) -> bool:
     ):
         return False
     return all(
-        tile[axis.tile] % min(grain, _LANES) == 0 or (axis in form.inner and tile[axis.tile] >= sizes[axis])
+        tile[axis.tile] % math.gcd(grain, WOVEN_LANES) == 0
+        or (axis in form.inner and tile[axis.tile] >= sizes[axis])
         for operand in form.operands
         for axis, grain in operand.grains
         if axis == operand.dense and axis.tile in tile

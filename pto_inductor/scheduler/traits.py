@@ -8,6 +8,8 @@ from pto_inductor import chip
 from pto_inductor.lowering.expr import find
 from pto_inductor.scheduler.form import Form, Operand
 
+WOVEN_LANES = 128  # the most positions that one register stands for, when it takes them in pairs
+
 
 def sums_on_cube(form: Form) -> bool:
     """Whether the late contractions add up where they are made, and are stored from there.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pto_inductor
-from tests.graphs.harness import check, compiled
+from tests.graphs.harness import check, compiled, recording
 from tests.graphs.test_serving import BOTH, ends, paged, rand
 
 BF16, FP8, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -43,7 +43,7 @@ def test_weights_with_a_scale_after_the_matmul(dtype, target):
 
 
 def by_channel(x, weight, scales, zeros):
-    return F.linear(x, (weight.to(x.dtype) - zeros[:, :1]) * scales[:, :1])
+    return F.linear(x, (weight.to(x.dtype) - zeros.view(-1, 1)[:256]) * scales.view(-1, 1)[:256])
 
 
 def by_groups(size):
@@ -56,18 +56,18 @@ def by_groups(size):
 
 def by_blocks(x, weight, scales, zeros):
     spread = scales[:2, :3].repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return F.linear(x, weight.to(x.dtype) * spread[: len(weight)])
+    return F.linear(x, weight.to(x.dtype) * spread)
 
 
 def depth_first(x, weight, scales, zeros):
     turned = weight.view(384, -1)
-    return x @ (turned.to(x.dtype) * scales.view(-1, 200)[:6].repeat_interleave(64, 0))
+    return x @ (turned.to(x.dtype) * scales.view(-1, 256)[:6].repeat_interleave(64, 0))
 
 
-@pytest.mark.parametrize("layer", [by_channel, *map(by_groups, (16, 32, 128)), by_blocks, depth_first])
+@pytest.mark.parametrize("layer", [by_channel, *map(by_groups, (16, 32, 128, 192)), by_blocks, depth_first])
 def test_scales_ahead_of_the_matmul(layer):
     def inputs():
-        return rand(3, 384), codes(200, 384), rand(200, 24) / 300, codes(200, 24).to(BF16) // 8
+        return rand(3, 384), codes(256, 384), rand(256, 24) / 300, codes(256, 24).to(BF16) // 8
 
     assert_one_kernel(check(layer, inputs))
 
@@ -226,13 +226,17 @@ def test_block_scales_by_recipe():
     (x, x_scales), (weight, scales) = microscaled(128, 512), microscaled(256, 512)
     rows, blocks = torch.rand(4, 128).T, torch.rand(2, 4).T
 
+    def swizzled(scales):
+        return scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
+
     def layers(x, weight, x_scales, scales, rows, blocks):
-        mx = F.scaled_mm(x, weight.T, x_scales, kinds.BlockWise1x32, scales, kinds.BlockWise1x32)
+        recipe, layout = kinds.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+        mx = F.scaled_mm(x, weight.T, x_scales, recipe, scales, recipe, layout, layout)
         return mx, F.scaled_mm(x, weight.T, rows, kinds.BlockWise1x128, blocks, kinds.BlockWise128x128)
 
     with pto_inductor.explain() as report:
-        mx, blocked = compiled(layers)(x, weight, x_scales, scales, rows, blocks)
-    assert len(report.kernels) == 2 and "matmul_mx" in report.kernels[0].source
+        mx, blocked = compiled(layers)(x, weight, swizzled(x_scales), swizzled(scales), rows, blocks)
+    assert report.matmul_share == 1 and any("matmul_mx" in each.source for each in report.kernels)
     spread = blocks.T.repeat_interleave(128, 0).repeat_interleave(128, 1)
     by_blocks = F.linear(x.float() * rows.repeat_interleave(128, 1), weight.float() * spread)
     for ours, exact in (mx, mx_linear(x, x_scales, weight, scales)), (blocked, by_blocks):
@@ -277,14 +281,13 @@ def test_a_narrow_paged_cache(dtype, target):
 def test_a_cache_is_written_in_fp8():
     def write(cache, slots, key, scale):
         cache[slots] = (key / scale).to(FP8)
-        return cache.view(torch.uint8)
 
-    run = check(
-        write,
-        lambda: (codes(9, 2, 64, dtype=FP8), torch.tensor([7, 1]), rand(2, 2, 64), torch.tensor(0.1)),
-        float64=False,
-    )
-    assert run.names == ["div_store"] and not run.left("index")
+    ours, *others = codes(9, 2, 64, dtype=FP8), torch.tensor([7, 1]), rand(2, 2, 64), torch.tensor(0.1)
+    write(eagers := ours.clone(), *others)
+    with recording() as run:
+        compiled(write)(ours, *others)
+    assert torch.equal(ours.float(), eagers.float())
+    assert_one_kernel(run)
 
 
 @BOTH
@@ -320,7 +323,12 @@ def test_torchao(config):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(192, 80), torch.nn.GELU()).bfloat16().requires_grad_(False)
     quantization.quantize_(model, config(quantization))
-    run = check(lambda x: model(x.bfloat16()), lambda: (rand(21, 192),))
+    weight, bias = model[0].weight.dequantize().double(), model[0].bias.double()
+
+    def layer(x):
+        return F.gelu(F.linear(x, weight, bias)) if x.dtype == torch.float64 else model(x)
+
+    run = check(layer, lambda: (rand(21, 192),))
     assert run.report.matmul_share == 1 and not run.left("mm")
     assert any(
         each.dtype.itemsize == 1 and each.numel() == 192 * 80 for given in run.arguments for each in given

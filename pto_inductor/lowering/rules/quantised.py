@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from pto_inductor import chip
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.dtypes import FP8S, POWER_OF_TWO
 from pto_inductor.lowering.pointwise import converted_to, pointwise
@@ -17,7 +16,7 @@ from pto_inductor.lowering.sizes import Size, at_most, quotient
 from pto_inductor.lowering.values import Value, expand, matmul, permute, reindex, reshape
 
 # The rows and the depth that one scale serves, by `torch.nn.functional.ScalingType`. None is all of them.
-_RECIPES = {0: (None, None), 1: (1, None), 3: (1, chip.MX_GROUP), 4: (1, 128), 5: (128, 128)}
+_RECIPES = {0: (None, None), 1: (1, None), 4: (1, 128), 5: (128, 128)}
 
 
 @rule("_int_mm")
@@ -47,20 +46,17 @@ def _scaled_matmul(
     if scale_result:
         raise Refusal("a scaled matmul with `scale_result` is not fused")
 
+    if POWER_OF_TWO in (left_scale.dtype, right_scale.dtype):
+        raise Refusal("`_scaled_mm` does not say how its MX scales are laid out, as `F.scaled_mm` does")
+
     def recipe(scale: Value, depth_dim: int, rows: Size) -> int:
-        if scale.numel == 1 or scale.dtype == POWER_OF_TWO:
-            return 0 if scale.dtype != POWER_OF_TWO else 3
-        return (
-            1
-            if scale.numel == rows and scale.shape[depth_dim] == 1
-            else 4
-            if scale.shape[1 + depth_dim] == rows
-            else 5
-        )
+        if scale.numel == 1:
+            return 0
+        if scale.numel == rows and scale.shape[depth_dim] == 1:
+            return 1
+        return 4 if scale.shape[1 + depth_dim] == rows else 5
 
     recipes = recipe(left_scale, -1, left.shape[0]), recipe(right_scale, -2, right.shape[1])
-    if 3 in recipes:
-        raise Refusal("`_scaled_mm` does not say how its MX scales are laid out, as `F.scaled_mm` does")
     if recipes[1] > 1:
         right_scale = permute(right_scale, (1, 0))
     return _scaled(out, (left, right), (left_scale, right_scale), recipes, bias)
@@ -83,10 +79,13 @@ def _scaled_matmul_by_recipe(
     use_fast_accum: bool = False,
 ) -> Value:
     recipes = (*left_recipes, *right_recipes)
-    if len(recipes) != 2 or not set(recipes) <= set(_RECIPES) or contraction_dim:
-        raise Refusal("a scaled matmul is fused with one scale for a tensor, a row, or a block of 32 or 128")
-    if any((*left_swizzles, *right_swizzles)):
-        raise Refusal("its scales are swizzled for another device")
+    if (
+        len(recipes) != 2
+        or not set(recipes) <= set(_RECIPES)
+        or contraction_dim
+        or any((*left_swizzles, *right_swizzles))
+    ):
+        raise Refusal("a scaled matmul is fused with one scale for a tensor, a row, or a block")
     # Blocks of 128 by 128 come with their depth first.
     scales = [
         permute(each, (1, 0)) if recipe == 5 else each
@@ -104,8 +103,7 @@ def _scaled(
     left, right = factors
     sides, after = [left, permute(right, (1, 0))], []
     is_blocked = any(_RECIPES[each][1] for each in recipes)
-    is_exact = all(each.dtype == POWER_OF_TWO for each in scales)
-    wide = torch.bfloat16 if is_exact or out.dtype.itemsize < 4 else torch.float32
+    wide = torch.bfloat16 if out.dtype.itemsize < 4 else torch.float32
     for side, (scale, recipe) in enumerate(zip(scales, recipes, strict=True)):
         rows, depth = _RECIPES[recipe]
         if rows and depth:
