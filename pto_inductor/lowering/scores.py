@@ -12,6 +12,7 @@ from torch import fx
 
 from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.inserter import Inserter
+from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.torch_private import is_contiguous_or_false, optimization_hint, statically_known_true
 
 aten = torch.ops.aten
@@ -43,7 +44,7 @@ class ExtraColumns(NamedTuple):
 
 def simplify_scores(graph: fx.Graph) -> None:
     for softmax in plain_softmaxes(graph):
-        join_matmuls(softmax)
+        join_matmuls(softmax, _is_copy_cheap)
         _separate_extra_columns(softmax)
 
 
@@ -96,7 +97,16 @@ def _only_reader(node: fx.Node, skip: Callable[[fx.Node], bool]) -> tuple[fx.Nod
     return node, readers[0] if len(readers) == 1 else None
 
 
-def join_matmuls(softmax: fx.Node) -> list[Joined]:
+def _is_copy_cheap(matmul: fx.Node) -> bool:
+    """A kernel can also add two products, and so reads a cache where it lies."""
+    queries, keys = matmul.all_input_nodes[0], matmul.all_input_nodes[-1]
+    while is_alias(keys) or keys.target in (*_RESHAPES, _CAST):
+        keys = keys.all_input_nodes[0]
+    rows, depth = map(optimization_hint, queries.meta["val"].shape[-2:])
+    return rows > depth and op_name(keys) not in ("index", "index_select", "gather", "embedding")
+
+
+def join_matmuls(softmax: fx.Node, is_wanted: Callable[[fx.Node], bool] = lambda _: True) -> list[Joined]:
     """`a @ b + c @ d` is one product of joined factors, which are far smaller than the scores."""
     count = softmax.meta["val"].numel()
 
@@ -113,7 +123,7 @@ def join_matmuls(softmax: fx.Node) -> list[Joined]:
     joined = []
     for total in reversed(sums):
         first, second = (_scaled_matmul(term) for term in total.args)
-        if first and second and first[0] is not second[0]:
+        if first and second and first[0] is not second[0] and is_wanted(first[0]) and is_wanted(second[0]):
             joined.append(_join(total, *first, *second))
     return [each for each in joined if each]
 

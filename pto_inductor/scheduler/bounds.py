@@ -344,9 +344,11 @@ class _Prover:
         if not (along.is_Integer and across.is_Integer and along) or rest.has(streamed, held, *self.by_row):
             return _EVERYTHING
         # along * position + reach >= 0, at the end of the tile that is kindest to it
-        if not rest.is_integer and any(each.name in self.known_in_kernel for each in rest.free_symbols):
+        in_kernel = (each for each in rest.free_symbols if each.name in self.known_in_kernel)
+        on_host, read = rest.as_independent(*in_kernel, as_Add=True)
+        if not read.is_integer:
             return _EVERYTHING  # the host would have to round it, and does not know the offset
-        reach = across * self.ends(self.form.held)[bool(across > 0)] + self.whole(rest, strictly)
+        reach = across * self.ends(self.form.held)[bool(across > 0)] + read + self.whole(on_host, strictly)
         if along > 0:
             return FloorDiv(_at_least_zero(-reach), along), None
         return None, FloorDiv(_at_least_zero(reach), -along)

@@ -111,12 +111,12 @@ def test_chunked_prefill_with_a_soft_cap_and_a_window():
 
 
 @BOTH
-@pytest.mark.parametrize("queries", [1, 3])
-def test_what_lies_past_a_length_reaches_no_result(queries, target):
-    clean, stale = (
-        compiled(by_brackets, target)(*seeded(paged, 16, 24, queries, stale=each)) for each in (False, True)
-    )
-    assert torch.equal(clean, stale)
+def test_what_lies_past_a_length_reaches_no_result(target):
+    torch._dynamo.reset()
+    step = compiled(by_brackets, target)
+    for queries in 1, 3:  # the second count makes the size dynamic
+        clean, stale = (step(*seeded(paged, 16, 24, queries, stale=each)) for each in (False, True))
+        assert torch.equal(clean, stale)
 
 
 def seeded(make, *args, **kwargs):
