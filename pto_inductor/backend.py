@@ -18,12 +18,12 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.machine import Machine
 from pto_inductor.options import CAPTURING_MODES, Options
 from pto_inductor.report import is_recording, record_fallback
-from pto_inductor.runtime import capture
+from pto_inductor.runtime import capture, tangents
 from pto_inductor.runtime.attention_calls import AttentionCalls, Refused, calls_among, calls_fused_by
 from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.graphs import CompiledGraph
 from pto_inductor.runtime.machines import machine_for, target_of
-from pto_inductor.runtime.reporting import run_whole
+from pto_inductor.runtime.reporting import reported_graph, run_whole
 from pto_inductor.runtime.traces import DO_NOT_KEEP, Trace
 from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
@@ -104,7 +104,7 @@ class Compiler:
                 )
         assert trace.forward is not None
         trace.forward.compiled()  # now, since a refusal has the graph traced again
-        return fused
+        return tangents.unfilled(fused, example_inputs) if trace.forward.has(tangents.OPTIONAL) else fused
 
     def _choices(self) -> str:
         """As text that is the same in every process."""
@@ -120,6 +120,8 @@ class Compiler:
             failure = self.failures.excuse(error, "Attention's backward pass runs in ATen instead.")
         forward, backward = default_partition(joint, inputs, **kwargs)
         forward.meta[_SAVED_FROM] = kwargs["num_fwd_outputs"]
+        if tangents.may_go_without(backward):
+            forward.meta[tangents.OPTIONAL] = backward.meta[tangents.OPTIONAL] = True
         if failure:  # or a later process would have no warning
             forward.meta[DO_NOT_KEEP] = failure
         return forward, backward
@@ -128,6 +130,8 @@ class Compiler:
         self, module: fx.GraphModule, example_inputs: Sequence[Any], is_backward: bool = False
     ) -> Compiled:
         """The result takes its inputs as a list."""
+        if is_backward and tangents.OPTIONAL in module.meta:
+            return tangents.Backward(module, lambda each: self.compile_aten(each, (), is_backward))
         try:
             clean_up(module.graph)
             compiled = CompiledGraph(Graph(module), self.machine, self.options, self.failures, is_backward)
@@ -142,7 +146,8 @@ class Compiler:
             if not is_backward:
                 raise Refused(unfused, reason)
             run = _refusing(run, Refused(unfused, reason))
-        return self._captured(run, module, is_backward) if self.captures else run
+        run = self._captured(run, module, is_backward) if self.captures else run
+        return reported_graph(run, module, is_backward)
 
     def _captured(self, run: Compiled, module: fx.GraphModule, is_backward: bool) -> Compiled:
         if not any(device.type == "npu" for device in capture.devices_of(module.graph)):

@@ -9,14 +9,16 @@ from pto_inductor.report.recording import (
     record_again,
     record_chip,
     record_fallback,
+    record_graph,
     record_group,
     record_launch,
     record_op,
 )
-from pto_inductor.report.rows import Fallback, KernelRecord, Report
+from pto_inductor.report.rows import Fallback, Kept, KernelRecord, Report
 
 __all__ = [
     "Fallback",
+    "Kept",
     "KernelRecord",
     "Launched",
     "Report",
@@ -27,6 +29,7 @@ __all__ = [
     "record_again",
     "record_chip",
     "record_fallback",
+    "record_graph",
     "record_group",
     "record_launch",
     "record_op",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from pto_inductor.chip import Chip
 from pto_inductor.ir.nodes import Kernel
 from pto_inductor.report.roofline import Work
-from pto_inductor.report.rows import Fallback, KernelRecord, Report
+from pto_inductor.report.rows import Fallback, Kept, KernelRecord, Report
 from pto_inductor.report.steps import Group, Step
 
 
@@ -101,6 +101,12 @@ def record_group(origin: str | None) -> Iterator[Group]:
     with _lock:
         for report in _reports():
             report._fused_flops += group.work.flops
+
+
+def record_graph(graph: Hashable, is_backward: bool, kept: list[Kept]) -> None:
+    with _lock:
+        for report in _reports():
+            report._graphs[graph], report._kept[graph] = is_backward, kept
 
 
 def record_launch(kernel: Launched, timing: Any) -> None:

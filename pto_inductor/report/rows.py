@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pto_inductor.errors import KernelError
 from pto_inductor.ir.buffers import buffer_map
@@ -70,11 +71,22 @@ class Fallback:
     estimated_us: float | None = field(default=None, compare=False)  # on the chip, over all of its calls
 
 
+class Kept(NamedTuple):
+    """Scores or logits that a forward pass saved for its backward pass."""
+
+    what: str
+    reason: str
+    source: str | None
+    size: int  # in bytes
+
+
 class Report:
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._fallbacks: Counter[Fallback] = Counter()  # with the number of calls
         self._steps = Steps()
+        self._graphs: dict[Hashable, bool] = {}  # those that ran, and whether each is a backward one
+        self._kept: dict[Hashable, list[Kept]] = {}  # by the graph's latest call
         self._fused_flops = 0
         self._unfused_flops = 0
         self._has_untimed_launches = False

@@ -46,12 +46,14 @@ class _Row:
 def as_text(report: Report) -> str:
     kernels, total, floor = report.kernels, report.modelled_us, report.floor_us
     lines = [f"{len(kernels)} kernels, {sum(kernel.launches for kernel in kernels)} launches"]
+    lines += _graphs(report)
     if report.matmul_share is not None:
         lines.append(f"{report.matmul_share:.0%} of the matmul work in compiled graphs ran in pl kernels")
     if total and floor:
         lines.append(f"{total:,.1f} µs modelled, and the floor is {floor:,.1f} µs")
     if report._lacks_values:
         lines.append("On meta, lengths and masks are taken as full, and tokens as spread evenly over experts")
+    lines += _kept(report)
     rows = sorted(_rows(report), key=lambda row: -row.us)
     timed = sum(row.us for row in rows)
     trivia = [row for row in rows if row.costs and row.us < _TRIVIAL * timed]
@@ -61,6 +63,25 @@ def as_text(report: Report) -> str:
     if trivia:
         lines += ["", _trivia(trivia, timed)]
     return "\n".join(lines)
+
+
+def _graphs(report: Report) -> Iterator[str]:
+    backward = sum(report._graphs.values())
+    forward = len(report._graphs) - backward
+    if report._graphs:
+        counts = f"{forward} forward and {backward} backward" if backward else str(forward)
+        yield f"Compiled graphs that ran: {counts}. What ran outside them, as at a graph break, is not seen"
+
+
+def _kept(report: Report) -> Iterator[str]:
+    """Layers that share a line share a row."""
+    sizes: Counter[tuple[str, str, str | None]] = Counter()
+    for each in (each for graph in report._kept.values() for each in graph):
+        sizes[each.what, each.reason, each.source] += each.size
+    for (what, reason, source), size in sizes.most_common():
+        where = f" from {_without_folder(source)}" if source else ""
+        line = f"The backward pass keeps {size:,} bytes of {what}{where}: {reason}"
+        yield from textwrap.wrap(line, _WIDTH, subsequent_indent="  ")
 
 
 def _rows(report: Report) -> Iterator[_Row]:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from pto_inductor import report
 from pto_inductor.chip import CHIPS
-from pto_inductor.lowering.nodes import display_name, module_name, op_name, source_line
+from pto_inductor.lowering.nodes import base_of, display_name, module_name, op_name, source_line
 from pto_inductor.options import Options
 from pto_inductor.report.extents import Extent, extent_of
 from pto_inductor.report.recording import current_origin, launches_so_far
@@ -27,6 +27,7 @@ from pto_inductor.scheduler.host_helpers import mask_offset
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.sizes import Sizes, are_large, flops, measure
 from pto_inductor.scheduler.symbols import evaluate, extent
+from pto_inductor.scheduler.training.kept import KEPT
 from pto_inductor.targets import settings
 
 _SAMPLED_ROWS = 64
@@ -89,6 +90,29 @@ def run_whole(module: fx.GraphModule, reason: str, options: Options, inputs: Seq
         return module(*inputs)
     record_target(options, inputs)
     return ReportedGraph(module, report.record_fallback("a whole graph", reason)).run(*inputs)
+
+
+def reported_graph(
+    run: Callable[[list[Any]], Any], module: fx.GraphModule, is_backward: bool
+) -> Callable[[list[Any]], Any]:
+    """Counts the graph, and the scores and logits among what it saves."""
+    outputs: Any = module.graph.output_node().args[0]
+    bases = {base_of(each): at for at, each in enumerate(outputs) if isinstance(each, fx.Node)}
+    tagged = {at: (node.meta[KEPT], source_line(node)) for node, at in bases.items() if KEPT in node.meta}
+
+    def call(inputs: list[Any]) -> Any:
+        results = run(inputs)
+        if report.is_recording():
+            kept = [
+                report.Kept(what, reason, line, results[at].untyped_storage().nbytes())
+                for at, ((what, reason), line) in tagged.items()
+            ]
+            report.record_graph(key, is_backward, [] if is_backward else kept)
+        return results
+
+    key = object()  # the report must not keep the graph alive
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
 def record_copy(target: Tensor, source: Tensor | None, reason: str, line: str | None = None) -> None:

@@ -104,6 +104,9 @@ class Pass(OutputCode):
     def __call__(self, inputs: list[Any]) -> Any:
         return (self._run or self.compiled())(inputs)
 
+    def has(self, key: str) -> bool:
+        return key in self._meta
+
     def compiled(self) -> Run:
         with _compiling, torch.no_grad(), DisableAutocast():
             self._run = self._run or self._compile(self._module, (), self._is_backward)

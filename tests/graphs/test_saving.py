@@ -118,3 +118,22 @@ def test_returned_logits_that_are_overwritten_never_give_a_wrong_gradient(as_vie
         total, logits = compiled(loss)(x, w, labels)
         logits.detach().zero_()
         torch.testing.assert_close(torch.autograd.grad(total, x)[0], expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_that_are_not_differentiated_get_no_zeros_and_the_report_says_what_is_kept(dynamic):
+    def loss(x, w, labels):
+        logits = x @ w.T
+        return F.cross_entropy(logits, labels), logits, x.cumsum(0)  # the last one's zeros have to be made
+
+    x, w, labels, _ = projected()
+    with recording() as run:
+        ours, eager = (f(x.requires_grad_(), w, labels)[0] for f in (compiled(loss, dynamic=dynamic), loss))
+        launched = len(run.forms)
+        torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (ours, eager)))
+    read = [each for given in run.arguments[launched:] for each in given if torch.is_tensor(each)]
+    logits_sized = [each for each in read if each.numel() == ROWS * CLASSES]
+    assert logits_sized and all(each.any() for each in logits_sized)
+    text = " ".join(str(run.report).split())
+    assert "1 forward and 1 backward" in text
+    assert f"keeps {4 * ROWS * CLASSES:,} bytes of logits" in text and "Return only the loss" in text

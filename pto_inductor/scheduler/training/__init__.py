@@ -16,6 +16,7 @@ from pto_inductor.scheduler.training import (
     attention,
     casts,
     cheap,
+    kept,
     losses,
     sinks,
     slices,
@@ -38,8 +39,10 @@ def recompute_scores(
     sinks.separate(graph)
     summed.join(graph)
     drop_unread(graph)
-    in_attention = attention.recompute(module, passes, machine)
+    chains = attention.recompute(module, passes, machine)
+    in_attention = {node for chain in chains for node in chain.nodes}
     losses.recompute(passes, in_attention)
     cheap.recompute(passes)
     drop_unread(graph)
+    kept.tag(passes, chains, in_attention)
     module.recompile()

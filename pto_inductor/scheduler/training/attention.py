@@ -18,11 +18,10 @@ from pto_inductor.scheduler.training.sites import Chain, Joint
 from pto_inductor.scheduler.training.tensors import MATMULS
 
 
-def recompute(module: fx.GraphModule, passes: Passes, machine: Machine) -> set[fx.Node]:
-    """Returns the nodes of the forward pass that attention's kernels compute."""
+def recompute(module: fx.GraphModule, passes: Passes, machine: Machine) -> list[Chain]:
     graph = module.graph
     if not any(node.target in MATMULS for node in graph.nodes):
-        return set()
+        return []
     joint = Joint(module, passes)
     chains = joint.chains(machine)
     spelled = sorted({node for each in chains for node in each.nodes if node.target in softmaxes.SOFTMAXES})
@@ -55,7 +54,7 @@ def recompute(module: fx.GraphModule, passes: Passes, machine: Machine) -> set[f
     for chain, nodes in zip(chains, ancestors, strict=True):
         recomputed |= set() if _finds_its_maximum_again(chain, nodes, joint) else nodes
     saving.copy_into_backward(graph, recomputed, passes.exposed - recomputed)
-    return {node for chain in chains for node in chain.nodes}
+    return chains
 
 
 def _finds_its_maximum_again(chain: Chain, recomputed: Collection[fx.Node], joint: Joint) -> bool:
