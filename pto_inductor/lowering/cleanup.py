@@ -31,7 +31,7 @@ def clean_up(graph: fx.Graph) -> None:
     returned = {owner_of(node) for node in graph.output_node().all_input_nodes}
     casts: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if node.target is aten.clone.default and _is_needless_clone(node, returned):
+        if _is_clone(node) and _is_needless_clone(node, returned):
             if node in returned:
                 returned.add(owner_of(node.all_input_nodes[0]))
             _replace(node, node.all_input_nodes[0])
@@ -76,6 +76,13 @@ def _describe_replayed_draw(node: fx.Node) -> None:
     """Checkpointing draws a dropout mask again, by a node that comes without its sizes."""
     if node.args[1] is aten.bernoulli.p:
         node.meta["val"] = node.all_input_nodes[-1].meta["val"]
+
+
+def _is_clone(node: fx.Node) -> bool:
+    """A rotary table is scaled, nearly always by 1."""
+    if node.target is aten.mul.Tensor and isinstance(node.args[1], int | float) and node.args[1] == 1:
+        return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
+    return node.target is aten.clone.default
 
 
 def _is_needless_clone(clone: fx.Node, returned: set[fx.Node]) -> bool:

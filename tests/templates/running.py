@@ -17,7 +17,8 @@ CHIP, CPU = machine.ascend(), machine.processor(threads=2)
 def program_for(sample, machine=CHIP, **options):
     count = len(sample.form.operands)
     shapes, scalars = [each.shape for each in sample.args[:count]], sample.args[count:]
-    problem = Problem.of(sample.form, shapes, scalars, has_values=sample.searches)
+    unknown = () if sample.searches else [each.name for each in sample.form.operands]
+    problem = Problem.of(sample.form, shapes, scalars, unknown=unknown)
     parsed = Options.parse(None, options)
     return schedule(best_outline(problem, parsed, machine), parsed, machine)
 

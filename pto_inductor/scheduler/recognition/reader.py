@@ -319,7 +319,7 @@ class Reader:
     def _between(self, first: Value | None, second: Value) -> Value:
         """What to store of two reductions. If one follows the other, that is the narrowest value on the way."""
         path = [first] if first else []
-        while path and len(path[-1].users) == 1 and path[-1].users[0] in self.region.owned:
+        while path and len(path[-1].users) == 1 and path[-1].users[0] in self.region.members:
             if not (is_view(path[-1].users[0]) or isinstance(path[-1].users[0], Pointwise)):
                 break
             path += path[-1].users
@@ -339,7 +339,7 @@ class Reader:
             self.ranks is not None and self.columns and product(loop.size for loop in self.columns) == size
         )
         if not is_alike or (rank.steps and (rank != flat_index(loops) or len(loops) > 1)):
-            raise Cut(value, "the kernel does not run along its rows")
+            raise Cut(self._last_of_ranks(value), "the kernel does not run along its rows")
         assert self.columns
         column = position(flat_index(self.columns))
         found = largest(
@@ -354,6 +354,15 @@ class Reader:
         for number, each in reversed(list(enumerate(chosen[:-1]))):
             result = where(eq(column, number), each, result)
         return cast(result, value.dtype)
+
+    def _last_of_ranks(self, rank: Rank) -> Value:
+        """What to store of a top-k: its own kernel also takes what needs nothing else, as renormalising does."""
+        following = [rank]
+        for each in self.region.ordered(Value):
+            if each.sources and all(source in following for source in each.sources):
+                following += [each] * (each.order > rank.order and each not in self.region.roots)
+        alike = (each for each in following if each.node and each.shape == rank.shape and not is_view(each))
+        return [rank, *alike][-1]
 
     def _reduce(self, value: Reduce, place: Place) -> Expr:
         if value.source.shape[value.dim] == 1 and self.columns != ():

@@ -155,7 +155,7 @@ def _choose_axes(
     # Reduced loops that are two evenly spaced runs, and not one, would otherwise take a copy.
     outer, *inner = merge(columns, indices) or [()]
     is_pair = len(inner) == 1 and all(any(varies(index, run) for index in loaded) for run in (outer, *inner))
-    joined = outer if is_pair and not find(values, "contract", "cumsum") else ()
+    joined = outer if is_pair and not reader.ranks and not find(values, "contract", "cumsum") else ()
     costs = {
         run: _row_cost(run, columns[len(joined) :], by_vector_cores, graph, bool(joined))
         for run in candidates
