@@ -1,6 +1,6 @@
 """How near generated kernels come to the chip's roofline. All times are modelled, on 32 blocks, in bf16.
 
-python bench/roofline.py shapes|layers|serving|qwen3|deepseek|quantised|library [WORD ...] [--awkward] [--report]
+python bench/roofline.py shapes|layers|serving|qwen3|deepseek|quantised|library [WORD ...] [OPTION ...]
 python bench/roofline.py sweep [WORD ...] [--count 300] [--seed 0]    fused, against the ops compiled apart
 python bench/roofline.py plans [WORD ...] [--count 10] [--seed 0]     the default plan, against every plan
 python bench/roofline.py buckets [WORD ...]                           kernels built over lengths 1 to 8,192

@@ -32,7 +32,7 @@ def row(name, seconds):
 
 
 def serving_rows(near, chosen):
-    """Smaller than the chip's by the batch, the heads or the number of experts, so that a call takes under a second."""
+    """With a smaller batch, or fewer heads or experts, than the chip's, so that a call takes under a second."""
     workloads = {
         "Paged decoding, pages of 16": (
             serving.attend_to_pages,

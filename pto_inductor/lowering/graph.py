@@ -56,9 +56,9 @@ class Graph:
             if node.op == "placeholder"
             for each in _sizes_in(node.meta.get("val"))
         ]
-        guards = [guard.expr for guard in given[0].node.shape_env.guards] if given else []
+        guards = [each.expr for each in given[0].node.shape_env.guards] if given else []
         known = {self.traced_size(each) for each in given}
-        self._equalities = Equalities((self._shape_env.replace(each) for each in guards), known)
+        self._equalities = Equalities((given[0].node.shape_env.replace(each) for each in guards), known)
         for node in module.graph.nodes:
             if node not in self.value_of:
                 self._add_node(node)

@@ -89,13 +89,13 @@ def _store_parts(cat: fx.Node) -> None:
         return
     if len(parts) < 2 or sum(not _is_computed_for(part, cat) for part in parts) > 1:
         return
-    dim, insert = (*cat.args, cat.kwargs.get("dim", 0))[1] % result.dim(), Inserter(cat)  # type: ignore[operator]
+    dim, insert = (*cat.args, cat.kwargs.get("dim", 0))[1] % result.dim(), Inserter(cat)
     lengths = [insert.size(part, dim) for part in parts]
     ends = list(
         itertools.accumulate(
             lengths, lambda a, b: a + b if type(a) is type(b) is int else insert(operator.add, a, b)
         )
-    )  # type: ignore[operator]
+    )
     shape = insert.shape(parts[0])
     shape[dim] = ends[-1]
     whole = insert(aten.empty.memory_format, shape, dtype=result.dtype, device=result.device)
@@ -272,5 +272,5 @@ def _look_again(tensor: fx.Node) -> None:
         is_pick = isinstance(whole, list | tuple)
         view.meta["val"] = (
             whole[view.args[1]] if is_pick else _example(view.target, whole, view.args[1:], view.kwargs)
-        )  # type: ignore[index]
+        )
         _look_again(view)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -90,9 +91,13 @@ class Steps:
         costs, works = defaultdict(list), []
         for unit in units.values():
             work = _work_of(unit)
+            times = [timing.total_us if timing else work.floor_us(self.chip) for _, timing in unit]
+            if work.cube_cycles and work.floor_us(self.chip) > sum(times):
+                # Lengths or documents in a tensor have spared it some of the matmuls.
+                ran = sum(timing.work.cube_cycles for _, timing in unit)
+                work = dataclasses.replace(work, cube_cycles=min(ran, work.cube_cycles))
             works.append(work)
             floor = work.floor_us(self.chip)
-            times = [timing.total_us if timing else floor for _, timing in unit]
             for (step, timing), us in zip(unit, times, strict=True):
                 origin = step.group.origin if step.group else None
                 costs[step.row].append(Cost(us, floor * us / sum(times), work.shapes, timing, origin))

@@ -156,7 +156,7 @@ def offset_names(form: Form) -> list[str]:
 
 
 def full_offset(form: Form, live: LiveRange, held: int, streamed: int) -> int:
-    """What offsets are taken to be where they are not known: just enough for the last row to see every key."""
+    """What unknown offsets are taken to be: just enough for the last row to see every key."""
     rows = extent(form, form.held)
     numbers = {
         rows.length: held,
@@ -175,7 +175,7 @@ def full_offset(form: Form, live: LiveRange, held: int, streamed: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def with_offsets(form: Form, large_scalars: bool, by_row: bool) -> Form:
-    """The form with the integers that move its live range as its `offsets`. `by_row`: those of each row too."""
+    """The form with the integers that move its live range as its `offsets`. `by_row`: each row's too."""
     read = loads(map(computed_factor, form.stages.late))
     axes = {None, form.held} if by_row else {None}
     few = [

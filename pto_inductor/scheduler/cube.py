@@ -99,7 +99,7 @@ def add_product(
 
 
 def _add_scales(design: Design, product: Product) -> None:
-    """L1 takes those of several chunks at a time, since a chunk's own fill only a part of a line of memory."""
+    """L1 takes those of several chunks at a time, since a chunk's own fill only part of a line of memory."""
     held = product.k * Larger(FloorDiv(_SCALED_DEPTH, product.k), 1) if product.chunked else product.k
     held = design.define(f"{product.name.upper()}_SCALED", held, "of K, whose scales L1 holds")
     sides = zip((product.left, product.right), product.l0, (product.m, product.n), strict=True)
@@ -107,8 +107,8 @@ def _add_scales(design: Design, product: Product) -> None:
         sides, (Layout.ZZ, Layout.NN), (Space.ScaleLeft, Space.ScaleRight), strict=True
     ):
         in_l1, in_l0 = (
-            (span, FloorDiv(each, chip.MX_GROUP))[:: 1 if layout is Layout.ZZ else -1]
-            for each in (held, product.step)
+            (span, groups) if layout is Layout.ZZ else (groups, span)
+            for groups in (FloorDiv(held, chip.MX_GROUP), FloorDiv(product.step, chip.MX_GROUP))
         )
         design.add(
             Buffer(f"{factor.buffer}_scales", Space.Mat, in_l1, DType.FP8E8M0, design.style.depth, layout)
@@ -119,14 +119,14 @@ def _add_scales(design: Design, product: Product) -> None:
 
 
 def _fed(design: Design, factor: Factor, shape: tuple[Size, Size]) -> Factor:
-    """Adds the routine that makes a factor. Its lines lie as those of the tensor that it mostly comes from."""
+    """Adds the routine that makes a factor. Its lines lie as those of its main tensor do."""
     operand, turned = factor.operand, factor.loads_transposed
     assert operand is not None and operand.made_of is not None
     name, dtype = factor.buffer.removesuffix("_l1"), storage_type(operand.dtype)
     (across, along), (lines, lanes) = (each[::-1] if turned else each for each in (factor.axes, shape))
     by_lane = [each for each in loads([operand.made_of]) if along in each.dims]
     single = [each for each in by_lane if each.grain(along) == 1]
-    # The even and the odd positions of a line fill one register of 16-bit lanes between them, with no shuffle.
+    # The even and the odd positions of a line fill one register of 16-bit lanes with no shuffle.
     may_weave = all(each.dtype.itemsize == 1 and each.dense == along and not each.grains for each in single)
     may_weave &= (
         dtype.bits == 16 and design.machine.has_pipes and along.index not in postorder([operand.made_of])

@@ -155,7 +155,9 @@ class _Designer:
             )
             self.leaves[node] = cube.hand_to_vector(design, products[-1], len(design.stages), frame)
         if is_fed:
-            design.stages[-1] = dataclasses.replace(design.stages[-1], feeds=tuple(products))  # type: ignore[call-arg]
+            feeding = design.stages[-1]
+            assert isinstance(feeding, VectorStage)
+            design.stages[-1] = dataclasses.replace(feeding, feeds=tuple(products))
         design.stages.append(CubeStage(name, summary, tuple(products)))
 
     def hand_factors(self, turns: Mapping[Expr, list[bool]], beside: Sequence[Expr]) -> dict[Tile, Expr]:

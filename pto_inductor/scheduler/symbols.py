@@ -48,7 +48,7 @@ def extent(form: Form, axis: Axis | None) -> Extent:
 
 
 def own_sizes(tensor: Tensor) -> dict[int, str]:
-    """The variables for the sizes of a tensor's dimensions that no axis has: entries, pages, slots or grains."""
+    """The variables for those of a tensor's sizes that no axis has: entries, pages, slots or grains."""
     operand = in_memory(tensor)
     if not isinstance(operand, Operand):
         return {len(operand.dims) - 1: str(operand.length)} if operand.length else {}

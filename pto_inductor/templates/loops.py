@@ -55,7 +55,7 @@ def write_loops(scope: Scope) -> Loops:
 
 
 def _deal_groups(scope: Scope, loops: Loops, step: str) -> str:
-    """Each block goes through all the groups, and the dealing of one's work goes on where the last one's ended."""
+    """Each block goes through all the groups. The dealing of work goes on from one group to the next."""
     form, before, after = scope.design.form, Code(), Code()
     rows, tile = scope.extent(form.held), tile_size(form.held)
     loops.before.assign("dealt", "blocks - blocks")

@@ -55,7 +55,10 @@ class _Links:
             shared = max(_moved(copy) / _L2_BYTES_PER_CYCLE, missed / self.memory_bytes_per_cycle)
             rows = missed / copy.line_bytes * _FITTED.missed_row_cycles
             cycles += max(
-                _moved(copy) / rate, rows, shared * self.rivals * cores, _FITTED.copy_cycles * copy.count
+                _moved(copy) / rate,
+                rows,
+                shared * self.rivals * cores,
+                _FITTED.copy_cycles * copy.instructions,
             )
         return cycles
 

@@ -34,7 +34,7 @@ class Copy(NamedTuple):
     lines: float
     line_bytes: float
     is_aligned: bool = True  # each line starts where one of memory's does
-    count: float = 1  # the instructions that it takes
+    instructions: float = 1
 
     @property
     def size(self) -> float:

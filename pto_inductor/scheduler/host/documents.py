@@ -151,7 +151,7 @@ def pieces_of(form: Form, excluded: Expr, finds_unmasked: bool) -> list[Piece]:
 
 
 def _with_unmasked_keys(search: Form, ranged: Form, kept: Expr) -> tuple[Form, Form]:
-    """Also finds the keys that all of a run's rows see, if they lie side by side. Their tiles need no mask."""
+    """Also finds the keys that all of a run's rows see, if they lie side by side. Those need no mask."""
     assert ranged.span
     axis, position = search.streamed, cast(search.streamed.index, torch.float32)
     first = -reduce("max", where(kept, -position, -float(LONGEST_AXIS)), axis)

@@ -104,7 +104,9 @@ def ranged_form(form: Form, rows: int = 1) -> Form:
     """So many `rows` share their range."""
     dims, grains = (*form.batch, form.held, None), ((form.held, rows),) * (rows > 1)
     ends = [Operand(name, torch.int32, dims, None if grains else form.held, grains=grains) for name in _ENDS]
-    return dataclasses.replace(form, operands=(*form.operands, *ends), span=Span(form.streamed, *ends))
+    return dataclasses.replace(
+        form, operands=(*form.operands, *ends), span=Span(form.streamed, ends[0], ends[1])
+    )
 
 
 def pieces_of(form: Form, excluded: Expr) -> list[Piece]:

@@ -103,12 +103,14 @@ def launch(
 
     for axis, limit in design.limits.items():
         steps.append(Require(lengths[axis], limit.xreplace(outside), f"the length of `{axis.name}`"))
-    for each in (each for each in form.operands if each.paged and each.tables):
+    for each in form.operands:
+        if not (each.paged and each.tables):
+            continue
         slots = symbol(own_sizes(each)[each.dims.index(each.paged)])
         for pages in (name for table in each.tables for name in own_sizes(table).values()):
             steps.append(
                 Require(lengths[each.paged], slots * symbol(pages), f"the length of `{each.paged.name}`")
-            )  # type: ignore[index, union-attr]
+            )
         if design.style.granule and each in paged_factors(form):
             rest = slots - FloorDiv(slots, design.style.granule) * design.style.granule
             steps.append(
@@ -120,10 +122,10 @@ def launch(
         for axis, grain in each.grains:
             most = symbol(own_sizes(each)[each.dims.index(axis)]) * grain
             steps.append(Require(lengths[axis], most, f"the length of `{axis.name}`"))
-    for each in form.scalars if not design.large_scalars else ():
-        if each.dtype == torch.int64 and each.name not in scalars:
-            size = Larger(numbers[each.name], -numbers[each.name])
-            steps.append(Require(size, sympy.Integer(LONGEST_AXIS), f"the size of `{each.name}`"))
+    for scalar in form.scalars if not design.large_scalars else ():
+        if scalar.dtype == torch.int64 and scalar.name not in scalars:
+            size = Larger(numbers[scalar.name], -numbers[scalar.name])
+            steps.append(Require(size, sympy.Integer(LONGEST_AXIS), f"the size of `{scalar.name}`"))
     for name, offset in design.live.offsets.items():
         rounded = let(name, _mask_offset(offset))
         let(f"{name}_ahead", Larger(rounded, 0))

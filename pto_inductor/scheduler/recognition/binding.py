@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -15,89 +11,37 @@ from torch import fx
 from pto_inductor import chip
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, postorder, rewrite
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.indexing import Index, Lookup, Loop, flat_index
+from pto_inductor.lowering.indexing import Index, flat_index
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.rules.ranges import is_range
-from pto_inductor.lowering.sizes import Size, contiguous_strides, plain, product, rounded_up
-from pto_inductor.lowering.values import Concat, GroupedMatmul, Iota, Pick, Store, Value, read_as
+from pto_inductor.lowering.sizes import Size, contiguous_strides
+from pto_inductor.lowering.values import Concat, Iota, Pick, Store, Value, read_as
 from pto_inductor.scheduler.form import (
     COLUMN,
     DEPTH,
     MEMBER,
     PAIR,
-    PART,
     ROW,
-    Axis,
     Contraction,
-    Dims,
     Division,
     Form,
     Operand,
     Output,
     Scalar,
-    batch_axes,
     loads,
 )
 from pto_inductor.scheduler.recognition.feeds import Made, microscaled
-from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Labels, Result, Window
+from pto_inductor.scheduler.recognition.fusion import Fusion, Labels, Result
+from pto_inductor.scheduler.recognition.operands import Operands
 from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
+from pto_inductor.scheduler.recognition.runs import Along, length, stride, varies, window_of, without_shared
 
-Grains = tuple[tuple[Axis, int], ...]
 _LANES = chip.REGISTER_BYTES // 4
 _INDEXING = ("index", "index_select", "embedding", "index_put_", "index_copy_")
 
 
-def length(run: Run) -> Size:
-    return product(loop.size for loop in run)
-
-
-def stride(index: Index, run: Run) -> Size | None:
-    """The step of an index along a run, or None if it is not even."""
-    for outer, inner in itertools.pairwise(run):
-        if index.step(outer) != plain(index.step(inner) * inner.size):
-            return None
-    return index.step(run[-1]) if run else 0
-
-
-def varies(index: Index, run: Iterable[Loop]) -> bool:
-    return not index.loops.isdisjoint(run)
-
-
-def merge(loops: Iterable[Loop], indices: Sequence[Index]) -> list[Run]:
-    """Joins neighbouring loops wherever every index steps through both evenly."""
-    runs: list[Run] = []
-    for loop in loops:
-        if runs and all(stride(index, (runs[-1][-1], loop)) is not None for index in indices):
-            runs[-1] += (loop,)
-        else:
-            runs.append((loop,))
-    return runs
-
-
-def in_memory_order(loops: Iterable[Loop], index: Index, graph: Graph) -> list[Loop]:
-    return sorted(loops, key=lambda loop: -graph.hint(index.step(loop)))
-
-
-def stored_at(reader: Reader, value: Value, loops: Iterable[Loop]) -> Elements | None:
-    """Where an output goes, if `loops` compute each of its elements exactly once."""
-    places = reader.places_of(value)
-    if len(places) != 1:
-        return None
-    elements = reader.indexed(value, places[0]) if isinstance(value, Store) else Elements.at(value, places[0])
-    loops = tuple(loops)
-    return elements if elements.index.loops == set(loops) and length(loops) == value.numel else None
-
-
-@dataclass(frozen=True)
-class Along:
-    """An axis, and the loops that count through it."""
-
-    axis: Axis
-    run: Run
-
-
-class Binder:
+class Binder(Operands):
     """Collects a form's operands, scalars and outputs. Names follow from structure alone."""
 
     def __init__(
@@ -113,18 +57,12 @@ class Binder:
 
         Reductions run over the loops of `streamed`, and over those of `joined` too.
         """
-        self.reader, self.graph, self.plane, self.streamed = reader, graph, plane, streamed
-        self.batch = [Along(*each) for each in zip(batch_axes(len(batch)), batch, strict=True)]
-        self.batch += [Along(PART, joined)] * bool(joined)
-        self.joined = joined
-        self._operands: dict[Operand, Argument] = {}
+        super().__init__(reader, graph, batch, joined)
+        self.plane, self.streamed, self.joined = plane, streamed, joined
         self._scalars: dict[tuple[Size | Value, torch.dtype], Scalar] = {}
         self._outputs: dict[Output, Result] = {}
         self._known: dict[Expr, Expr] = {}
         self._factors: dict[tuple[Elements | Made, Along, Along], Expr] = {}
-        self._names: Counter[str] = Counter()
-        self._making: tuple[str, Made] | None = None  # the factor whose tensors are being bound
-        self._unread: dict[tuple[Operand, Argument], Operand] = {}
         reader.require_whole(each.run for each in (*self.batch, *plane))
         if reader.groups and not self._takes_groups(reader.groups):
             raise Cut(reader.groups.matmul, "what follows it does not run along its groups")
@@ -150,8 +88,8 @@ class Binder:
         return self._factors[key]
 
     def _made(self, name: str, made: Made, first: Along, second: Along) -> Expr:
-        """Its tiles lie as those of its main tensor do, and everything that it reads is bound in that plane."""
-        steps = [stride(made.index, _without_shared(made.index, each.run)) for each in (first, second)]
+        """Its tiles lie as those of its main tensor do, and all that it reads is bound in that plane."""
+        steps = [stride(made.index, without_shared(made.index, each.run)) for each in (first, second)]
         lines, lanes = (second, first) if steps[0] == 1 and steps[1] != 1 else (first, second)
         outside, self.plane, self._known = (self.plane, self._known), (lines, lanes), {}
         self._making = name, made
@@ -205,7 +143,7 @@ class Binder:
             nesting[:-1] = sorted(nesting[:-1], key=lambda dim: -self.graph.hint(steps[dim] or 0))
         dense = contiguous_strides([length(runs[dim]) for dim in nesting])
         fits = all(not runs[dim] or steps[dim] == step for dim, step in zip(nesting, dense, strict=True))
-        result = Result(elements.value, None if fits else _window(elements, runs))
+        result = Result(elements.value, None if fits else window_of(elements, runs))
         output = Output(
             self._name(name),
             self.translate(value),
@@ -229,7 +167,7 @@ class Binder:
 
     def form(self, name: str) -> Form:
         groups = self.reader.groups
-        grouped = groups and Division(DEPTH if groups.number is not None else ROW, self._ends(groups))
+        grouped = Division(ROW if groups.number is None else DEPTH, self._ends(groups)) if groups else None
         if not self._operands:
             raise Cut(self.reader.region.roots[0], "it is arithmetic on single numbers")
         if len(self._operands) > MAX_INPUTS + 4:
@@ -281,14 +219,6 @@ class Binder:
             tuple(inputs),
         )
 
-    def _batch_of(self, index: Index) -> list[Along | None]:
-        """What is the same for all that is reduced lacks PART, so that a merge of the parts can take it."""
-        return [None if each.axis == PART and not varies(index, each.run) else each for each in self.batch]
-
-    def _name(self, stem: str) -> str:
-        self._names[stem] += 1
-        return stem if self._names[stem] == 1 else f"{stem}{self._names[stem]}"
-
     def _translate(self, node: Expr) -> Expr:
         match node.op:
             case "load":
@@ -331,7 +261,7 @@ class Binder:
         assert self._making
         name, made = self._making
         own = [
-            each and Along(each.axis, _without_shared(elements.index, each.run)) for each in (first, second)
+            each and Along(each.axis, without_shared(elements.index, each.run)) for each in (first, second)
         ]
         grains = tuple(
             (each.axis, length(each.run[len(kept.run) :]))
@@ -370,163 +300,6 @@ class Binder:
         ranges = [each for each in self.reader.region.ordered(Iota) if (index,) in readings[each]]
         others = [each for each in self.reader.region.ordered(Value) if isinstance(each, Concat | Pick)]
         return ranges[0] if ranges else self.reader.reread() or others[0]
-
-    def _operand(
-        self, name: str, elements: Elements, last: tuple[Along | None, Along | None], grains: Grains = ()
-    ) -> Expr:
-        """Passes a view wherever the chip can load it, and else a contiguous copy."""
-        value, index = elements.value, elements.index
-        if index.lookups:
-            return self._indexed(name, elements, last, grains).value
-        runs = [each.run if varies(index, each.run) else () for each in self.batch]
-        runs += [each.run if each else () for each in last]
-        shape, steps = tuple(rounded_up(length(run)) for run in runs), [stride(index, run) for run in runs]
-        dtype = read_as(value.dtype)
-        present = [dim for dim in (-1, -2) if last[dim]]
-        is_even = (
-            None not in steps and dtype == value.dtype and all(steps[d] != 0 or not runs[d] for d in present)
-        )
-        dense = next((dim for dim in present[: 1 if grains else 2] if steps[dim] == 1 or not runs[dim]), None)
-        if is_even and (dense or not present):
-            for dim, other in (-1, -2), (-2, -1):  # a dimension of size 1 gets the stride of a dense tensor
-                if not runs[dim]:
-                    steps[dim] = 1 if dim == (dense or -1) else shape[other]
-            argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
-        else:
-            self.reader.require_whole((loop,) for run in runs for loop in run)
-            argument, dense = Argument(_window(elements, runs), dtype, shape), next(iter(present), None)
-        axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
-        operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None, grains=grains)
-        self._operands[operand] = argument
-        return operand.value
-
-    def _indexed(
-        self, name: str, elements: Elements, last: tuple[Along | None, Along | None], grains: Grains
-    ) -> Operand:
-        """Tables may vary along the batch and the lines of a tile. Each line is then a run of memory."""
-        index, groups = elements.index, self.reader.groups
-        lookups = sorted(index.lookups, key=lambda each: -self.graph.hint(index.step(each)))
-        origin: Any = lookups[0].name
-        tables = [each for each in lookups if not isinstance(each.name, GroupedMatmul)]
-        looked = {loop for each in tables for loop in each.index.loops}
-        along, *others = [each for each in last if each and looked & set(each.run)] or [None]
-        pages = along.run[: max(map(along.run.index, looked & set(along.run))) + 1] if along else ()
-        slots = along.run[len(pages) :] if along else ()
-        paged = along.axis if along and slots else None
-
-        batch = [each.run if varies(index.direct, each.run) else () for each in self.batch]
-        plane = [slots if each is along and slots else each.run if each else () for each in last]
-        steps = [stride(index, run) for run in (*batch, *plane)]
-        candidates = (dim for dim in (-1, -2) if last[dim] and last[dim] is not along)
-        dense = next((dim for dim in candidates if steps[dim] == 1 or not plane[dim]), None)
-        is_even = None not in steps and not (slots and (varies(index.direct, pages) or 0 in steps[-2:]))
-        is_even = is_even and not (grains and (dense != -1 or (along and along.axis in dict(grains))))
-        if others or not is_even or (any(last) and not dense):
-            culprit = self.reader.fed_as(self._making[1]) if self._making and not tables else origin
-            raise Cut(culprit, "its indices do not pick whole runs of memory")
-        if dense:
-            steps[dense] = 1
-
-        shape = (
-            *map(length, batch),
-            *(each.size for each in lookups),
-            *(rounded_up(length(run)) for run in plane),
-        )
-        strides = (*steps[:-2], *map(index.step, lookups), *steps[-2:])
-        axes = [
-            each.axis if each else None for each in (*self._batch_of(index), *[None] * len(lookups), *last)
-        ]
-        found = [
-            self._table(each, along, pages, paged) if each in tables else self._ends(groups)
-            for each in lookups
-        ]  # type: ignore[arg-type]
-        operand = Operand(
-            self._name(name),
-            elements.value.dtype,
-            tuple(axes),
-            axes[dense] if dense else None,
-            tuple(found),
-            paged,
-            grains=grains,
-        )
-        self._operands[operand] = Argument(
-            Window(elements.value, shape, strides, index.offset), operand.dtype
-        )
-        if along and paged:
-            # Neither the pages nor the slots give the length of their axis.
-            ruler = Window(
-                tables[0].table, (*[1] * len(self.batch), length(along.run), 1), (0,) * (len(self.batch) + 2)
-            )
-            self._scalars_of("extent", ruler, (*[None] * len(self.batch), paged, None))
-        return operand
-
-    def _table(self, lookup: Lookup, along: Along | None, pages: Run, paged: Axis | None) -> Operand:
-        index, origin = lookup.index, lookup.name
-        along = along if varies(index, pages) else None
-        runs = [
-            *(each.run if varies(index, each.run) else () for each in self.batch),
-            pages if along else (),
-            (),
-        ]
-        steps = tuple(stride(index, run) for run in runs)
-        if None in steps:
-            raise Cut(origin, "its indices are not evenly spaced along the kernel's loops")
-        window = Window(lookup.table, tuple(rounded_up(length(run)) for run in runs), steps, index.offset)
-        axes = tuple(each.axis if each else None for each in (*self._batch_of(index), along, None))
-        return self._scalars_of("table", window, axes, paged=paged if along else None, wraps=origin.wraps)
-
-    def _ends(self, groups: Groups) -> Operand:
-        ends, rank = groups.ends.value, len(self.batch)
-        if ends.shape != (1,) and ends.strides != (1,):
-            raise Cut(groups.matmul, "the ends of its groups are not side by side in memory")
-        window = Window(ends, (*[1] * rank, *ends.shape, 1), (*[0] * rank, 1, 1))
-        return self._scalars_of("ends", window, (None,) * (rank + 2))
-
-    def _scalars_of(self, stem: str, window: Window, axes: Dims, **traits: Any) -> Operand:
-        """An operand that no tile holds. Equal ones are passed once."""
-        unnamed, argument = (
-            Operand(stem, window.value.dtype, axes, None, **traits),
-            Argument(window, window.value.dtype),
-        )
-        if (unnamed, argument) not in self._unread:
-            operand = self._unread[unnamed, argument] = dataclasses.replace(unnamed, name=self._name(stem))
-            self._operands[operand] = argument
-        return self._unread[unnamed, argument]
-
-    def _spanning_arguments(self) -> tuple[Argument, ...]:
-        """The arguments, with any batch axis that none of them has given to one, by a stride of 0."""
-        arguments = list(self._operands.values())
-        missing = [dim for dim in range(len(self.batch)) if all(each.shape[dim] == 1 for each in arguments)]
-        if missing:
-            first = next((each for each in arguments if each.packed_shape is None), None)
-            if first is None:
-                raise Cut(halfway(self.reader.region), "no operand gives the length of one of its axes")
-            window = first.window
-            shape = [
-                length(self.batch[dim].run) if dim in missing else n for dim, n in enumerate(window.shape)
-            ]
-            wider = Window(window.value, tuple(shape), window.strides, window.offset)
-            arguments[arguments.index(first)] = Argument(wider, first.dtype)
-        return tuple(arguments)
-
-
-def _without_shared(index: Index, run: Run) -> Run:
-    """A run, less the inner loops that one element serves."""
-    while (
-        len(run) > 1
-        and run[-1] not in index.loops
-        and varies(index, run)
-        and not any(varies(each.index, run) for each in index.lookups)
-    ):
-        run = run[:-1]
-    return run
-
-
-def _window(elements: Elements, runs: Sequence[Run]) -> Window:
-    index, loops = elements.index, [loop for run in runs for loop in run]
-    return Window(
-        elements.value, tuple(loop.size for loop in loops), tuple(map(index.step, loops)), index.offset
-    )
 
 
 def _device(value: Value) -> torch.device:

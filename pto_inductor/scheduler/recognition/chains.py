@@ -30,21 +30,14 @@ from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, WIDTH, 
 from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.form.patterns import has_softmax
-from pto_inductor.scheduler.recognition.binding import (
-    Along,
-    Binder,
-    in_memory_order,
-    length,
-    merge,
-    stored_at,
-    varies,
-)
+from pto_inductor.scheduler.recognition.binding import Binder
 from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Policy, Region, with_cuts
+from pto_inductor.scheduler.recognition.runs import Along, in_memory_order, length, merge, stored_at, varies
 
 
 def fuse_chain(

@@ -241,7 +241,7 @@ class Costs:
 
 
 def _picks_weights(region: Region) -> bool:
-    """The library would copy those that an index picks or that are widened, or take the groups one after another."""
+    """The library would copy those that are picked or widened, or take the groups one after another."""
     factors = (factor for matmul in region.ordered(Matmul) for factor in matmul.factors)
     return bool(region.ordered(GroupedMatmul)) or any(
         region.gathers(each) or each.dtype.itemsize == 1 for each in factors

@@ -13,13 +13,14 @@ from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
 from pto_inductor.scheduler.form.online import in_one_pass
-from pto_inductor.scheduler.recognition.binding import Along, Binder, length, merge, varies
+from pto_inductor.scheduler.recognition.binding import Binder
 from pto_inductor.scheduler.recognition.chains import copies_of, is_gradient
 from pto_inductor.scheduler.recognition.cost import WIDEST_CHAIN
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.reader import Elements, Place, Reader, Run, indices_of, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
+from pto_inductor.scheduler.recognition.runs import Along, length, merge, varies
 from pto_inductor.scheduler.sizes import WIDEST_HEAD
 
 # The two contractions that are computed again, each with its factor along the rows and along the columns.

@@ -167,7 +167,7 @@ def _with_scales_behind(factors: list[Expr], node: Expr, is_uniform: Callable[[E
 
 
 def _in_eight_bits(factors: list[Expr], depth: Sequence[Loop]) -> Expr | None:
-    """Where both factors are widened bytes, times scales that the depth shares, the cube multiplies the bytes."""
+    """Of factors that are widened bytes, times scales that the depth shares, the cube takes the bytes."""
 
     def is_shared(scale: Expr) -> bool:
         leaves = [node for node in postorder([scale]) if not node.args or node.op == "contract"]

@@ -317,7 +317,7 @@ class Reader:
         return self.columns
 
     def _between(self, first: Value | None, second: Value) -> Value:
-        """What to store of two reductions. If one follows the other, that is the narrowest value on the way."""
+        """What to store of two reductions. If one follows the other, the narrowest value on the way."""
         path = [first] if first else []
         while path and len(path[-1].users) == 1 and path[-1].users[0] in self.region.members:
             if not (is_view(path[-1].users[0]) or isinstance(path[-1].users[0], Pointwise)):
@@ -356,8 +356,8 @@ class Reader:
         return cast(result, value.dtype)
 
     def _last_of_ranks(self, rank: Rank) -> Value:
-        """What to store of a top-k: its own kernel also takes what needs nothing else, as renormalising does."""
-        following = [rank]
+        """What to store of a top-k: its kernel also takes what needs nothing else, like renormalising."""
+        following: list[Value] = [rank]
         for each in self.region.ordered(Value):
             if each.sources and all(source in following for source in each.sources):
                 following += [each] * (each.order > rank.order and each not in self.region.roots)
@@ -488,7 +488,7 @@ def position(index: Index) -> Expr:
 
 
 def indices_of(nodes: Iterable[Expr], inside_factors: bool = True) -> list[Index]:
-    """The index of every load and position among `nodes`. Else a factor that is made has only its main one."""
+    """The index of every load and position among `nodes`. Else a made factor has only its main one."""
     nodes = list(nodes)
     nodes += postorder(
         each.detail.formula for each in nodes if isinstance(each.detail, Made) and inside_factors

@@ -10,16 +10,7 @@ from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
 from pto_inductor.lowering.values import Matmul, Pointwise, Rank, Reduce, Store, Value
 from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contraction
-from pto_inductor.scheduler.recognition.binding import (
-    Along,
-    Binder,
-    in_memory_order,
-    length,
-    merge,
-    stored_at,
-    stride,
-    varies,
-)
+from pto_inductor.scheduler.recognition.binding import Binder
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.naming import name_of
 from pto_inductor.scheduler.recognition.reader import (
@@ -31,6 +22,15 @@ from pto_inductor.scheduler.recognition.reader import (
     with_tables,
 )
 from pto_inductor.scheduler.recognition.region import Cut, Region
+from pto_inductor.scheduler.recognition.runs import (
+    Along,
+    in_memory_order,
+    length,
+    merge,
+    stored_at,
+    stride,
+    varies,
+)
 
 MAX_MATMULS = 2
 NARROW_ROW, MANY_ROWS = 32, 512

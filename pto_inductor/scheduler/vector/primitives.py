@@ -10,7 +10,8 @@ Every value becomes fp32 or int32, and the condition of a `where` is always a co
 | `to_code`, `from_code`     | the chip's casts to and from the fp8 type in `detail`            |
 | `pair`                     | both words of an int64 that is stored                            |
 
-A `cast` to int32 truncates, unless its `detail` names another rounding. A root may be a `weave` of two values, which are stored by turns.
+A `cast` to int32 truncates, unless its `detail` names another rounding. A root may be a `weave` of
+two values, which are stored by turns.
 """
 
 from __future__ import annotations
