@@ -32,7 +32,7 @@ from pto_inductor.scheduler.design import Design, Style
 from pto_inductor.scheduler.form import Axis, Form, Output, Tensor, axes_of, computed_factor, loads
 from pto_inductor.scheduler.form.carry import State, carried
 from pto_inductor.scheduler.symbols import Extent, Size, ceil_div, extent, round_up, tile_size
-from pto_inductor.scheduler.traits import lanes_along_held, sums_on_cube
+from pto_inductor.scheduler.traits import adds_in_memory, lanes_along_held, sums_on_cube
 from pto_inductor.scheduler.vector.routines import Frame, Side, Tile, Varies, sweeps_before
 
 _PASSED_ON = {
@@ -294,7 +294,6 @@ class _Designer:
 
     def sum_on_cube(self) -> None:
         form, lanes = self.form, self.frame.lanes.axis
-        # The accumulators are fp32, so the host narrows a result afterwards.
         results = {output: uncast(output.value) for output in form.outputs}
         turns = {node: [form.plane(output)[0] == lanes] for output, node in results.items()}
         self.weigh(self.hand_factors(turns, ()))
@@ -303,8 +302,10 @@ class _Designer:
             across, along = form.plane(output)
             assert across and along
             landing = cube.landing_of(node.detail.factor_name, *turns[node])
-            wide = dataclasses.replace(output, value=node)
-            products.append(cube.add_product(self.design, node, (across, along), self.spans, landing, wide))
+            # The host narrows what adds up in memory. It narrows to fp16 too, where a store may saturate.
+            is_direct = output.dtype == torch.bfloat16 and not adds_in_memory(form, node)
+            sums = output if is_direct else dataclasses.replace(output, value=node)
+            products.append(cube.add_product(self.design, node, (across, along), self.spans, landing, sums))
         self.design.stages.append(
             CubeStage("propagate", "Adds one tile's share to each result.", tuple(products))
         )

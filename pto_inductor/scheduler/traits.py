@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from pto_inductor import chip
-from pto_inductor.lowering.expr import find
+from pto_inductor.lowering.expr import Expr, find
 from pto_inductor.scheduler.form import Form, Operand
 
 WOVEN_LANES = 128  # the most positions that one register stands for, when it takes them in pairs
@@ -17,6 +17,11 @@ def sums_on_cube(form: Form) -> bool:
     The vector cores have room for the running sum of only one, and only over the streamed axis.
     """
     return len(form.stages.late) > 1 or form.held in form.reduced
+
+
+def adds_in_memory(form: Form, contraction: Expr) -> bool:
+    """Whether several pieces of work add to each element of a late contraction."""
+    return contraction.detail.axis == form.held
 
 
 def depth_grain(form: Form) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pto_inductor import chip
 from pto_inductor.scheduler.buffers import CubeStage, Factor, Product
+from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.form import Axis
 from pto_inductor.scheduler.symbols import Extent, to_source
 from pto_inductor.templates import handoffs
@@ -132,14 +133,28 @@ def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent],
         copy(factor.parts, f"{extents[across].start} + key_offset")
 
 
+def _turn_in_l0(design: Design, product: Product) -> int | str | None:
+    """Matmuls share L0, and each takes the slot after that of the one before, so that they overlap.
+
+    An odd number of them starts on another slot in each beat of the pipeline, where late ones lag.
+    """
+    products = design.products
+    if len(products) == 1:
+        return None
+    turn = products.index(product)
+    if len(products) % 2 == 0:
+        return turn
+    lag = design.style.preload if product.summed not in design.form.inner else 0
+    return plus("task", str((turn + lag) % 2))
+
+
 def _multiply_in_steps(
     scope: Scope, code: Code, product: Product, extents: dict[Axis, Extent], first: Sequence[str]
 ) -> None:
-    plan, products, depth = scope.plan, scope.design.products, extents[product.summed]
+    plan, depth = scope.plan, extents[product.summed]
     m, n, k = extents[product.left.axes[0]].count, extents[product.right.axes[1]].count, depth.count
     stepped = plan.value(product.step) < plan.value(product.k)
-    # Matmuls share L0. Those that take one step each keep to different slots, so that they overlap.
-    slot = None if stepped or len(products) == 1 else products.index(product)
+    slot = None if stepped else _turn_in_l0(scope.design, product)
     with code.loop("k_offset", 0, k, str(product.step)) if stepped else code.block(None):
         if stepped:
             code.let("k_valid", f"pl.min({product.step}, {k} - k_offset)")

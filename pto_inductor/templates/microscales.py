@@ -40,7 +40,12 @@ def load_scales(scope: Scope, code: Code, product: Product) -> None:
 
 
 def move_scales(
-    scope: Scope, code: Code, product: Product, sizes: tuple[str, str, str], stepped: bool, slot: int | None
+    scope: Scope,
+    code: Code,
+    product: Product,
+    sizes: tuple[str, str, str],
+    stepped: bool,
+    slot: int | str | None,
 ) -> list[str]:
     """Returns the tiles that the matmul takes."""
     *spans, k = sizes

@@ -42,13 +42,14 @@ class Scope:
         self.functions.append(Function(name, dict.fromkeys(params), summary, code.needed(), decorated))
         return call(name, *params)
 
-    def pick(self, code: Code, name: str, index: int | None = None) -> None:
+    def pick(self, code: Code, name: str, index: int | str | None = None) -> None:
         """Binds `name` to the next of a buffer's slots, or to slot `index`."""
         slots = self.plan.slots[name]
         if name in self.held:
             return
         if slots > 1:
-            code.assign(name, f"{name}_tiles" + (".next()" if index is None else f"[{index % slots}]"))
+            slot = index % slots if isinstance(index, int) else f"({index}) % {slots}"
+            code.assign(name, f"{name}_tiles" + (".next()" if index is None else f"[{slot}]"))
         elif self.design.buffers[name].locked:
             code.assign(name, f"{name}_tiles.current()")
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import sympy
 import torch
 
+from pto_inductor.lowering.expr import uncast
 from pto_inductor.scheduler.form import LONGEST_AXIS, Axis, Form, Output
 from pto_inductor.scheduler.grid import ENTRIES, GROUPS, WORKERS, grid
 from pto_inductor.scheduler.host import CORES, Allocate, Copy, Launch, Let, Measure, Require, Step, View, Zero
@@ -25,7 +26,7 @@ from pto_inductor.scheduler.symbols import (
     own_sizes,
     symbol,
 )
-from pto_inductor.scheduler.traits import paged_factors
+from pto_inductor.scheduler.traits import adds_in_memory, paged_factors
 
 Lengths = Mapping[Axis, Size]
 _mask_offset = sympy.Function("mask_offset")
@@ -60,18 +61,18 @@ def with_results(
     before: list[Step] = []
     after: list[Step] = []
     tensors = {}
-    on_cube = {product.output.name: product for product in plan.design.products if product.output}
+    on_cube = {product.output.name: product.output for product in plan.design.products if product.output}
     for output in form.outputs:
         name = output.name
         if output.target:
             before.append(View(name, output.target.name, ()))
             continue
-        if name in on_cube and output.dtype != torch.float32:  # the cube adds up in fp32
+        stored = on_cube.get(name, output)
+        if stored.dtype != output.dtype:  # the cube adds up in fp32
             name = tensors[output.name] = f"{output.name}_sum"
             after += [allocate(output, lengths), Copy(output.name, name)]
-        made = allocate(output, lengths, name, torch.float32 if output.name in on_cube else None)
-        before.append(dataclasses.replace(made, like=like))
-        if output.name in on_cube and on_cube[output.name].summed == form.held:
+        before.append(dataclasses.replace(allocate(output, lengths, name, stored.dtype), like=like))
+        if output.name in on_cube and adds_in_memory(form, uncast(output.value)):
             before.append(Zero(name))
     return [*before, *launch(plan, lengths, prefix, tensors, scalars), *after]
 
