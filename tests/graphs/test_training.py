@@ -201,3 +201,14 @@ def _train_on_a_rank(rank, folder):
 
 def test_two_processes_give_the_gradients_of_one(tmp_path):
     torch.multiprocessing.spawn(_train_on_a_rank, (str(tmp_path),), nprocs=2)
+
+
+@pytest.mark.parametrize("between", [lambda x: x, torch.sigmoid, lambda x: x.sort(-1).values])
+def test_a_reader_of_attentions_row_sums_leaves_its_inputs_alone(between):
+    def function(q, k, v):
+        scores = q @ k.mT
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        total, value = weights.sum(-1, keepdim=True), v.tanh()
+        return value * total, (weights / total) @ between(value)
+
+    assert check(function, qkv).count("attention") == 1

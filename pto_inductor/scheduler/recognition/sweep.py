@@ -92,9 +92,20 @@ class _Sweep:
 
     def _add(self, kernel: Fusion) -> None:
         self.grouping.kernels.update((result.value, kernel) for result in kernel.results)
-        position = kernel_position(kernel, self.graph)
+        position = self._due(kernel)
         for node in (*kernel.inputs, *(each.node for each in kernel.labels)):
             self._store(self.graph.value_of[node], position)
+
+    def _due(self, kernel: Fusion) -> int:
+        """A kernel runs ahead of its place if a result is read there, as attention's row sums may be.
+
+        Its inputs are then due as early, so that the reader's kernel does not take one of them.
+        """
+        results, inside = [result.value for result in kernel.results], set(kernel.nodes)
+        readers = (each for value in results for each in self.flow.readers[self.flow.base[value]])
+        reads = [self.graph.position[each.origin] for each in readers if each.origin not in inside]
+        reads += [self.first_read[value] for value in results if value in self.first_read]
+        return min([kernel_position(kernel, self.graph), *reads])
 
     def _store(self, value: Value, position: int) -> None:
         base = self.flow.base[value]
@@ -113,8 +124,9 @@ class _Sweep:
             except Refusal as refusal:
                 reason, reads = str(refusal), [self.graph.value_of[each] for each in origin.all_input_nodes]
         self.grouping.unfused[origin] = reason
+        position = self.graph.position[origin]
         for each in reads:
-            self._store(each, self.graph.position[origin])
+            self._store(each, min(position, self.first_read.get(value, position)))
 
     def _row_kernel(self, root: Value) -> Fusion:
         if root.origin in self.refusals:
