@@ -32,7 +32,7 @@ def row(name, seconds):
 
 
 def serving_rows(near, chosen):
-    """With a smaller batch, or fewer heads or experts, than the chip's, so that a call takes under a second."""
+    """A smaller batch, or fewer heads or experts, than the chip's, so that a call takes under a second."""
     workloads = {
         "Paged decoding, pages of 16": (
             serving.attend_to_pages,

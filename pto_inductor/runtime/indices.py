@@ -1,4 +1,4 @@
-"""Checks the integers that steer a kernel, where the host can read them without waiting for a device."""
+"""Checks where a kernel will load and store, as far as the host can tell without waiting for a device."""
 
 from __future__ import annotations
 
@@ -26,11 +26,17 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
         if table != ends
     ]
     targets = [each.target for each in form.outputs if each.target and each.target.tables]
+    written = [place[each.target] for each in form.outputs if each.target]
+    read = [number for number in place.values() if number not in written]
     if form.groups:
         divided = next(each for each in form.operands if form.groups.axis in each.dims)
         along = divided.dims.index(form.groups.axis)
 
     def check(tensors: Sequence[Tensor]) -> None:
+        if any(_overlap(tensors[a], tensors[b]) for a in written for b in read):
+            raise OddIndices("it would write to memory that it also reads")
+        if not tensors[0].is_cpu:
+            return
         for table, wraps, tensor, dim in tables:
             lowest, highest = tensors[table].aminmax()
             size = tensors[tensor].shape[dim]
@@ -45,7 +51,17 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
             if given != sorted(given):
                 raise OddIndices("the ends of the groups decrease, or overrun the tensor")
 
-    return check if tables or ends else None
+    return check if tables or ends or written else None
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Inputs that were apart when a graph was traced need not be so in a later call."""
+
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return a.untyped_storage() is b.untyped_storage() and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _require_distinct(target: Operand, tensor: Tensor, tables: list[Tensor]) -> None:

@@ -300,6 +300,19 @@ def test_writes_stay_in_place(function):
     assert not run.unfused & {"slice_scatter", "select_scatter", "index_copy", "index_put", "copy"}
 
 
+def test_a_later_call_may_write_over_its_own_source():
+    def write(cache, x):
+        cache[1:] = x * 2 + 1
+
+    step, cache = compiled(write), torch.randn(300, 40)
+    with pto_inductor.explain() as report:
+        step(cache.clone(), torch.randn(299, 40))
+    assert report.kernels
+    expected = cache[:-1] * 2 + 1
+    step(cache, cache[:-1])
+    assert torch.equal(cache[1:], expected)
+
+
 def test_a_copy_that_is_asked_for_stays_one():
     def changed(cache, slots, x):
         copy = cache.index_copy(0, slots, x * 2)
@@ -474,8 +487,30 @@ def test_a_router_is_one_kernel(rows, target):
     assert run.names == ["softmax_topk"] and not run.unfused
 
 
+def test_a_router_that_first_chooses_groups_of_experts():
+    def route(logits):
+        scores = logits.sigmoid()
+        best = scores.view(-1, 4, 8).topk(2).values.sum(-1).topk(2).indices
+        allowed = torch.zeros(len(scores), 4).scatter(1, best, 1)[..., None].expand(-1, -1, 8).flatten(1)
+        return scores.masked_fill(~allowed.bool(), 0).topk(3)
+
+    assert check(route, lambda: (torch.randn(13, 32),)).names == ["topk_sum", "masked_fill_topk"]
+
+
+def test_renormalising_stays_with_the_router_whatever_follows():
+    def combine(logits, outputs):
+        shares, chosen = logits.softmax(-1).topk(4)
+        return (outputs * (shares / shares.sum(-1, True))[..., None]).sum(1), chosen
+
+    assert check(combine, lambda: (torch.randn(9, 60), torch.randn(9, 4, 70))).names == [
+        "softmax_topk",
+        "sum",
+    ]
+
+
 def test_ranks_of_ties_infinities_and_nans():
-    x = torch.tensor([[1, 5, 5, 5, 2], [-math.inf] * 5, [math.nan, 0, math.inf, math.nan, 3]]).repeat(1, 4)
+    odd = [[-math.inf] * 5, [math.nan, 0, math.inf, math.nan, 3], [torch.finfo().max / 2, math.inf, 0, 1, 2]]
+    x = torch.tensor([[1, 5, 5, 5, 2], *odd]).repeat(1, 4)
     with pto_inductor.explain() as report:
         values, places = compiled(lambda x: (x * 2).topk(10))(x)
     assert report.kernels and not report.fallbacks

@@ -141,7 +141,7 @@ class Costs:
         is_stored = any(problem.form.streamed in output.dims for output in problem.form.outputs)
         spares_memory = not is_stored and self.size(matmuls[0].numel) * 2 > chip.L2_BYTES
         if not is_stored and any(output.dtype == torch.int64 for output in problem.form.outputs):
-            spares_memory, fused = True, fused - LATENCY_CYCLES  # as for the greedy token
+            spares_memory, fused = True, fused / DOUBT - LATENCY_CYCLES  # as for the greedy token
         if (fused / DOUBT if spares_memory else fused * DOUBT) > apart:
             raise Cut(
                 matmuls[0], "at these sizes the library's matmul and a kernel after it should be faster"
