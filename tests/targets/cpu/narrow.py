@@ -96,8 +96,7 @@ def _astype_options(source, target):
 
 
 def check_register_conversions():
-    # From BF16 to 4 bits, `sim` reads only every second lane. `check_tile_conversions` has those roundings.
-    pairs = [pair for pair in _narrow_pairs(CONVERSIONS) if (pair[0], pair[1].bits) != (DType.BF16, 4)]
+    pairs = list(_narrow_pairs(CONVERSIONS))
     sources, lines, cases = list(dict.fromkeys(source for source, _ in pairs)), [], []
     for source, target in pairs:
         for options in _astype_options(source, target):

@@ -205,7 +205,7 @@ def _resized(op: Op, compute: Callable[..., np.ndarray], operands: list[Any]) ->
         slots = np.ascontiguousarray(data.view(UNSIGNED[source_size])[..., picked])
         if source.bits == 4:
             slots = np.stack((slots & 15, slots >> 4), -1).reshape(*slots.shape[:-1], -1)
-        return decode(slots, source)
+        return decode(slots.view(UNSIGNED[lane_bytes(source)]), source)
 
     def converted(*operands: np.ndarray) -> np.ndarray:
         count = len(registers)
