@@ -12,6 +12,11 @@ def test_widened_weights(name):
     widening.check(name)
 
 
+@pytest.mark.parametrize("name", widening.AFFINE_STEPS)
+def test_shifts_and_scales_are_applied_to_sums(name):
+    widening.check_affine(name)
+
+
 def test_a_fault_in_a_function_that_runs_late_names_its_line():
     with pytest.raises(BoundsError, match=r"vf\.load_align"):
         Both(widening.source("int8 to fp32")).cpu(*widening.arguments("int8 to fp32", shift=-64))

@@ -2,6 +2,7 @@
 
 import torch
 
+from pto_inductor.targets.cpu.program import translate
 from tests.targets.cpu.programs import BF16, F16, F32
 from tests.targets.cpu.support import Both, indented, tensor, tile
 
@@ -63,10 +64,68 @@ STEPS = {
     ),
 }
 
+_NIBBLES = [
+    "both = vf.bit_cast(vf.astype(codes, m, dtype=pl.DT_UINT32), dtype=pl.DT_INT32)",
+    "low = vf.astype(vf.and_(both, vf.full(15, m, dtype=pl.DT_INT32), m), m, dtype=pl.DT_FP32)",
+    "high = vf.astype(vf.shift_right(both, 4, m), m, dtype=pl.DT_FP32)",
+    "first = vf.mul(vf.adds(low, -8.0, m), scale, m)",
+    "second = vf.mul(vf.adds(high, -8.0, m), scale, m)",
+]
+# The same, for weights that are `(code + shift) * scale` in plain loops, as generated kernels have them.
+AFFINE_STEPS = {
+    "bytes with a zero point": (
+        I8,
+        F16,
+        1,
+        [
+            "whole = vf.astype(vf.astype(codes, m, dtype=pl.DT_INT32), m, dtype=pl.DT_FP32)",
+            "narrow = vf.astype(vf.mul(vf.sub(whole, scale, m), scale, m), m, dtype=pl.DT_FP16)",
+            "even, odd = vf.de_interleave(narrow, narrow)",
+            "vf.store_align(w + (TO), even, vf.update_mask(64, dtype=pl.DT_FP16))",
+        ],
+    ),
+    "nibbles, the low one first": (
+        U8,
+        BF16,
+        2,
+        [
+            *_NIBBLES,
+            "even = vf.bit_cast(vf.astype(first, m, dtype=pl.DT_BF16), dtype=pl.DT_UINT16)",
+            "odd = vf.astype(second, m, dtype=pl.DT_BF16, layout=pl.CastLayout.ONE)",
+            "halves = vf.create_mask(pattern=pl.MaskPattern.ALL, dtype=pl.DT_FP16)",
+            "woven = vf.or_(even, vf.bit_cast(odd, dtype=pl.DT_UINT16), halves)",
+            "vf.store_align(w + (TO), vf.bit_cast(woven, dtype=pl.DT_BF16), halves)",
+        ],
+    ),
+    "nibbles, the high one first": (
+        U8,
+        F32,
+        2,
+        [
+            *_NIBBLES,
+            "lower, upper = vf.interleave(second, first)",
+            "vf.store_align(w + (TO), lower, m)",
+            "vf.store_align(w + (TO + 64), upper, m)",
+        ],
+    ),
+}
 
-def source(name):
-    """`shift` moves what is read, `backwards` reverses the rows, and `peek` stores a step's weights."""
-    code, wide, per_code, steps = STEPS[name]
+
+def _affine_function(per_code, steps):
+    to = f"line * {DEPTH} + chunk * {64 * per_code}"
+    return f"""
+    @pl.vector_function
+    def widen(w, q, scales, depth: pl.DT_INT64, shift: pl.DT_INT64, backwards: pl.DT_INT64):
+        m = vf.create_mask(pattern=pl.MaskPattern.ALL, dtype=pl.DT_FP32)
+        for line in pl.range(0, {HALF}):
+            for chunk in pl.range(0, (depth // {per_code} + 63) // 64):
+                scale = vf.load_align(scales, (line + chunk) % {HALF}, dist=pl.LoadDist.BRC_B32)
+                codes = vf.load_align(q, line * {DEPTH // per_code} + chunk * 64, dist=pl.LoadDist.UNPK4)
+                {indented(steps, 4).replace("TO", to)}
+"""
+
+
+def _any_function(per_code, steps):
     width = DEPTH // per_code
     return f"""
     @pl.vector_function
@@ -81,7 +140,14 @@ def source(name):
                 codes = vf.load_align(q, at, dist=pl.LoadDist.UNPK4)
                 to = line * {DEPTH} + chunk * {64 * per_code}
                 {indented(steps, 4)}
+"""
 
+
+def source(name):
+    """`shift` moves what is read, `backwards` reverses the rows, and `peek` stores a step's weights."""
+    code, wide, per_code, steps = (STEPS | AFFINE_STEPS)[name]
+    width = DEPTH // per_code
+    return f"""{(_any_function if name in STEPS else _affine_function)(per_code, steps)}
     @pl.jit()
     def kernel(
         x: {tensor(wide)}, q: {tensor(code)}, s: {tensor(F32)}, out: {tensor(F32)}, seen: {tensor(wide)},
@@ -136,7 +202,7 @@ def source(name):
 
 def arguments(name, rows=1, depth=3 * DEPTH, shift=0, backwards=0, peek=-1, used=2**20):
     """Every sum is exact. The scales are no powers of two, so that bf16 rounds."""
-    code, wide, per_code, _ = STEPS[name]
+    code, wide, per_code, _ = (STEPS | AFFINE_STEPS)[name]
     x, q = torch.randint(-2, 3, (rows, depth)).to(wide), torch.randint(256, (160, depth // per_code)).to(code)
     scales = torch.randint(1, 8, (-(-depth // DEPTH), 160)).float()
     return (
@@ -166,3 +232,14 @@ def check(name):
         {"depth": 12 * DEPTH + 128, "used": DEPTH + 128, "peek": 12 * DEPTH},  # most tiles are never used
     ):
         both.agree(*arguments(name, **changes), blocks=5)
+
+
+def check_affine(name):
+    """No weight is rounded here, so the sums are exact in any form."""
+    both = Both(source(name))
+    assert "dot_codes" in translate(both.cpu.parse()).source
+    for changes in ({}, {"rows": 3}, {"depth": DEPTH + 128}, {"used": DEPTH + 64}):
+        both.agree(*arguments(name, **changes), blocks=5)
+    x, *others = arguments(name)
+    x[0, 5] = torch.inf  # NaN for a weight of 0, and otherwise infinite
+    both.agree(x, *others, blocks=5)

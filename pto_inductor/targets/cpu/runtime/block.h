@@ -39,10 +39,13 @@ struct DotRequest {
 
 // Rows of a tensor that nothing changes.
 struct Source {
+  static constexpr int STREAMS = 4;  // the processor fetches several that lie far apart faster than one
   const char* data;
   i64 pitch;
-  u64 ahead;  // as many rows, to be fetched while these are read
-  i64 ahead_pitch;
+  u64 ahead;  // as many rows, to be fetched while these are read. They take turns among the streams
+  i64 ahead_pitch, stream_gap;
+
+  INLINE u64 ahead_of(u64 row) const { return ahead + row % STREAMS * stream_gap + row / STREAMS * ahead_pitch; }
 };
 
 // A call of a vector function that has not run, which holds on to all that it reads; or a load of a whole tile.
@@ -109,10 +112,11 @@ struct Habit {
   // share of the next rows down, which lie in one piece.
   INLINE Source source(int rows, i64 row_bytes) const {
     const char* data = (const char*)last;
+    const i64 share = rows / Source::STREAMS;
     if (!repeats || (period && along != row_bytes) || (period + 1) * row_bytes < pitch)
-      return {data, pitch, last + next_step(), pitch};
+      return {data, pitch, last + next_step(), pitch, share * pitch};
     const u64 next_rows = last + (period - steps) * row_bytes + down;
-    return {data, pitch, next_rows + steps * rows * row_bytes, row_bytes};
+    return {data, pitch, next_rows + steps * share * row_bytes, row_bytes, share * pitch};
   }
 };
 

@@ -1,6 +1,6 @@
 // The base of a kernel's generated cores, and the loop that runs a block's three in turn on one thread.
 #pragma once
-#include "deferred.h"
+#include "affine.h"
 #include "tiles.h"
 
 namespace pto {

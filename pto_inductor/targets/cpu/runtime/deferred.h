@@ -15,7 +15,7 @@ template <int ROW_BYTES, int WIDTH> struct SourceWindow {
   INLINE SourceWindow(Block& block, Buffer* buffer, i64 bytes)
       : tile{block, buffer->data, bytes}, buffer(buffer),
         source(buffer->deferred ? buffer->deferred->source
-                                : Source{buffer->data, ROW_BYTES, (u64)buffer->data, ROW_BYTES}) {}
+                                : Source{buffer->data, ROW_BYTES, (u64)buffer->data, 0, 0}) {}
 
   INLINE const char* at(u64 offset, int width, int alignment, int site) const {
     if (__builtin_expect(offset - start >= ROW_BYTES || offset % WIDTH, false)) {
@@ -23,7 +23,7 @@ template <int ROW_BYTES, int WIDTH> struct SourceWindow {
         return across_rows(tile.block, buffer, tile.bytes, offset, width, alignment, site);
       const u64 row = offset / ROW_BYTES;
       start = row * ROW_BYTES;
-      here = (u64)source.data + row * source.pitch - start, ahead = source.ahead + row * source.ahead_pitch - start;
+      here = (u64)source.data + row * source.pitch - start, ahead = source.ahead_of(row) - start;
     }
     UNROLL for (int byte = 0; byte < WIDTH; byte += CACHE_LINE) prefetch_l2((const void*)ahead, offset + byte);
     return (const char*)(here + offset);

@@ -10,6 +10,15 @@ constexpr int FRACTAL_ROWS = 16;
 
 template <class T> INLINE T oriented(Place place, const T& value) { return place.turned ? value.transposed() : value; }
 
+// Rows of one to two `BYTES`, such as a tile's scales, for which a call of memcpy would take most of the time.
+template <int BYTES>
+void copy_short_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) {
+  for (int r = 0; r < rows; r++, to += to_pitch, from += from_pitch) {
+    __builtin_memcpy(to, from, BYTES);
+    __builtin_memcpy(to + row_bytes - BYTES, from + row_bytes - BYTES, BYTES);
+  }
+}
+
 class Worker final : public Block {
  public:
   void begin(const Program& to_run) {
@@ -87,6 +96,8 @@ class Worker final : public Block {
   void force(Buffer* buffer) override { pool.force(buffer); }
 
   void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) override {
+    if (row_bytes >= 16 && row_bytes <= 32) return copy_short_rows<16>(to, to_pitch, from, from_pitch, rows, row_bytes);
+    if (row_bytes >= 8 && row_bytes < 16) return copy_short_rows<8>(to, to_pitch, from, from_pitch, rows, row_bytes);
     constexpr int AHEAD = 2048;  // bytes. Short rows far apart defeat the processor's own prefetcher
     i64 rows_ahead = AHEAD / row_bytes + 1;
     for (int r = 0; r < rows; r++, to += to_pitch, from += from_pitch) {

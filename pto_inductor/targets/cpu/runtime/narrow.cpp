@@ -86,17 +86,6 @@ NOINLINE void pad(void* to, int padded_lines, int padded_bytes, const void* from
     copy_bytes((char*)to + line * padded_bytes, (const char*)from + line * stride, bytes);
 }
 
-// Lane `i` of the result is the sum of all lanes of the `i`th argument.
-template <class V> INLINE V sum_each(V a, V b, V c, V d) {
-#define FIRST_TWO(i) (i / 4 * 4 + i % 4 / 2 + i % 2 * LANES)
-#define LAST_TWO(i) (FIRST_TWO(i) + 2)
-  constexpr int D = 2;
-  V ab = SHUFFLE(a, b, FIRST_TWO) + SHUFFLE(a, b, LAST_TWO), cd = SHUFFLE(c, d, FIRST_TWO) + SHUFFLE(c, d, LAST_TWO);
-  V quads = SHUFFLE(ab, cd, UPPER_ROW) + SHUFFLE(ab, cd, LOWER_ROW);
-  if constexpr (LANES == 4) return quads;
-  else return fold_lanes<4>(quads, [](V x, V y) LAMBDA { return x + y; });
-}
-
 // For lines along K: the dot products of four at a time with each row of `few`.
 template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pass) {
   using Sum = typename Kernel::Sum;

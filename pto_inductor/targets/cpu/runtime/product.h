@@ -88,23 +88,23 @@ struct Product {
     if (owner && owner != counted) held += 1 << owner->size_class;
   }
 
+  static INLINE void add_floats(float* to, const float* from, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) write(to + i, pto::read<Floats>(to + i) + pto::read<Floats>(from + i));
+    for (; i < count; i++) to[i] += from[i];
+  }
+
   // For a product with one row or column, whose large factor is a tile that has not been made. Computes `sums`
-  // without it, and replaces the factors by those and a 1.
-  static bool multiply_deferred(Pool& pool, Packs& packs, Factors& factors, const Term& term, bool turned,
+  // without it, if it can.
+  static bool multiply_deferred(Pool& pool, Packs& packs, const Factors& factors, const Term& term, bool turned,
                                 float* sums) {
-    static constexpr float ONE = 1;
     Buffer* owner = (turned ? term.left : term.right).owner;
     View many = turned ? factors.left : factors.right.transposed();
     View row = turned ? factors.right.transposed() : factors.left;
     if (!owner || !owner->deferred || many.data != owner->data || many.is_turned()) return false;
     pool.force((turned ? term.right : term.left).owner);
-    row.constant = false;  // it is not worth keeping
     const float* floats = (const float*)packs.left.packed(row, {}, round_up(row.cols, LANES));
-    if (!owner->deferred || !pool.multiply(owner, {floats, sums, many.rows, many.cols})) return false;
-    const View one{(const char*)&ONE, 1, 1, 1, 1, Format::FLOAT};
-    const View across{(const char*)sums, many.rows + 1, 1, 1, many.rows, Format::FLOAT};
-    factors.left = turned ? across.transposed() : one, factors.right = turned ? one : across;
-    return true;
+    return owner->deferred && pool.multiply(owner, {floats, sums, many.rows, many.cols});
   }
 
   // `target` holds that part of `settled`, if there is one.
@@ -113,17 +113,23 @@ struct Product {
     bool overwrites[MAX_TERMS];
     int found = 0;
     const bool is_thin = held && min(part.rows, part.cols) == 1;
-    float* dots = (float*)packs.dots.reserve(is_thin * count * max(part.rows, part.cols) * sizeof(float));
+    // The sums of the deferred terms, and behind them room for those of one term.
+    const int length = is_thin * max(part.rows, part.cols);
+    float *dots = (float*)packs.dots.reserve(2 * length * sizeof(float)), *own = dots + length;
+    bool has_dots = false;
     for (const Term* term = terms; term != terms + count; term++)
       if (Rect out = term->rect() & part; !out.empty() && !term->is_bias()) {
         const Piece &left = term->left, &right = term->right;
-        overwrites[found] = term->overwrites;
-        products[found] = {left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
-                           right.view.part(0, out.col - right.col, right.view.rows, out.cols), out.row - part.row,
-                           out.col - part.col};
-        if (!is_thin || !multiply_deferred(pool, packs, products[found], *term, part.cols < part.rows, dots))
+        const Factors factors{left.view.part(out.row - left.row, 0, out.rows, left.view.cols),
+                              right.view.part(0, out.col - right.col, right.view.rows, out.cols), out.row - part.row,
+                              out.col - part.col};
+        if (is_thin && multiply_deferred(pool, packs, factors, *term, part.cols < part.rows, own)) {
+          if (!has_dots) __builtin_memset(dots, 0, length * sizeof(float)), has_dots = true;
+          add_floats(dots + factors.row + factors.col, own, out.rows * out.cols);
+        } else {
           pool.force(left.owner), pool.force(right.owner);
-        found++, dots += is_thin * max(out.rows, out.cols);
+          overwrites[found] = term->overwrites, products[found++] = factors;
+        }
       }
     if (found && is_narrow(*products, part.rows, part.cols))
       multiply_narrow(packs, products, found, target, part.rows, part.cols, settled.owner);
@@ -131,6 +137,10 @@ struct Product {
       for (int i = 0; i < found; i++)
         multiply(packs, products[i].left, products[i].right, target.from(products[i].row, products[i].col),
                  !overwrites[i]);
+    for (int r = 0; has_dots && r < part.rows; r++) {
+      if (!found && !settled.owner) __builtin_memset(target.at(r, 0), 0, part.cols * sizeof(float));
+      add_floats((float*)target.at(r, 0), dots + r, part.cols);
+    }
     for (const Term* term = terms; term != terms + count; term++)
       if (Rect out = term->rect() & part; term->is_bias() && !out.empty())
         add_row(packs, term->right.within({0, out.col, 1, out.cols}).view,

@@ -257,6 +257,17 @@ template <int D = 1, class V, class Combine> INLINE V fold_lanes(V x, Combine co
   else return x;
 }
 
+// Lane `i` of the result is the sum of all lanes of the `i`th argument.
+template <class V> INLINE V sum_each(V a, V b, V c, V d) {
+#define FIRST_TWO(i) (i / 4 * 4 + i % 4 / 2 + i % 2 * LANES)
+#define LAST_TWO(i) (FIRST_TWO(i) + 2)
+  constexpr int D = 2;
+  V ab = SHUFFLE(a, b, FIRST_TWO) + SHUFFLE(a, b, LAST_TWO), cd = SHUFFLE(c, d, FIRST_TWO) + SHUFFLE(c, d, LAST_TWO);
+  V quads = SHUFFLE(ab, cd, UPPER_ROW) + SHUFFLE(ab, cd, LOWER_ROW);
+  if constexpr (LANES == 4) return quads;
+  else return fold_lanes<4>(quads, [](V x, V y) LAMBDA { return x + y; });
+}
+
 INLINE void prefetch_l1(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 3); }
 INLINE void prefetch_l2(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 2); }
 

@@ -18,6 +18,7 @@ from pto_inductor.ir.types import DType, Layout
 from pto_inductor.targets.cpu.code import ELEMENT_TYPES, expression, literal, mentions, name_of
 from pto_inductor.targets.cpu.operands import Context
 from pto_inductor.targets.cpu.storage import MOST_DEFERRED_INPUTS, Storage
+from pto_inductor.targets.cpu.vector.affine import emit_affine
 from pto_inductor.targets.cpu.vector.function import Function, WindowKey, simplified, window_key
 from pto_inductor.targets.cpu.vector.passes import weave_while_storing
 from pto_inductor.targets.cpu.vector.runs import Run, is_transfer, moved_bytes, width
@@ -123,6 +124,10 @@ def emit_deferred(context: Context, function: VectorFunction) -> None:
             emit(Function, body, fresh)
             code.line(f"{fresh}.close();")
         with code.block(f"auto multiply = [{captures}](const DotRequest& request)", ";"):
+            with code.block():
+                Function(context, body, {}).emit_scalars(function, "given_")
+                named = {key: code.let("tile", each) for key, each in windows.items()}
+                emit_affine(code, function, named, streamed)
             woven = weave_while_storing(body) if tile.type.dtype is DType.FP32 else body
             has_pairs = any(len(_elements(op)) > 1 for op in _transfers(woven, "vf.store"))
             arguments = f"{ELEMENT_TYPES[tile.type.dtype]}, {_row_bytes(tile)}, {literal(has_pairs)}"
