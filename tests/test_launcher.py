@@ -131,6 +131,24 @@ def test_meta_tensors_get_the_source_of_real_ones():
     assert [kernel.launches for kernel in report.kernels] == [2]
 
 
+def test_a_repeated_launch_follows_the_target_and_reaches_a_report(monkeypatch):
+    sample = samples.vector_only(5, 70, torch.float32)
+    launcher = Launcher(sample.form, Options())
+
+    def is_modelled():
+        with pto_inductor.explain() as report:
+            launcher(*sample.args)
+        (kernel,) = report.kernels
+        return kernel.modelled_us is not None
+
+    assert not is_modelled() and not is_modelled()
+    with pto_inductor.target("sim"):
+        assert is_modelled()
+    assert not is_modelled()
+    monkeypatch.setenv("PTO_TARGET", "sim")
+    assert is_modelled()
+
+
 def test_a_repeated_launch_follows_new_tensors_strides_and_scalars():
     def scaled(x, w, scale):
         return (x @ w / scale).sigmoid()

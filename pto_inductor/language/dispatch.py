@@ -118,13 +118,15 @@ class Compiled:
                     staged[index] = stack.enter_context(gathered(args[index], self.kernel.params[index].name))
                 report.record_launch(self._reported, self._runner("sim").run(blocks, staged, settings))
 
-    def bind_on_cpu(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
+    def bind_on_cpu(
+        self, blocks: int, args: Sequence[Any], pick: Callable[[Any], Any]
+    ) -> Callable[[Any], None]:
         runner: Any = self._cpu_runner()
-        launch = runner.bind(blocks, args)
+        launch, name = runner.bind(blocks, args), self.name
 
-        def run(tensors: Sequence[torch.Tensor]) -> None:
-            with record_function(self.name):
-                launch(tensors)
+        def run(given: Any) -> None:
+            with record_function(name):
+                launch(pick(given))
             report.record_launch(self._reported, None)
 
         return run

@@ -112,10 +112,12 @@ class JitKernel(Launchable):
             # The message names the user's line. Frames of the parser or the simulator would only bury it.
             raise error.with_traceback(None) from None
 
-    def bind_on_cpu(self, blocks: int, args: tuple[Any, ...]) -> Callable[[Sequence[Any]], None]:
-        """This launch, as a function of other tensors with the same layouts. It checks nothing."""
+    def bind_on_cpu(
+        self, blocks: int, args: tuple[Any, ...], pick: Callable[[Any], Any]
+    ) -> Callable[[Any], None]:
+        """This launch, on the tensors that `pick` finds in its argument. Their layouts are not checked."""
         compiled, values = self._prepare(self._variant(()), args, {})
-        return compiled.bind_on_cpu(blocks, values)
+        return compiled.bind_on_cpu(blocks, values, pick)
 
     def parse(self, *args: Any, keys: Sequence[Any] = ()) -> Kernel:
         """The verified IR for these arguments. They can be left out unless a tensor has static sizes."""

@@ -7,8 +7,10 @@ list is all that it has to go through.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -23,7 +25,15 @@ from pto_inductor.torch_private import empty_strided_cpu
 
 Tensors = list[torch.Tensor]  # the operands, then each tensor that a step has made
 Action = Callable[[Tensors], object]
+Picker = Callable[[Tensors], tuple[torch.Tensor, ...]]
 _REMEMBERED_LAYOUTS = 16
+
+
+class Recording(NamedTuple):
+    """What a program does for operands of one layout, and one value of each scalar."""
+
+    actions: list[Action]
+    results: Picker
 
 
 class Executor:
@@ -31,23 +41,37 @@ class Executor:
 
     def __init__(self, loaded: Loaded, cores: int) -> None:
         self._loaded, self._cores, self._operands = loaded, cores, len(loaded.program.form.operands)
-        self._recordings: dict[Any, tuple[list[Action], list[int]]] = {}
+        self._recordings: dict[Any, Recording] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        tensors, scalars = list(args[: self._operands]), args[self._operands :]
-        # As text, -0.0 differs from 0.0, and NaN equals itself.
-        layout = (scalars and repr(scalars), *[each.stride() for each in tensors])
+        tensors = list(args[: self._operands])
+        return self.run(tensors, args[self._operands :]).results(tensors)
+
+    def run(self, tensors: Tensors, scalars: Sequence[float]) -> Recording:
+        """Appends what it makes to `tensors`."""
+        layout = (as_key(scalars), *[each.stride() for each in tensors])
         recording = self._recordings.get(layout)
         if recording is None:
             if len(self._recordings) >= _REMEMBERED_LAYOUTS:
                 self._recordings.clear()
-            recording = self._recordings[layout] = _FirstRun(
-                self._loaded, self._cores, tensors, scalars
-            ).run()
+            first = _FirstRun(self._loaded, self._cores, tensors, scalars)
+            recording = self._recordings[layout] = first.run()
         else:
-            for action in recording[0]:
+            for action in recording.actions:
                 action(tensors)
-        return tuple([tensors[number] for number in recording[1]])
+        return recording
+
+
+def as_key(scalars: Sequence[float]) -> str:
+    """As text, -0.0 differs from 0.0, and NaN equals itself."""
+    return repr(scalars) if scalars else ""
+
+
+def _picker(places: Sequence[int]) -> Picker:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    (place,) = places
+    return lambda tensors: (tensors[place],)
 
 
 class _FirstRun:
@@ -65,17 +89,18 @@ class _FirstRun:
         self.device = next((each for each in tensors if each.is_meta), tensors[0]).device
         self.actions: list[Action] = []
 
-    def run(self) -> tuple[list[Action], list[int]]:
+    def run(self) -> Recording:
         self.take(self.loaded.program.steps)
-        return self.actions, [self.places[output.name] for output in self.loaded.program.form.outputs]
+        outputs = self.loaded.program.form.outputs
+        return Recording(self.actions, _picker([self.places[output.name] for output in outputs]))
 
     def do(self, action: Action) -> None:
         action(self.tensors)
         self.actions.append(action)
 
-    def make(self, name: str, build: Callable[[Tensors], torch.Tensor]) -> None:
+    def make(self, name: str, append: Action) -> None:
         self.places[name] = len(self.tensors)
-        self.do(lambda tensors: tensors.append(build(tensors)))
+        self.do(append)
 
     def value(self, size: Any) -> Any:
         return evaluate(size, self.numbers)
@@ -111,19 +136,20 @@ class _FirstRun:
             steps[dim], size = size, size * shape[dim]
         strides = tuple(steps)
         if device.type == "cpu":
-            self.make(step.name, lambda _: empty_strided_cpu(shape, strides, dtype))
+            self.make(step.name, lambda tensors: tensors.append(empty_strided_cpu(shape, strides, dtype)))
         else:
-            self.make(step.name, lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+            self.make(step.name, lambda tensors: tensors.append(empty()))
 
     def view(self, step: host.View) -> None:
         source = self.places[step.source]
         windows = [(dim, self.value(start), self.value(length)) for dim, start, length in step.windows]
 
-        def narrowed(tensors: Tensors) -> torch.Tensor:
+        def narrowed(tensors: Tensors) -> None:
             tensor = tensors[source]
             for window in windows:
                 tensor = tensor.narrow(*window)
-            return tensor
+            tensors.append(tensor)
 
         self.make(step.name, narrowed)
 
@@ -151,8 +177,7 @@ class _FirstRun:
             if isinstance(each, host.Pointer)
         }
         if self.loaded.settings.target == "cpu":
-            bound, places = kernel.bind_on_cpu(blocks, tuple(args)), list(pointers.values())
-            self.do(lambda tensors: bound([tensors[place] for place in places]))
+            self.do(kernel.bind_on_cpu(blocks, tuple(args), _picker(list(pointers.values()))))
             return
         start, numbers = (
             kernel[None, blocks],

@@ -43,6 +43,9 @@ class Settings:
 
 
 _chosen: ContextVar[Settings | None] = ContextVar("pto_inductor.settings", default=None)
+# `os.environ.get` would take a fifth of a launch's time. The dictionary behind it sees the same changes.
+_environment = getattr(os.environ, "_data", os.environ)
+_VARIABLE = "PTO_TARGET" if _environment is os.environ else os.environ.encodekey("PTO_TARGET")
 
 
 def resolved(target: str, devices: Iterable[torch.device]) -> str:
@@ -80,12 +83,12 @@ def chosen() -> Settings | None:
 
 def current() -> Settings:
     """The settings of the innermost `target` block, else those that `PTO_TARGET` asks for."""
-    return _chosen.get() or _default(os.environ.get("PTO_TARGET") or "auto")
+    return _chosen.get() or _default(_environment.get(_VARIABLE))
 
 
 @functools.cache
-def _default(target: str) -> Settings:
-    return Settings(target)
+def _default(target: str | bytes | None) -> Settings:
+    return Settings(os.fsdecode(target or "auto"))
 
 
 @contextmanager
