@@ -22,6 +22,7 @@ from measuring import (
 from pto_inductor.targets import cpu
 from pto_inductor.targets.cpu.peak import peak_flops
 
+READING = "reading"
 MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (8, 256)),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", (1, 512)),
@@ -83,6 +84,19 @@ def fine_tuning_group(awkward):
 
 
 @torch.no_grad()
+def generation_group(awkward):
+    """`reading` sums as many bytes as the weights have. It is a limit, and no peer."""
+    for dtype in (torch.float32, torch.bfloat16):
+        torch._dynamo.reset()
+        model, step = workloads.decoding_step(dtype, 251 if awkward else 256)
+        forwards = {"pto": ours(model), "eager": model, "Inductor": inductor(model)}
+        calls = {name: functools.partial(step, each) for name, each in forwards.items()}
+        calls[READING] = torch.ones(sum(each.nbytes for each in model.parameters()) // 4).sum
+        times = compare(calls, seconds=5, tolerance=2e-4 if dtype == torch.float32 else 0.05)
+        yield f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}", None, times
+
+
+@torch.no_grad()
 def model_group(awkward):
     """Each backend is timed with both attention settings, and keeps its faster one."""
     import transformers
@@ -133,13 +147,14 @@ GROUPS = {
     "matmul": functools.partial(kernel_group, workloads.matmul_group),
     "training": training_group,
     "fine-tuning": fine_tuning_group,
+    "generation": generation_group,
     "half": half_group,
     "models": model_group,
 }
 
 
 def best_peer(times):
-    return min(seconds for name, seconds in times.items() if name != "pto")
+    return min(seconds for name, seconds in times.items() if name not in ("pto", READING))
 
 
 def report(group, results, peak):

@@ -193,6 +193,24 @@ def matmul_group(awkward=False):
     ]
 
 
+def decoding_step(dtype, cached):
+    """SmolLM2-135M, and one step of it through `forward`, on a static cache that is half full."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).eval()
+    cache, prompt = transformers.StaticCache(model.config, cached), cached // 2
+    ids = torch.randint(model.config.vocab_size, (1, prompt + 1))
+    model(input_ids=ids[:, :-1], past_key_values=cache)
+    token, lengths = ids[:, -1:].clone(), [layer.cumulative_length for layer in cache.layers]
+    prefilled = [each.clone() for each in lengths]
+
+    def step(forward):
+        torch._foreach_copy_(lengths, prefilled)  # every step is at the same position
+        return forward(input_ids=token, past_key_values=cache).logits
+
+    return model, step
+
+
 PRECISIONS = {"fp32": None, "bf16 autocast": torch.bfloat16}
 
 

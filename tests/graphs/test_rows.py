@@ -230,14 +230,14 @@ def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why(monkeypatch):
     on_processor(monkeypatch, "Intel Xeon")
 
     def mixed(small, large, w, wide):
-        return small.tanh() * 2, large.tanh() * 2 + 1, F.linear(large, w, w[0]), (small @ wide).relu()
+        return small.tanh() * 2, large.tanh() * 2 + 1, F.linear(large, w, w[0]), (small[:1] @ wide).relu()
 
     run = check(mixed, tensors((4, 64), (4096, 64), (64, 64), (64, 2048)), target="cpu")
     reasons = {each.op: each.reason for each in run.report.fallbacks}
     assert run.names == ["tanh"]
     assert "too small" in reasons["aten.tanh"]
     assert "its bias" in reasons["aten.addmm"]
-    assert "under 16 rows" in reasons["aten.mm"]
+    assert "one fp32 row" in reasons["aten.mm"]
 
 
 @pytest.mark.parametrize(

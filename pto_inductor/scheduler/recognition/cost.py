@@ -39,7 +39,7 @@ from pto_inductor.scheduler.schedule import Problem, least_cycles
 from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, require_narrow_heads
 
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
-FEW_ROWS = 16  # with fewer, packing the weights takes longer than multiplying by them
+FEW_ROWS = 16  # with fewer, the weights are streamed and not packed
 CACHED_WEIGHT_BYTES = 2**18
 LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
 DEEP_MATMUL = 256
@@ -200,8 +200,10 @@ class Costs:
         contraction = form.stages.early[0]
         factors = (fusion.arguments[form.operands.index(each.detail)] for each in contraction.args)
         is_uncached = max(self._bytes(each.window.value) for each in factors) > CACHED_WEIGHT_BYTES
-        if min(sizes[form.held], sizes[form.streamed]) < FEW_ROWS and is_uncached:
-            raise Cut(matmul, f"a matmul of under {FEW_ROWS} rows is faster in ATen on the CPU")
+        if is_uncached and self._streams_badly(matmul):
+            raise Cut(matmul, "one fp32 row times weights stored as [K, N] is faster in ATen on the CPU")
+        if sizes[form.held] < FEW_ROWS and not any(form.streamed in each.dims for each in form.outputs):
+            return  # threads share out the columns, and merge what they have reduced
         # With a reduction, threads share out only rows, and each packs all the weights for its few.
         repacked = (self.machine.blocks - 1) * sizes[contraction.detail.axis]
         if form.streamed in form.reduced and is_uncached and repacked > ROW_PASS_IN_PACKS * sizes[form.held]:
@@ -214,10 +216,19 @@ class Costs:
             return False
         *batch, rows, columns = map(self.size, matmul.shape)
         depth = self.size(matmul.source.shape[-1])
+        if rows < FEW_ROWS <= min(columns, depth):
+            is_uncached = columns * depth * matmul.source.dtype.itemsize > CACHED_WEIGHT_BYTES
+            return is_uncached and not self._streams_badly(matmul)
         return (
             min(rows, columns, depth) >= FEW_ROWS
             and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
         )
+
+    def _streams_badly(self, matmul: Matmul) -> bool:
+        """A tile takes a short piece of each line of such weights, where ATen reads them from end to end."""
+        (left, right), (rows, columns) = matmul.factors, map(self.size, matmul.shape[-2:])
+        across_depth = right.strides[-1:] if rows == 1 else left.strides[-2:-1] if columns == 1 else ()
+        return matmul.source.dtype == torch.float32 and rows != columns and tuple(across_depth) == (1,)
 
     def _is_deep(self, matmul: Matmul) -> bool:
         """Whether the arithmetic takes far longer than any pass over the result."""
