@@ -135,6 +135,7 @@ class Contraction:
     axis: Axis
     name: str = "product"
     factor_name: str = "factor"  # of a factor that the kernel computes
+    across: Axis | None = None  # the last batch axis, if it sums over that too, as over grouped heads
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,11 @@ class Form:
         """Every other axis is parallel."""
         return frozenset(map(reduced_axis, find(self.values, "contract", "cumsum", *REDUCTIONS)))
 
+    @functools.cached_property
+    def members(self) -> Axis | None:
+        """The batch axis that late contractions sum across."""
+        return next((each.detail.across for each in self.stages.late if each.detail.across), None)
+
     def plane(self, tensor: Tensor) -> tuple[Axis | None, Axis | None]:
         """The axes of a tensor's tiles, as they lie in memory: that of the lines, and that within a line."""
         axes = [axis for axis in tensor.dims if axis and axis not in self.batch]
@@ -295,7 +301,7 @@ def axes_of(roots: Iterable[Expr]) -> dict[Expr, frozenset[Axis]]:
         elif node.args:
             axes[node] = frozenset().union(*(axes[arg] for arg in node.args))
             if node.op == "contract" or node.op in REDUCTIONS:
-                axes[node] -= {reduced_axis(node)}
+                axes[node] -= {reduced_axis(node), getattr(node.detail, "across", None)}
             elif node.op == "cumsum":
                 axes[node] |= {node.detail}
         else:

@@ -47,6 +47,8 @@ def verify_form(form: Form) -> None:
         require(len(loaded) == 1, "a late contraction has one factor in memory", node)
         early = set(find([computed_factor(node)], "contract")) <= set(form.stages.early)
         require(early, "a kernel has at most two stages on the cube", node)
+    is_in_order = not form.members or (form.members == form.batch[-1] and form.held in form.reduced)
+    require(is_in_order, "one block takes all the entries that are summed", form.name)
     require(not form.stages.late or carried(form).passes == 1, "late contractions take one pass", form.name)
     require(
         all(each.dtype in (torch.float32, torch.int64) for each in form.scalars), "scalars are wide", names

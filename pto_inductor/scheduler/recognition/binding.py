@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from pto_inductor import chip
-from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, postorder, rewrite
+from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, postorder, rewrite, uncast
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
 from pto_inductor.lowering.nodes import op_name
@@ -135,7 +135,10 @@ class Binder(Operands):
         self, name: str, value: Expr, elements: Elements, first: Along, second: Along | None
     ) -> Result:
         """Adds an output over two axes, or over `first` alone."""
-        dims = [*self._batch_of(elements.index), first, second]
+        value = self.translate(value)
+        across = getattr(uncast(value).detail, "across", None)
+        batch = (each if each and each.axis != across else None for each in self._batch_of(elements.index))
+        dims = [*batch, first, second]
         runs = [each.run if each else () for each in dims]
         steps = [stride(elements.index, run) for run in runs]
         nesting = list(range(len(dims)))
@@ -146,7 +149,7 @@ class Binder(Operands):
         result = Result(elements.value, None if fits else window_of(elements, runs))
         output = Output(
             self._name(name),
-            self.translate(value),
+            value,
             tuple(each.axis if each else None for each in dims),
             (second or first).axis,
             tuple(nesting) if fits and nesting != sorted(nesting) else None,
