@@ -3,6 +3,7 @@
 python bench/roofline.py shapes|layers|serving|qwen3|deepseek|quantised|library [WORD ...] [OPTION ...]
 python bench/roofline.py sweep [WORD ...] [--count 300] [--seed 0]    fused, against the ops compiled apart
 python bench/roofline.py plans [WORD ...] [--count 10] [--seed 0]     the default plan, against every plan
+python bench/roofline.py gradients [WORD ...] [--awkward]             attention's backward pass
 python bench/roofline.py buckets [WORD ...]                           kernels built over lengths 1 to 8,192
 
 Words choose rows by their names. `--awkward` takes nearby sizes that no tile divides.
@@ -171,6 +172,47 @@ def kernels_over_lengths(arguments):
     print_table(["Group", "Kernels built", "Modules", "First needed at"], rows)
 
 
+GRADIENTS = {  # heads, the heads of keys among them, and documents; 0 for no mask
+    "Plain": (32, 32, 0),
+    "Causal": (32, 32, 1),
+    "Grouped": (32, 8, 0),
+    "Causal, grouped": (32, 8, 1),
+    "Causal, grouped, 128 heads on 32": (128, 32, 1),
+    "Causal, grouped, 8 heads on 2": (8, 2, 1),
+    "Causal, one head": (1, 1, 1),
+    "Eight packed documents, grouped": (32, 8, 8),
+}
+
+
+def _in_documents(q, k, v, ends):
+    position = torch.arange(q.shape[-2], device=q.device)
+    document = torch.bucketize(position, ends, right=True)
+    keep = (document[:, None] == document) & (position[:, None] >= position)
+    return F.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+
+
+def gradients_against_the_peak(arguments):
+    """On 4,096 tokens, with heads of 128. The work is five matmuls, less what the mask throws away."""
+    rows, tokens = [], arguments.near(4096)
+    for name in rows_of(GRADIENTS, arguments):
+        heads, shared, documents = GRADIENTS[name]
+        inputs = [meta(1, count, tokens, 128).requires_grad_() for count in (heads, shared, shared)]
+        torch._dynamo.reset()
+        with pto_inductor.explain():  # on `meta`, only a report notes how many documents there are
+            if documents > 1:
+                result = ours(_in_documents, target="sim")(*inputs, meta(documents, dtype=torch.int64))
+            else:
+                result = ours(_attend, target="sim")(bool(documents), *inputs)
+        with pto_inductor.explain() as report:
+            result.backward(torch.empty_like(result))
+        (kernel,) = (each for each in shown(name, report, arguments).kernels if "attention" in each.name)
+        flops = 10 * heads * tokens**2 * 128 / max(2 * documents, 1)
+        least = chip_workloads.Case(None, (), flops, size=1).floor_us() - chip_workloads.CHIP.launch_us
+        times = kernel.modelled_us, report.modelled_us
+        rows.append([name, *(each for us in times for each in (f"{us:,.1f}", f"{least / us:.0%}"))])
+    print_table(["Attention", "Kernel, modelled µs", "Of the cube's peak", "Whole pass", "Of the peak"], rows)
+
+
 GROUPS = {
     "shapes": lambda arguments: against_floors(chip_workloads.SHAPES, arguments),
     "layers": lambda arguments: against_floors(chip_workloads.LAYERS, arguments),
@@ -178,6 +220,7 @@ GROUPS = {
     "qwen3": lambda arguments: against_floors(serving_workloads.expert_layers("Qwen3"), arguments),
     "deepseek": lambda arguments: against_floors(serving_workloads.expert_layers("DeepSeek-V3"), arguments),
     "quantised": lambda arguments: against_floors(serving_workloads.QUANTISED, arguments),
+    "gradients": gradients_against_the_peak,
     "library": against_the_library,
     "sweep": against_not_fusing,
     "plans": against_every_plan,

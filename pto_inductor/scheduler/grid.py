@@ -8,7 +8,7 @@ import sympy
 
 from pto_inductor import chip
 from pto_inductor.scheduler.form import Axis, Form
-from pto_inductor.scheduler.symbols import Size, ceil_div, length, symbol, tile_size
+from pto_inductor.scheduler.symbols import FloorDiv, Size, ceil_div, length, symbol, tile_size
 from pto_inductor.scheduler.traits import lanes_along_held, owns_streamed_axis
 
 ENTRIES, WORKERS = symbol("entries"), symbol("workers")  # of the batch; the cores that take pieces of work
@@ -28,7 +28,7 @@ def step_of(form: Form, axis: Axis) -> sympy.Symbol:
 def grid(form: Form) -> dict[str, Size]:
     """The steps that are evened out, then `works`: in terms of lengths, tile sizes, ENTRIES and WORKERS."""
     if form.held in form.reduced:
-        return {"works": ENTRIES}
+        return {"works": FloorDiv(ENTRIES, length(form, form.members))}
     held, streamed = (length(form, axis) for axis in (form.held, form.streamed))
     held_step, streamed_step = (step_of(form, axis) for axis in (form.held, form.streamed))
     strips = ENTRIES * ceil_div(held, held_step)

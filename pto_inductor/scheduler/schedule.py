@@ -14,7 +14,7 @@ from pto_inductor.scheduler import cuts
 from pto_inductor.scheduler.bounds import with_offsets
 from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.form import Axis, Form, loads
-from pto_inductor.scheduler.host import HostProgram, Step, chunks, documents, key_ranges
+from pto_inductor.scheduler.host import HostProgram, Step, chunks, documents, key_ranges, shares
 from pto_inductor.scheduler.host.pieces import Piece, by_depth, by_stream, steps_of
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.search import best_plan
@@ -145,11 +145,18 @@ def outlines(problem: Problem, options: Options, machine: Machine) -> list[Outli
         whole = outline(
             "none", documents.pieces_of(form, problem.excluded, machine.has_pipes), documents.steps_of
         )
-        if options.split == "auto":  # a split would read all that the search skips
+        if options.split == "auto" and form.held not in form.reduced:  # a split would not skip anything
             return [whole]
     elif problem.excluded:
         whole = outline("none", key_ranges.pieces_of(form, problem.excluded), key_ranges.ranged_steps)
     found = [whole]
+    if form.held in form.reduced and shares.can_share(form, problem.sizes):
+        steps, count = shares.WithSums(whole.steps), shares.parts_for(form, problem.sizes, machine)
+        is_idle = options.split != "none" and not shares.has_enough_groups(problem.sizes, machine)
+        if form.members and (is_idle or options.split == "product"):
+            found = [outline("product", shares.shared(whole.pieces, 1), steps)]
+        if count > 1 and options.split in ("auto", "columns"):
+            found.append(outline("columns", shares.shared(whole.pieces, count), steps))
     for split, parts in _splits(form, machine).items():
         has_parts = split == "product" or parts[0].sizes(form, problem.sizes, machine).parts > 1
         # Whoever pins a matmul's plan means the kernel that also holds what follows it.

@@ -22,7 +22,7 @@ _FEW_ROWS = 64  # up to here, a matmul only streams its weights
 _FEW_GROUPS = 8
 _SEQUENCE, _MATRIX, _ENTRIES = 2048, 8192, 32  # what a plan assumes of a dynamic size that is large
 _LONGEST_GRANULE = 64  # the parts of a split axis start at multiples of this
-_UNINDEXED_AXIS = 2**31  # the longest, where no position on it is computed with
+UNINDEXED_AXIS = 2**31  # the longest, where no position on it is computed with
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Sizes:
     parts: int = 1  # the length of the batch axis PART
     repeats: tuple[tuple[str, int], ...] = ()  # how many entries of the batch share each broadcast operand
     granule: int = 0  # if the cube reads through tables: so many keys always lie in one page
+    members: int = 1  # the entries of the batch that add to the same results
 
     def __getitem__(self, axis: Axis) -> int:
         return self._by_axis[axis]
@@ -76,7 +77,8 @@ def measure(form: Form, shapes: Sequence[Sequence[int]], scalars: Sequence[float
         lengths = tuple((axis, -(-total // batch) if axis == form.groups.axis else n) for axis, n in lengths)
     slots = [shape[each][each.dims.index(each.paged)] if each.paged else 1 for each in paged_factors(form)]
     granule = math.gcd(_LONGEST_GRANULE, *slots) if slots else 0
-    return Sizes(0 if is_empty else batch, lengths, are_large(form, scalars), length(PART), repeats, granule)
+    large, members = are_large(form, scalars), length(form.members) if form.members else 1
+    return Sizes(0 if is_empty else batch, lengths, large, length(PART), repeats, granule, members)
 
 
 def are_large(form: Form, scalars: Sequence[float]) -> bool:
@@ -97,7 +99,7 @@ def flops(form: Form, sizes: Sizes) -> int:
 def require_launchable(form: Form, sizes: Sizes) -> None:
     if not sizes.batch:
         raise Refusal("a tensor is empty, so there is nothing to launch")
-    limit = LONGEST_AXIS if form.stages.late or find(form.values, "index") else _UNINDEXED_AXIS
+    limit = LONGEST_AXIS if form.stages.late or find(form.values, "index") else UNINDEXED_AXIS
     if max(sizes.batch, sizes.parts * sizes[form.streamed], *(size for _, size in sizes.lengths)) >= limit:
         raise Refusal(f"an axis has {limit} or more elements")
 

@@ -21,7 +21,7 @@ def sums_on_cube(form: Form) -> bool:
 
 def adds_in_memory(form: Form, contraction: Expr) -> bool:
     """Whether several pieces of work add to each element of a late contraction."""
-    return contraction.detail.axis == form.held
+    return contraction.detail.axis == form.held or contraction.detail.across is not None
 
 
 def depth_grain(form: Form) -> int:

@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from pto_inductor import chip
+from pto_inductor.lowering.expr import uncast
 from pto_inductor.scheduler.buffers import CubeStage, Factor, Product
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.form import Axis
 from pto_inductor.scheduler.symbols import Extent, to_source
+from pto_inductor.scheduler.traits import adds_in_memory
 from pto_inductor.templates import handoffs
 from pto_inductor.templates.links import feed_link
 from pto_inductor.templates.lookups import entries_at
@@ -40,19 +42,19 @@ def write_cube_stage(scope: Scope, stage: CubeStage, number: int) -> Code:
 
 
 def _add_to_output(scope: Scope, code: Code, product: Product) -> None:
-    """A sum over the streamed axis stays in L0C. One over the held axis adds up in global memory."""
+    """A sum over the streamed axis stays in L0C. One over the held axis, or over heads, adds up in memory."""
     output, form = product.output, scope.design.form
     assert output is not None
     place = scope.offsets(output, *(scope.extent(axis).start for axis in form.plane(output)))
-    if product.summed == form.streamed:
-        _multiply(scope, code, product, first=["step == 0"])
-        with code.when("step == steps - 1"):
-            code.call("pl.store", scope.view(output), product.acc, place)
-        return
-    _multiply(scope, code, product)
-    with code.when("step == 0"):
-        code.do(call("pl.system.bar_fix"), "the last piece of work adds first, so that every run is alike")
-    code.call("pl.store", scope.view(output), product.acc, place, atomic="pl.AtomicType.AtomicAdd")
+    stays, adds = product.summed == form.streamed, adds_in_memory(form, uncast(output.value))
+    _multiply(scope, code, product, first=["step == 0"] * stays)
+    with code.when("step == steps - 1" if stays else None):
+        if adds:
+            with code.when(None if stays else "step == 0"):
+                why = "the last piece of work adds first, so that every run is alike"
+                code.do(call("pl.system.bar_fix"), why)
+        atomic = "pl.AtomicType.AtomicAdd" if adds else None
+        code.call("pl.store", scope.view(output), product.acc, place, atomic=atomic)
 
 
 def first_pass_only(scope: Scope, code: Code) -> contextlib.AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pto_inductor.scheduler.bounds import OFFSETS_HOLD, UNMASKED, offset_ends, offset_symbol
 from pto_inductor.scheduler.buffers import words_of
-from pto_inductor.scheduler.form import LONGEST_AXIS, MEMBER, Axis, Operand
+from pto_inductor.scheduler.form import LONGEST_AXIS, MEMBER, PART, Axis, Operand
 from pto_inductor.scheduler.grid import BAND, GROUPS, step_of
 from pto_inductor.scheduler.symbols import Size, tile_size, to_source
 from pto_inductor.scheduler.traits import owns_streamed_axis
@@ -37,12 +37,7 @@ def write_loops(scope: Scope) -> Loops:
     if not owns_streamed_axis(form):
         _take_single_tiles(scope, loops, tiles, step)
         return loops
-    if form.held in form.reduced:  # a block takes whole entries of the batch, so that it alone adds to them
-        loops.before.let("first_work", f"block * works // blocks * {tiles}")
-        loops.before.let("end_work", f"(block + 1) * works // blocks * {tiles}")
-        loops.bounds, batch, tile = ("first_work", "end_work", "1"), f"work // {tiles}", f"work % {tiles}"
-    else:
-        batch, tile = _deal(scope, loops, tiles)
+    batch, tile = (_deal_entries if form.held in form.reduced else _deal)(scope, loops, tiles)
     _split_batch(scope, loops.per_work, batch)
     _enter_tile(scope, loops.per_work, form.held, tile, step)
     if scope.design.has_steps:
@@ -134,6 +129,22 @@ def _take_single_tiles(scope: Scope, loops: Loops, held_tiles: str, held_step: s
         part = scope.extent(form.span.axis)
         code.let(part.start, to_source(form.span.first))
         code.let(part.count, f"{to_source(form.span.end)} - {part.start}")
+
+
+def _deal_entries(scope: Scope, loops: Loops, tiles: str) -> tuple[str, str]:
+    """A block takes all the tiles that add to the same elements, so that they add in one order."""
+    form, code = scope.design.form, loops.per_work
+    parts = scope.extent(PART).length if PART in form.batch else None
+    each = f"{tiles} * {scope.extent(form.members).length}" if form.members else tiles
+    for name, block in ("first_work", "block"), ("end_work", "(block + 1)"):
+        loops.before.let(name, f"{block} * works // blocks * {each}" + (f" // {parts}" if parts else ""))
+    loops.bounds = "first_work", "end_work", "1"
+    if not parts:
+        return f"work // {tiles}", f"work % {tiles}"
+    code.comment("Tiles come from both ends in turn, so that a causal mask leaves each part as much.")
+    code.let("turn", f"work % {tiles}")
+    batch = f"work // {tiles} * {parts} + ((turn + 1) * {parts} - 1) // {tiles}"
+    return batch, f"turn // 2 if turn % 2 == 0 else {tiles} - 1 - turn // 2"
 
 
 def _deal(scope: Scope, loops: Loops, tiles: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from pto_inductor import chip
 from tests.graphs.harness import check, compiled, recording
 
 HEAD = 8
@@ -212,3 +214,67 @@ def test_a_reader_of_attentions_row_sums_leaves_its_inputs_alone(between):
         return value * total, (weights / total) @ between(value)
 
     assert check(function, qkv).count("attention") == 1
+
+
+def grouped(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+
+def repeated(q, k, v):
+    k, v = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def heads(batch, tokens, *counts, dtype=torch.float32):
+    return [torch.randn(batch, tokens, count, HEAD).to(dtype).transpose(1, 2) for count in counts]
+
+
+def launches(run, name):
+    return sum(kernel.launches for kernel in run.report.kernels if kernel.name == f"{name}_kernel")
+
+
+@pytest.mark.parametrize(
+    ("function", "groups", "dtype", "target", "split"),
+    [
+        (grouped, 2, torch.float32, "sim", "none"),
+        (grouped, 1, torch.bfloat16, "cpu", "none"),
+        (repeated, 2, torch.bfloat16, "sim", "product"),
+    ],
+)
+def test_grouped_heads_are_summed_by_the_gradients_own_kernels(function, groups, dtype, target, split):
+    def inputs():
+        return heads(2, 40, 6, groups, groups, dtype=dtype)
+
+    run = check(function, inputs, grad=True, target=target, split=split, tile={"m": 32, "n": 32})
+    assert run.forms[-1].members and not run.left("sum")
+    assert launches(run, "sum_gradients") == (2 if split == "product" else 0)
+
+
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+def test_the_keys_of_a_single_head_are_shared_out(target):
+    with mock.patch("torch.get_num_threads", return_value=4):
+        run = check(grouped, lambda: heads(1, 800, 1, 1, 1), grad=True, target=target, split="columns")
+    assert is_fused_backward(run) and launches(run, "sum_gradients") == 1
+
+
+def test_the_gradient_skips_what_a_mask_tensor_excludes():
+    gap = torch.arange(300)[:, None] - torch.arange(520)
+    mask = (gap.abs() < 70) & (torch.arange(300)[:, None] > 4)
+
+    def inputs():
+        return *heads(1, 300, 2), *heads(1, 520, 1, 1), mask
+
+    run = check(grouped, inputs, grad=True, split="columns")
+    assert launches(run, "find_key_ranges") == 1 and launches(run, "sum_gradients") == 3
+
+
+@pytest.mark.parametrize(("count", "groups", "share"), [(32, 8, 0.8), (4, 4, 0.7)])
+def test_the_gradient_is_modelled_near_the_cubes_peak(count, groups, share):
+    with torch.device("meta"):
+        inputs = [torch.empty(1, n, 4096, 128, dtype=torch.bfloat16) for n in (count, groups, groups)]
+    with recording() as run:
+        result = compiled(grouped)(*(each.requires_grad_() for each in inputs))
+        result.backward(torch.empty_like(result))
+    (kernel,) = (each for each in run.report.kernels if each.name == "attention_gradient_kernel")
+    peak = 2 * chip.CUBE_MACS_PER_CYCLE[16] * chip.CLOCK_MHZ * chip.CHIPS[chip.DEFAULT_CHIP].blocks
+    assert 5 * count * 4096**2 * 128 / peak > share * kernel.modelled_us

@@ -95,13 +95,14 @@ def workload(plan: Plan) -> Workload:
     workers = design.machine.blocks if form.stages.early else design.machine.vector_cores
     numbers = plan.constants | {extent(form, axis).length: size for axis, size in sizes.lengths}
     numbers |= {ENTRIES.name: sizes.batch * sizes.parts, WORKERS.name: workers}
+    numbers |= {extent(form, form.members).length: sizes.members} if form.members else {}
     for name, value in grid(form).items():
         numbers[name] = evaluate(value, numbers)
     held, streamed = (numbers[step_of(form, axis).name] for axis in (form.held, form.streamed))
 
     extents: dict[Axis | None, float] = {None: 1, **dict(sizes.lengths)}
     if form.span:
-        extents[form.span.axis] /= sizes.parts
+        extents[form.span.axis] /= _streamed_parts(plan)
     lengths = _live_lengths(plan, held) or [extents[form.streamed]]
     steps = sum(math.ceil(each / streamed) for each in lengths) / len(lengths)
     owns = owns_streamed_axis(form)
@@ -126,7 +127,8 @@ def workload(plan: Plan) -> Workload:
     own = {**extents, form.held: math.ceil(extents[form.held] / design.style.sharers)}
     own = own if form.stages.early else extents
     matmuls = tuple(_matmul(plan, product, extents) for product in design.products)
-    strips = math.ceil(sizes[form.held] / held) if form.held in form.reduced else 1
+    strips = math.ceil(sizes[form.held] / held / sizes.parts) * sizes.members
+    strips = strips if form.held in form.reduced else 1
     return Workload(
         numbers["works"],
         workers,
@@ -138,6 +140,12 @@ def workload(plan: Plan) -> Workload:
         ),
         prologue,
     )
+
+
+def _streamed_parts(plan: Plan) -> int:
+    """Where the held axis is reduced, the parts are of that one."""
+    form = plan.design.form
+    return 1 if form.held in form.reduced else plan.sizes.parts
 
 
 def _feeding(plan: Plan, matmul: Matmul, extents: Extents) -> Iterator[VectorWork]:
@@ -164,7 +172,7 @@ def _live_lengths(plan: Plan, size: int) -> list[float]:
         values |= dict.fromkeys(offset_names(form), full_offset(form, live, held, streamed))
         end = streamed if live.last is None else min(evaluate(live.last, values) + 1, streamed)
         first = 0 if live.first is None else evaluate(live.first, values)
-        lengths.append(max((end - first) / plan.sizes.parts, 1))
+        lengths.append(max((end - first) / _streamed_parts(plan), 1))
     return lengths
 
 

@@ -186,4 +186,4 @@ def steps_of(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list
         for end in (span.first, span.end, *span.unmasked)
         for name in own_sizes(end).values()
     ]
-    return steps + with_results(plans[0], lengths)
+    return steps + with_results(plans[0], {**lengths, **dict(pieces[0].lengths)})

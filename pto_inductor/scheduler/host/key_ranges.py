@@ -15,15 +15,15 @@ import torch
 
 from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, where
 from pto_inductor.lowering.formulas import eq, le
-from pto_inductor.scheduler.bounds import dead_where
-from pto_inductor.scheduler.form import Form, Operand, Output, Span, loads, with_tables
+from pto_inductor.scheduler.bounds import dead_where, idle_where
+from pto_inductor.scheduler.form import COLUMN, ROW, Form, Operand, Output, Span, loads, renamed, with_tables
 from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import Lengths, measured, with_results
 from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import FEW_QUERIES, Sizes
-from pto_inductor.scheduler.symbols import symbol
+from pto_inductor.scheduler.symbols import length, symbol
 
 _FLOOR = -1e38
 FEWEST_KEYS = 256  # with fewer there is little to skip
@@ -32,15 +32,14 @@ _ENDS = ("first_keys", "end_keys")
 
 def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], static: bool) -> Expr | None:
     """The condition to search for, or None if no tensor is worth searching."""
-    scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
     # A dynamic length always searches, so that short and long inputs share their kernels.
-    if scores is None or sizes[form.held] <= FEW_QUERIES or (static and sizes[form.streamed] < FEWEST_KEYS):
+    if sizes[form.held] <= FEW_QUERIES or (static and sizes[form.streamed] < FEWEST_KEYS):
         return None
     batches = {
         operand: shape[: len(form.batch)] for operand, shape in zip(form.operands, shapes, strict=True)
     }
-    bias = _bias(form, scores)
-    for condition in (*([le(bias, _FLOOR)] if bias else ()), dead_where(scores)):
+    keys = form.held if form.held in form.reduced else form.streamed
+    for condition in _conditions(form):
         nodes, masks = postorder([condition]), loads([condition])
         if any(
             node.op == "contract" or (node.op in ("index", "size") and node.detail in form.batch)
@@ -50,9 +49,21 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
         # Float tensors that each head has to itself are more likely a bias, and dear to read twice.
         floats = [batches[mask] for mask in masks if mask.dtype.is_floating_point]
         shared = math.prod(map(max, zip(*floats, strict=True))) < max(sizes.batch, 2)
-        if shared and any(form.streamed in mask.dims for mask in masks):
+        if shared and any(keys in mask.dims for mask in masks):
             return condition
     return None
+
+
+def _conditions(form: Form) -> list[Expr]:
+    """Attention's gradient holds keys, so its search finds the rows that each key needs."""
+    if form.held in form.reduced:
+        conditions = idle_where(form)
+        return conditions if len(conditions) == 1 else []  # else one is dropout's, which skips no tile
+    scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
+    if scores is None:
+        return []
+    bias = _bias(form, scores)
+    return [*([le(bias, _FLOOR)] if bias else ()), dead_where(scores)]
 
 
 def _bias(form: Form, scores: Expr) -> Expr | None:
@@ -110,12 +121,18 @@ def ranged_form(form: Form, rows: int = 1) -> Form:
 
 
 def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
-    return [Piece(ranged_form(form)), Piece(search_form(form, excluded))]
+    if form.held not in form.reduced:
+        return [Piece(ranged_form(form)), Piece(search_form(form, excluded))]
+    axes = {form.held: ROW, form.streamed: COLUMN}
+    search = renamed(search_form(form, excluded, keeps_empty_rows=False), axes)
+    lengths = tuple((new, length(form, old)) for old, new in axes.items())
+    return [Piece(ranged_form(form)), Piece(search, lengths)]
 
 
-def ranged_steps(form: Form, _: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
+def ranged_steps(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
     steps, lengths, searched = measured_with(form, plans[1].design.form.operands)
-    return steps + with_results(plans[1], searched, "search_") + with_results(plans[0], lengths)
+    steps += with_results(plans[1], {**searched, **dict(pieces[1].lengths)}, "search_")
+    return steps + with_results(plans[0], {**lengths, **dict(pieces[0].lengths)})
 
 
 def measured_with(form: Form, masks: Sequence[Operand]) -> tuple[list[Step], Lengths, Lengths]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -34,12 +35,19 @@ class Piece:
     def sizes(self, whole: Form, sizes: Sizes, machine: Machine) -> Sizes:
         numbers = {extent(whole, axis).length: size for axis, size in (*sizes.lengths, (PART, sizes.parts))}
         numbers |= {ENTRIES.name: sizes.batch, CORES.name: machine.blocks}
+        numbers |= {extent(whole, whole.members).length: sizes.members} if whole.members else {}
         own = {axis: evaluate(size, numbers) for axis, size in self.lengths}
         form = self.form
         lengths = ((axis, own.get(axis) or sizes[axis]) for axis in (form.held, form.streamed, *form.inner))
         batch = sizes.batch * math.prod(own.get(axis, 1) for axis in form.batch if axis != PART)
         parts = own.get(PART, sizes.parts) if PART in form.batch else 1
-        return Sizes(batch, tuple(lengths), sizes.large_scalars, parts, sizes.repeats, sizes.granule)
+        return dataclasses.replace(
+            sizes,
+            batch=1 if whole.batch and not form.batch else batch,
+            lengths=tuple(lengths),
+            parts=parts,
+            members=sizes.members if form.members else 1,
+        )
 
     def bucket(self, whole: Form, sizes: Sizes, dynamic: Collection[Axis], machine: Machine) -> Sizes:
         changing = {

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.expr import Expr, cast, find, postorder, uncast
+from pto_inductor.lowering.expr import Expr, cast, find, postorder, uncast, widened
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, NotAffine, flat_index, reshaped
 from pto_inductor.lowering.nodes import op_name
-from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_view
+from pto_inductor.lowering.values import Matmul, Pick, Reduce, Reindex, Value, is_copy, is_view
 from pto_inductor.scheduler.form import COLUMN, DEPTH, ROW, WIDTH, Contraction, computed_factor
 from pto_inductor.scheduler.form.online import in_one_pass
 from pto_inductor.scheduler.recognition.binding import Binder
@@ -18,7 +20,15 @@ from pto_inductor.scheduler.recognition.chains import copies_of, is_gradient
 from pto_inductor.scheduler.recognition.cost import WIDEST_CHAIN
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
-from pto_inductor.scheduler.recognition.reader import Elements, Place, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.reader import (
+    Elements,
+    Place,
+    Reader,
+    Run,
+    indices_of,
+    replaced,
+    with_splits,
+)
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
 from pto_inductor.scheduler.recognition.runs import Along, length, merge, varies
 from pto_inductor.scheduler.sizes import WIDEST_HEAD
@@ -35,6 +45,11 @@ class _Use:
     side: int
     over_columns: bool
     copies: list[Value]  # from the product to the tensor that is stored, which may be the product
+
+    @property
+    def total(self) -> Reduce | None:
+        """The sum over grouped heads that lies on that way."""
+        return next((each for each in self.copies if isinstance(each, Reduce)), None)
 
     @property
     def factor(self) -> Value:
@@ -59,14 +74,44 @@ def fuse_gradient(product: Matmul, side: int, flow: Dataflow, stored: Collection
     uses = _uses(inner, flow, stored)
     if all(use.product is not product for use in uses):
         raise Refusal("it is not a gradient of attention")
+    if any(use.over_columns for use in uses):  # then one block takes all of a head's keys
+        with contextlib.suppress(Refusal):
+            summed = [use if use.over_columns else _with_sum(use, flow, stored) for use in uses]
+            if summed != uses:
+                return _fuse(inner, sorted(summed, key=lambda use: use.result.order), flow, stored)
+    return _fuse(inner, uses, flow, stored)
+
+
+def _with_sum(use: _Use, flow: Dataflow, stored: Collection[Value]) -> _Use:
+    """Goes on through a sum that is the gradient's only use, as where heads share their keys."""
+    path = list(use.copies)
+    while len(users := flow.users(path[-1])) == 1 and _only_moves(users[0]):
+        path += users
+    if len(users) != 1 or not isinstance(users[0], Reduce) or users[0].op != "sum":
+        return use
+    path += copies_of(users[0], flow)
+    while path[-1].node is None:
+        path.append(flow.users(path[-1])[0])
+    is_free = all(each not in stored for each in path) and (is_view(path[-1]) or is_copy(path[-1]))
+    return dataclasses.replace(use, copies=path) if is_free else use
+
+
+def _only_moves(value: Value) -> bool:
+    is_whole = is_view(value) and value.numel == value.source.numel
+    return is_whole and not (isinstance(value, Reindex) and value.broadcasts)
+
+
+def _fuse(inner: list[Value], uses: list[_Use], flow: Dataflow, stored: Collection[Value]) -> Fusion:
     if _one_needs_another(uses, flow):
         raise Refusal("one of its gradients is computed from another")
-    matmuls = [*inner, *(use.product for use in uses)]
+    matmuls, totals = [*inner, *(use.product for use in uses)], [use.total for use in uses]
     policy = Policy(
         is_settled=lambda reader: False,
         is_wanted=lambda value, region: False,
         is_excluded=lambda value: (
-            value in stored or isinstance(value, Reduce | Pick) or _is_other(value, matmuls)
+            value in stored
+            or (isinstance(value, Reduce | Pick) and value not in totals)
+            or _is_other(value, matmuls)
         ),
         may_recompute=lambda value, region: value.numel == inner[0].numel and bool(flow.matmuls[value]),
         computed_factors=[use.factor for use in uses],
@@ -132,8 +177,8 @@ def _is_transposed(factor: Value) -> bool:
     return swapped
 
 
-def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) -> Elements:
-    """Returns where the use's result goes."""
+def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) -> tuple[Elements, Index]:
+    """Returns where the use's result goes, and the position among the heads that it sums."""
     summed, kept = (columns, rows) if use.over_columns else (rows, columns)
     head = reader.run("depth", use.product.shape[-1 - use.side])
 
@@ -144,10 +189,16 @@ def _read(reader: Reader, use: _Use, batch: list[Run], rows: Run, columns: Run) 
         raise Refusal("its gradients are batched in different ways")
     reader.chained[use.product] = use.side, summed
     place = tuple(map(flat_index, runs(kept, head)))
+    member = Index()
     for copy in use.copies[1:]:
-        place = _moved(place, copy)
+        if isinstance(copy, Reduce):  # the contraction takes this sum over
+            term, member = reader.read(copy.source, place), place[copy.dim]
+            place = replaced(place, copy.dim, Index())
+            reader.readings[copy][place] = widened(term)
+        else:
+            place = _moved(place, copy)
     reader.read(use.result, place)
-    return Elements.at(use.result, place)
+    return Elements.at(use.result, place), member
 
 
 def _moved(place: Place, copy: Value) -> Place:
@@ -166,11 +217,12 @@ def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
     *batch, row_loops, column_loops = reader.enter(
         (*shape[:-2], shape[-1], shape[-2]) if uses[0].transposed else shape
     )
-    stores = [_read(reader, use, batch, row_loops, column_loops) for use in uses]
+    stores, members = zip(*(_read(reader, use, batch, row_loops, column_loops) for use in uses), strict=True)
     late = [uncast(each) for each in reader.relaxed(use.result for use in uses)]
     early = [node for node in find(late, "contract") if node not in late]
     if (
         len(early) != 2
+        or any(each.op != "contract" for each in late)
         or len(set(late)) < len(late)
         or any(len(find([each], "contract")) < 2 for each in late)
     ):
@@ -195,16 +247,18 @@ def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
         binder.contraction(node, left, right, Contraction(axis, name))
         gradients |= {side: (role, head) for role, side in zip(reversed(roles), sides, strict=True)}
 
-    for use, node, elements in zip(uses, late, stores, strict=True):
+    for use, node, elements, member in zip(uses, late, stores, members, strict=True):
+        if use.total and not (binder.batch and member == flat_index(binder.batch[-1].run)):
+            raise Refusal("it is not summed over neighbouring heads")
         summed, kept = (columns, rows) if use.over_columns else (rows, columns)
         (other,) = (factor.detail for factor in node.args if factor.op == "load")
         if (other, summed) not in gradients:
             raise Refusal("its matmuls are not the gradients of one attention")
         role, head = gradients.pop((other, summed))
         factor = computed_factor(node)
-        over = Contraction(
-            summed.axis, f"d_{role}", "d_scores" if early[1] in postorder([factor]) else "weights"
-        )
+        factor_name = "d_scores" if early[1] in postorder([factor]) else "weights"
+        across = binder.batch[-1].axis if use.total else None
+        over = Contraction(summed.axis, f"d_{role}", factor_name, across)
         binder.contraction(node, binder.translate(factor), binder.factor(role, other, summed, head), over)
         binder.output(f"{role}_gradient", cast(node, use.result.dtype), elements, kept, head)
     return binder.fusion(in_one_pass(binder.form("attention_gradient")))
