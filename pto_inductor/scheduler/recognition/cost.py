@@ -41,6 +41,7 @@ from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, req
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
 FEW_ROWS = 16  # with fewer, the weights are streamed and not packed
 CACHED_WEIGHT_BYTES = 2**18
+LARGE_STREAM_BYTES = 2**17  # of weights for a few rows. From here on, streaming them faster pays for a launch
 LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
 DEEP_MATMUL = 256
 ROW_PASS_IN_PACKS = 2  # one more pass over an element of the result takes as long as packing two weights
@@ -217,8 +218,8 @@ class Costs:
         *batch, rows, columns = map(self.size, matmul.shape)
         depth = self.size(matmul.source.shape[-1])
         if rows < FEW_ROWS <= min(columns, depth):
-            is_uncached = columns * depth * matmul.source.dtype.itemsize > CACHED_WEIGHT_BYTES
-            return is_uncached and not self._streams_badly(matmul)
+            is_large = columns * depth * matmul.source.dtype.itemsize >= LARGE_STREAM_BYTES
+            return is_large and not self._streams_badly(matmul)
         return (
             min(rows, columns, depth) >= FEW_ROWS
             and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
