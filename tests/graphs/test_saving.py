@@ -36,6 +36,7 @@ LOSSES = {
     "z-loss and soft cap": with_z_loss,
     "spelled out": spelled_out,
     "KL": distilled,
+    "cross-entropy and KL": lambda *given: F.cross_entropy(*given[:2]) + distilled(*given),
     "probabilities": lambda logits, labels, teacher: F.cross_entropy(logits, teacher.abs()),
     "smoothing, with the classes second": classes_second,
 }

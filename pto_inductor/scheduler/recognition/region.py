@@ -22,6 +22,7 @@ from pto_inductor.lowering.values import (
     Opaque,
     Pick,
     Pointwise,
+    Reduce,
     Value,
     is_copy,
     is_rounding,
@@ -35,6 +36,7 @@ MAX_VALUES = 150
 MAX_OPS = 128
 MAX_INPUTS = 12
 MAX_OUTPUTS = 4
+MAX_STATISTICS = 12  # outputs with one number for each row, which take little room
 TOO_BIG = "the expression is too big for one kernel"
 CASTS = ("_to_copy", "convert_element_type")
 
@@ -178,7 +180,8 @@ class _Growth:
             return unshared
         if value.node is None:  # a step of an op with several results, which each of their kernels takes
             return Role.SHARED
-        has_room = sum(each.numel == value.numel for each in region.outputs) < MAX_OUTPUTS
+        most = MAX_STATISTICS if _is_statistic(value) else MAX_OUTPUTS
+        has_room = sum(each.numel == value.numel for each in region.outputs) < most
         return Role.STORED if is_settled and has_room else Role.LOADED
 
     def is_scaling(self, value: Value) -> bool:
@@ -231,6 +234,15 @@ class _Growth:
             self.precise.add(source)
         if isinstance(self.flow.base[source], Opaque):
             self.inputs.add(self.flow.base[source])
+
+
+def _is_statistic(value: Value) -> bool:
+    """Whether a value follows from a reduction, number for number."""
+    while value.sources and (is_view(value) or isinstance(value, Pointwise)):
+        if value.source.numel != value.numel:
+            return False
+        value = value.source
+    return isinstance(value, Reduce | Pick)
 
 
 def with_cuts(roots: list[Value], flow: Dataflow, policy: Policy, build: Callable[[Region], T]) -> T:
