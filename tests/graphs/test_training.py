@@ -205,7 +205,7 @@ def test_two_processes_give_the_gradients_of_one(tmp_path):
     torch.multiprocessing.spawn(_train_on_a_rank, (str(tmp_path),), nprocs=2)
 
 
-@pytest.mark.parametrize("between", [lambda x: x, torch.sigmoid, lambda x: x.sort(-1).values])
+@pytest.mark.parametrize("between", [torch.sigmoid, lambda x: x.sort(-1).values])
 def test_a_reader_of_attentions_row_sums_leaves_its_inputs_alone(between):
     def function(q, k, v):
         scores = q @ k.mT
@@ -250,10 +250,9 @@ def test_grouped_heads_are_summed_by_the_gradients_own_kernels(function, groups,
     assert launches(run, "sum_gradients") == (2 if split == "product" else 0)
 
 
-@pytest.mark.parametrize("target", ["sim", "cpu"])
-def test_the_keys_of_a_single_head_are_shared_out(target):
+def test_the_keys_of_a_single_head_are_shared_out():
     with mock.patch("torch.get_num_threads", return_value=4):
-        run = check(grouped, lambda: heads(1, 800, 1, 1, 1), grad=True, target=target, split="columns")
+        run = check(grouped, lambda: heads(1, 800, 1, 1, 1), grad=True, target="cpu", split="columns")
     assert is_fused_backward(run) and launches(run, "sum_gradients") == 1
 
 

@@ -30,7 +30,7 @@ from pto_inductor.scheduler.recognition.reader import (
     with_splits,
 )
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
-from pto_inductor.scheduler.recognition.runs import Along, length, merge, varies
+from pto_inductor.scheduler.recognition.runs import Along, length, merge, stride, varies
 from pto_inductor.scheduler.sizes import WIDEST_HEAD
 
 # The two contractions that are computed again, each with its factor along the rows and along the columns.
@@ -260,7 +260,10 @@ def _build(reader: Reader, uses: list[_Use], graph: Graph) -> Fusion:
         across = binder.batch[-1].axis if use.total else None
         over = Contraction(summed.axis, f"d_{role}", factor_name, across)
         binder.contraction(node, binder.translate(factor), binder.factor(role, other, summed, head), over)
-        binder.output(f"{role}_gradient", cast(node, use.result.dtype), elements, kept, head)
+        # Autograd leaves the keys' gradient transposed, and the cube can make it either way round.
+        is_turned = stride(elements.index, kept.run) == 1 != stride(elements.index, head.run) and head.run
+        first, second = (head, kept) if is_turned else (kept, head)
+        binder.output(f"{role}_gradient", cast(node, use.result.dtype), elements, first, second)
     return binder.fusion(in_one_pass(binder.form("attention_gradient")))
 
 
