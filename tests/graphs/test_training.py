@@ -264,7 +264,7 @@ def test_the_gradient_skips_what_a_mask_tensor_excludes():
         return *heads(1, 300, 2), *heads(1, 520, 1, 1), mask
 
     run = check(grouped, inputs, grad=True, split="columns")
-    assert launches(run, "find_key_ranges") == 1 and launches(run, "sum_gradients") == 3
+    assert launches(run, "find_key_ranges") == 2 and launches(run, "sum_gradients") == 3
 
 
 @pytest.mark.parametrize(("count", "groups", "share"), [(32, 8, 0.8), (4, 4, 0.7)])
