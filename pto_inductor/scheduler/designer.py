@@ -295,7 +295,10 @@ class _Designer:
     def sum_on_cube(self) -> None:
         form, lanes = self.form, self.frame.lanes.axis
         results = {output: uncast(output.value) for output in form.outputs}
-        turns = {node: [form.plane(output)[0] == lanes] for output, node in results.items()}
+        turns = {}
+        for output, node in results.items():
+            across = form.plane(output)[0]  # if that is a head, the computed factor is the right one
+            turns[node] = [(node.detail.axis if across in form.inner else across) == lanes]
         self.weigh(self.hand_factors(turns, ()))
         products = []
         for output, node in results.items():
