@@ -12,12 +12,12 @@ from tests.graphs.test_rows import rotary, tensors
 
 @pytest.mark.parametrize("lengths", [(5, 600, 6), (600, 5, 700)])
 def test_the_first_shape_does_not_freeze_what_fuses(lengths):
-    function, w = compiled(lambda x, w: F.gelu(x @ w), "cpu", dynamic=True), torch.randn(384, 512) / 20
+    function = compiled(lambda x: x.tanh() * 2, "cpu", dynamic=True)
     with recording() as run:
         for rows in lengths:
-            x, before = torch.randn(rows, 384), run.count("matmul_gelu")
-            torch.testing.assert_close(function(x, w), F.gelu(x @ w))
-            assert run.count("matmul_gelu") - before == (rows > 100)
+            x, before = torch.randn(rows, 384), run.count("tanh")
+            torch.testing.assert_close(function(x), x.tanh() * 2)
+            assert run.count("tanh") - before == (rows > 100)
 
 
 def rms_norm_by_hand(x):
