@@ -1,6 +1,8 @@
 """Pages, indexed loads and stores, packed documents, experts and the router."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -526,3 +528,21 @@ def test_the_greedy_token_stores_no_logits(target):
         target=target,
     )
     assert run.names == ["matmul_argmax"] and not run.unfused
+
+
+def test_the_example_gives_the_tokens_of_generate():
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/serve.py"))
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+    sizes = {"vocab_size": 90, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**heads, **sizes, eos_token_id=None)
+    ).eval()
+    prompts = [list(range(3, 3 + length)) for length in (2, 15, 21)]
+    torch._dynamo.reset()
+    with pto_inductor.explain() as report:
+        answers = example["generate"](model, prompts, 3, target="sim", strict=True)
+    assert sum(kernel.name == "attention_kernel" for kernel in report.kernels) == 2
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert answer == model.generate(torch.tensor([prompt]), max_new_tokens=3)[0, -3:].tolist()
