@@ -73,7 +73,7 @@ class Launcher:
         budget = budget_for(list(tensors)) if device.type == "npu" else None
         large = self._takes_integers and are_large(self.form, scalars)
         key = (ambient, device, budget or threads, large, *[tensor.shape for tensor in tensors])
-        if self._check and device.type == "cpu":
+        if self._check and device.type != "meta":
             self._check(tensors)
         prepared = self._prepared.get(key)
         if prepared is None:

@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests.graphs.harness import check, compiled, recording
 from tests.graphs.test_rows import rotary, tensors

@@ -10,7 +10,7 @@ import torch
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.dtypes import STORED_TYPES
 from pto_inductor.lowering.pointwise import broadcast_shape, converted_to
-from pto_inductor.lowering.rules import losses  # noqa: F401 (its rule for `gather` comes first)
+from pto_inductor.lowering.rules.losses import pick
 from pto_inductor.lowering.rules.ranges import as_range
 from pto_inductor.lowering.rules.table import RULES, Result, require_floats, rule
 from pto_inductor.lowering.sizes import Size
@@ -25,8 +25,6 @@ from pto_inductor.lowering.values import (
     reindex,
     reshape,
 )
-
-_one_of_each_row = RULES["gather"]
 
 
 class _Places(NamedTuple):
@@ -113,7 +111,9 @@ def _gather(out: Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
     """An index that is broadcast picks whole runs of memory. Any other may pick one element of each row."""
     if any(size != 1 and step == 0 for size, step in zip(index.shape, index.strides, strict=True)):
         return _gathered(x, _elementwise(x, dim, index))
-    return _one_of_each_row(out, x, dim, index)
+    if not x.shape:
+        raise Refusal("it gathers from a scalar")
+    return pick(x, dim % len(x.shape), index, None)
 
 
 @rule("index_put_")

@@ -1,4 +1,4 @@
-"""Rules for losses, and for the gather of one element from each row."""
+"""Rules for losses."""
 
 from __future__ import annotations
 
@@ -21,19 +21,12 @@ from pto_inductor.lowering.values import (
 )
 
 
-def _pick(x: Value, dim: int, labels: Value, ignored: int | None) -> Value:
+def pick(x: Value, dim: int, labels: Value, ignored: int | None) -> Value:
     require_floats(x)
     shape = tuple(1 if d == dim else size for d, size in enumerate(x.shape))
     if labels.shape != shape or labels.dtype != torch.int64 or x.shape[dim] == 1:
         raise Refusal("a gather is fused only where it takes one element from each row")
     return Pick(shape, torch.float32, (x, labels), dim, ignored)
-
-
-@rule("gather")
-def _gather(out: Result, x: Value, dim: int, labels: Value, **_: Any) -> Value:
-    if not x.shape:
-        raise Refusal("it gathers from a scalar")
-    return _pick(x, dim % len(x.shape), labels, None)
 
 
 @rule("nll_loss_forward")
@@ -44,9 +37,7 @@ def _nll_loss(
         raise Refusal("this form of the loss is not fused")
     labels = reshape(labels, (*labels.shape, 1))
     skipped = pointwise(eq, labels, ignored, dtype=torch.bool, common=torch.int64)
-    loss = pointwise(
-        lambda skip, x: where(formulas.truth(skip), 0, -x), skipped, _pick(x, 1, labels, ignored)
-    )
+    loss = pointwise(lambda skip, x: where(formulas.truth(skip), 0, -x), skipped, pick(x, 1, labels, ignored))
     return [reshape(loss, outs[0].shape), None]
 
 
