@@ -343,10 +343,7 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
     ("function", "reason"),
     [
         (lambda x, w: (x @ w).sin().relu(), "the chip has no instruction for it"),
-        (
-            lambda x, w: torch._int_mm(x.to(torch.int8), w.to(torch.int8)).float().relu(),
-            "hand-written kernels",
-        ),
+        (lambda x, w: (x @ w).relu().sort().values, "no form of this op"),
     ],
 )
 def test_what_may_stay_in_aten_says_why(function, reason):

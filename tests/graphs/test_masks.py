@@ -52,7 +52,8 @@ def test_keys_beyond_an_offset_are_not_read(queries, dtype):
 )
 def test_indexing_by_ranges_is_a_view(index, is_view):
     run = check(lambda x: index(x).exp(), lambda: (torch.randn(8, 70),))
-    assert run.report.kernels and ("index" in run.unfused) != is_view
+    looks_up = "index" in run.unfused or any(each.tables for form in run.forms for each in form.operands)
+    assert run.report.kernels and looks_up != is_view
 
 
 def test_a_large_mask_that_heads_share_is_turned_once():
