@@ -36,6 +36,7 @@ MAX_VALUES = 150
 MAX_OPS = 128
 MAX_INPUTS = 12
 MAX_OUTPUTS = 4
+STEPS_FROM_A_REDUCTION = 16  # with no limit, a search would follow a residual through every layer
 MAX_STATISTICS = 12  # outputs with one number for each row, which take little room
 TOO_BIG = "the expression is too big for one kernel"
 CASTS = ("_to_copy", "convert_element_type")
@@ -238,7 +239,9 @@ class _Growth:
 
 def _is_statistic(value: Value) -> bool:
     """Whether a value follows from a reduction, number for number."""
-    while value.sources and (is_view(value) or isinstance(value, Pointwise)):
+    for _ in range(STEPS_FROM_A_REDUCTION):
+        if not (value.sources and (is_view(value) or isinstance(value, Pointwise))):
+            break
         if value.source.numel != value.numel:
             return False
         value = value.source
