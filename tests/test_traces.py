@@ -224,6 +224,7 @@ def test_another_process_takes_saved_artifacts_and_a_function_compiled_ahead(tmp
     ahead.save_compiled_function(str(tmp_path / "function"))
     script = f"""
         import torch
+        torch.set_num_threads({torch.get_num_threads()})  # torch guards on it
         torch.compiler.load_cache_artifacts(open({str(tmp_path / "artifacts")!r}, "rb").read())
         with open({str(tmp_path / "function")!r}, "rb") as file:
             ahead = torch.compiler.load_compiled_function(file)

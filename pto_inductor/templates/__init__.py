@@ -24,7 +24,11 @@ class Module:
 
 def render(program: HostProgram, origins: Sequence[str] = ()) -> Module:
     """`origins` are the user's lines that the module computes."""
-    kernels = {launch: write_kernel(launch) for launch in program.launches}
+    kernels: dict[Launch, KernelSource] = {}
+    for launch in program.launches:
+        name = launch.plan.design.form.name
+        is_taken = any(each.plan.design.form.name == name for each in kernels)
+        kernels[launch] = write_kernel(launch, f"{launch.prefix * is_taken}{name}_kernel")
     functions = [function for kernel in kernels.values() for function in kernel.functions]
     functions.append(write_launch(program, kernels))
     used = {name.id for function in functions for node in walk(function.body) for name in names_in(node)}

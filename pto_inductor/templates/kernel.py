@@ -27,7 +27,7 @@ class KernelSource:
         return self.functions[-1].name
 
 
-def write_kernel(launch: Launch) -> KernelSource:
+def write_kernel(launch: Launch, name: str) -> KernelSource:
     plan, design = launch.plan, launch.plan.design
     constants = {
         name: (value, design.definitions.get(name, (0, ""))[1]) for name, value in plan.constants.items()
@@ -55,7 +55,7 @@ def write_kernel(launch: Launch) -> KernelSource:
         call("pl.pipeline.PipelineConfig", preload=design.style.preload) if is_pipelined(design) else None
     )
     kernel = Function(
-        f"{design.form.name}_kernel",
+        name,
         {name: annotation for name, (annotation, _) in params.items()},
         "Sizes and strides are arguments, so one kernel serves every length.",
         code.needed(),

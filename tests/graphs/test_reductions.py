@@ -110,7 +110,7 @@ def test_factors_whose_depths_are_equal_only_by_a_guard():
 
 def test_group_norm_takes_a_dynamic_number_of_channels():
     run = check(lambda x: F.group_norm(x, 2).tanh(), randn((3, 4, 7, 5)), dynamic=True)
-    assert run.names == ["tanh"]
+    assert run.names == ["group_norm_tanh"]
 
 
 def test_a_standard_deviation_is_not_named_as_a_norm():
