@@ -126,6 +126,8 @@ def grouped_matmul(near, m, k, n, count=8):
 
 def linear(near, function, dtype, m, k=4096, n=14336, bits=16):
     m, k, n = near(m), k if near(k) == k else near(k) // 128 * 128, near(n)  # groups of scales stay whole
+    if function is serving.fp8_both:  # torch takes no other width
+        n -= n % 16
     return Case(function, serving.linear_inputs(META, function, dtype, m, k, n), 2 * m * k * n, bits=bits)
 
 
