@@ -230,7 +230,7 @@ def heads(batch, tokens, *counts, dtype=torch.float32):
 
 
 def launches(run, name):
-    return sum(kernel.launches for kernel in run.report.kernels if kernel.name == f"{name}_kernel")
+    return sum(kernel.launches for kernel in run.report.kernels if kernel.name.endswith(f"{name}_kernel"))
 
 
 @pytest.mark.parametrize(

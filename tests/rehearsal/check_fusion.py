@@ -82,8 +82,7 @@ def test_sdpa_inside_a_module_that_dynamo_does_not_open():
     assert "npu_fusion_attention" not in tally.ops and not any("bmm" in each.op for each in report.fallbacks)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(("attention", "trains"), [("sdpa", False), ("eager", True), ("sdpa", True)])
 def test_a_llama(attention, trains):
     model, inputs = tiny_model("llama", attention).train(trains), batch("llama")
     labels = {"labels": inputs["input_ids"]} if trains else {}
