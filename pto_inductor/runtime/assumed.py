@@ -55,11 +55,11 @@ def with_values(problem: Problem, tensors: Sequence[Tensor]) -> list[Tensor]:
         given[form.groups.ends] = _filled(
             given[form.groups.ends], torch.arange(1, count + 1) * total // count
         )
-    for operand in form.offsets:
-        full = full_offset(
-            form, live_range(form, sizes.large_scalars), sizes[form.held], sizes[form.streamed]
-        )
-        given[operand] = _filled(given[operand], torch.full([given[operand].numel()], full))
+    if form.offsets:
+        live = live_range(form, sizes.large_scalars)
+        full = full_offset(form, live, sizes[form.held], sizes[form.streamed])
+        for operand in form.offsets:
+            given[operand] = _filled(given[operand], torch.full([given[operand].numel()], full))
     return list(given.values())
 
 

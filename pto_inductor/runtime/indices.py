@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pto_inductor.lowering import Refusal
 from pto_inductor.scheduler.form import Form, Operand
+from pto_inductor.scheduler.sizes import sources_of
 
 
 class OddIndices(Refusal):
@@ -19,27 +20,26 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
     """A function of the form's operands, or None if there is nothing to check."""
     ends = form.groups and form.groups.ends
     place = {operand: number for number, operand in enumerate(form.operands)}
-    tables = [
-        (place[table], table.wraps, place[operand], dim)
-        for operand in form.operands
-        for table, dim in zip(operand.tables, operand.entry_dims, strict=True)
-        if table != ends
-    ]
+    tables: dict[Operand, list[tuple[int, int]]] = {}  # with each tensor and dimension that it picks from
+    for operand in form.operands:
+        for table, dim in zip(operand.tables, operand.entry_dims, strict=True):
+            if table != ends:
+                tables.setdefault(table, []).append((place[operand], dim))
+    scans = [(place[table], table.wraps, picked) for table, picked in tables.items()]
     targets = [each.target for each in form.outputs if each.target and each.target.tables]
     written = [place[each.target] for each in form.outputs if each.target]
     read = [number for number in place.values() if number not in written]
     if form.groups:
-        divided = next(each for each in form.operands if form.groups.axis in each.dims)
-        along = divided.dims.index(form.groups.axis)
+        divided, along = sources_of(form, form.groups.axis)[0]
 
     def check(tensors: Sequence[Tensor]) -> None:
         if any(_overlap(tensors[a], tensors[b]) for a in written for b in read):
             raise OddIndices("it would write to memory that it also reads")
         if not tensors[0].is_cpu:
             return
-        for table, wraps, tensor, dim in tables:
+        for table, wraps, picked in scans:
             lowest, highest = tensors[table].aminmax()
-            size = tensors[tensor].shape[dim]
+            size = min(tensors[tensor].shape[dim] for tensor, dim in picked)
             if lowest.item() < -size * wraps or highest.item() >= size:
                 raise OddIndices("an index is out of range")
         for target in targets:

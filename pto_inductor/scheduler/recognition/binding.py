@@ -33,7 +33,8 @@ from pto_inductor.scheduler.form import (
 from pto_inductor.scheduler.recognition.feeds import Made, microscaled
 from pto_inductor.scheduler.recognition.fusion import Fusion, Labels, Result
 from pto_inductor.scheduler.recognition.operands import Operands
-from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
+from pto_inductor.scheduler.recognition.places import Elements, Groups, Run
+from pto_inductor.scheduler.recognition.reader import Reader
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
 from pto_inductor.scheduler.recognition.runs import Along, length, stride, varies, window_of, without_shared
 

@@ -35,7 +35,8 @@ from pto_inductor.scheduler.recognition.cost import Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Fusion
-from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run, indices_of, with_splits
+from pto_inductor.scheduler.recognition.places import Elements, Run, indices_of
+from pto_inductor.scheduler.recognition.reader import Reader, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Policy, Region, with_cuts
 from pto_inductor.scheduler.recognition.runs import Along, in_memory_order, length, merge, stored_at, varies
 

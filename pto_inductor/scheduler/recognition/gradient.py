@@ -20,15 +20,8 @@ from pto_inductor.scheduler.recognition.chains import copies_of, is_gradient
 from pto_inductor.scheduler.recognition.cost import WIDEST_CHAIN
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
 from pto_inductor.scheduler.recognition.fusion import Fusion
-from pto_inductor.scheduler.recognition.reader import (
-    Elements,
-    Place,
-    Reader,
-    Run,
-    indices_of,
-    replaced,
-    with_splits,
-)
+from pto_inductor.scheduler.recognition.places import Elements, Place, Run, indices_of, replaced
+from pto_inductor.scheduler.recognition.reader import Reader, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Policy, Region, with_cuts
 from pto_inductor.scheduler.recognition.runs import Along, length, merge, stride, varies
 from pto_inductor.scheduler.sizes import WIDEST_HEAD

@@ -21,7 +21,8 @@ from pto_inductor.scheduler.form import (
 )
 from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Argument, Window
-from pto_inductor.scheduler.recognition.reader import Elements, Groups, Reader, Run
+from pto_inductor.scheduler.recognition.places import Elements, Groups, Run
+from pto_inductor.scheduler.recognition.reader import Reader
 from pto_inductor.scheduler.recognition.region import Cut, halfway
 from pto_inductor.scheduler.recognition.runs import Along, length, stride, varies, window_of
 

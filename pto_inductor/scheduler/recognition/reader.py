@@ -19,7 +19,6 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import sympy
@@ -27,7 +26,6 @@ import torch
 
 from pto_inductor.lowering.dtypes import KERNEL_FLOATS
 from pto_inductor.lowering.expr import (
-    REDUCTIONS,
     Expr,
     apply,
     cast,
@@ -46,7 +44,6 @@ from pto_inductor.lowering.indexing import (
     Loop,
     NeedsSplit,
     NotAffine,
-    combine,
     divide,
     flat_index,
     reshaped,
@@ -69,40 +66,27 @@ from pto_inductor.lowering.values import (
     Scan,
     Store,
     Value,
-    is_view,
     read_as,
 )
+from pto_inductor.scheduler.recognition.culprits import between, computing, first_computed, last_of_ranks
 from pto_inductor.scheduler.recognition.feeds import Made, narrowest_type, with_made_factors
 from pto_inductor.scheduler.recognition.lookups import looked_up
+from pto_inductor.scheduler.recognition.places import (
+    Elements,
+    Groups,
+    Place,
+    Run,
+    is_uniform,
+    position,
+    reindexed,
+    replaced,
+    varies_along,
+)
 from pto_inductor.scheduler.recognition.precision import relaxed, split_scale
 from pto_inductor.scheduler.recognition.ranks import largest
 from pto_inductor.scheduler.recognition.region import MAX_OPS, TOO_BIG, Cut, Region, halfway
 
-Run = tuple[Loop, ...]  # loops that count through one dimension, outermost first
-Place = tuple[Index, ...]  # an index for each dimension of a value
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Elements:
-    """Of a stored value, by their offset in memory."""
-
-    value: Value
-    index: Index
-
-    @classmethod
-    def at(cls, value: Value, place: Place) -> Elements:
-        return cls(value, combine(place, value.strides))
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Of a kernel's grouped matmuls."""
-
-    matmul: GroupedMatmul = field(compare=False)
-    ends: Elements
-    divided: Run
-    number: Index | None  # where they divide the depth: the group at hand
 
 
 class Reader:
@@ -193,13 +177,13 @@ class Reader:
         whole = self.read(factor, place)
         if factor.dtype.itemsize == 1:  # the cube multiplies it as it is, and takes two kinds of fp8 together
             if whole.op != "load":
-                raise Cut(self._first_computed(factor), "a matmul's 8-bit factors must be in memory")
+                raise Cut(first_computed(self.region, factor), "a matmul's 8-bit factors must be in memory")
             return torch.int8
         node, _ = split_scale(whole, is_uniform)
         if node.op == "load" and node.dtype in KERNEL_FLOATS:
             return node.dtype
-        if self.region.fed.isdisjoint(self._computing(factor)) or not find([node], "load"):
-            raise Cut(self._first_computed(factor), "a matmul's factors must be in memory")
+        if self.region.fed.isdisjoint(computing(self.region, factor)) or not find([node], "load"):
+            raise Cut(first_computed(self.region, factor), "a matmul's factors must be in memory")
         return narrowest_type(whole)
 
     def fed_as(self, made: Made) -> Value:
@@ -207,19 +191,12 @@ class Reader:
         fed = (each for each in reversed(self.region.ordered(Value)) if each in self.region.fed and each.node)
         return next(each for each in fed if made.main in postorder(self.readings[each].values()))
 
-    def _computing(self, factor: Value) -> list[Value]:
-        """The members that a factor is computed by."""
-        found = [factor]
-        for value in found:
-            found += [each for each in value.sources if value in self.region.members and each not in found]
-        return found
-
     def require_own_types(self, matmul: Value) -> None:
         """Has the casts of a matmul's factors stored, where the cube would load what lies behind them."""
         for side, factor in enumerate(matmul.sources[:2]):
             places = self.readings.get(factor, ()) if self.chained.get(matmul, (None,))[0] != side else ()
             if any(self.type_loaded(factor, place) != factor.dtype for place in places):
-                raise Cut(self._first_computed(factor), "a matmul's factors must have one type")
+                raise Cut(first_computed(self.region, factor), "a matmul's factors must have one type")
 
     def check_no_waste(self) -> None:
         """Refuses to compute a matmul or a reduction more often than eager does."""
@@ -236,11 +213,6 @@ class Reader:
         """The last value that is computed at several places, as a rotary embedding's input is."""
         owned = [each for each in self.region.ordered(Value) if each.node and each in self.region.owned]
         return next((each for each in reversed(owned) if len(self.readings.get(each, ())) > 1), None)
-
-    def _first_computed(self, value: Value) -> Value:
-        while is_view(value) and value.source in self.region.members:
-            value = value.source
-        return value
 
     def _compute(self, value: Value, place: Place) -> Expr:
         match value:
@@ -280,7 +252,7 @@ class Reader:
         for dim, index in zip(value.looked_up, value.indices, strict=True):
             found = looked_up(self.read(index, place), value, value.source.shape[dim])
             if found is None:
-                raise Cut(self._first_computed(index), "an index must be in memory")
+                raise Cut(first_computed(self.region, index), "an index must be in memory")
             inside[dim] = found
         return Elements.at(value.source, tuple(inside))
 
@@ -311,22 +283,10 @@ class Reader:
         covered = product(loop.size for loop in (*self.columns, self._half) if loop)
         if used & set(self.columns) or covered != size or (self._half and isinstance(value, Pick)):
             raise Cut(
-                self._between(self._first_reduction, value),
+                between(self.region, self._first_reduction, value),
                 "it reduces another axis than the rest of the kernel",
             )
         return self.columns
-
-    def _between(self, first: Value | None, second: Value) -> Value:
-        """What to store of two reductions. If one follows the other, the narrowest value on the way."""
-        path = [first] if first else []
-        while path and len(path[-1].users) == 1 and path[-1].users[0] in self.region.members:
-            if not (is_view(path[-1].users[0]) or isinstance(path[-1].users[0], Pointwise)):
-                break
-            path += path[-1].users
-        stored = [each for each in path if each.node and not is_view(each) and each.numel == path[0].numel]
-        if not stored or first not in self._computing(second) or stored[-1].numel != second.source.numel:
-            return second
-        return min(reversed(stored), key=lambda each: each.dtype.itemsize)
 
     def _rank(self, value: Rank, place: Place) -> Expr:
         rank = place[value.dim]
@@ -339,7 +299,7 @@ class Reader:
             self.ranks is not None and self.columns and product(loop.size for loop in self.columns) == size
         )
         if not is_alike or (rank.steps and (rank != flat_index(loops) or len(loops) > 1)):
-            raise Cut(self._last_of_ranks(value), "the kernel does not run along its rows")
+            raise Cut(last_of_ranks(self.region, value), "the kernel does not run along its rows")
         assert self.columns
         column = position(flat_index(self.columns))
         found = largest(
@@ -355,22 +315,13 @@ class Reader:
             result = where(eq(column, number), each, result)
         return cast(result, value.dtype)
 
-    def _last_of_ranks(self, rank: Rank) -> Value:
-        """What to store of a top-k: its kernel also takes what needs nothing else, like renormalising."""
-        following: list[Value] = [rank]
-        for each in self.region.ordered(Value):
-            if each.sources and all(source in following for source in each.sources):
-                following += [each] * (each.order > rank.order and each not in self.region.roots)
-        alike = (each for each in following if each.node and each.shape == rank.shape and not is_view(each))
-        return [rank, *alike][-1]
-
     def _reduce(self, value: Reduce, place: Place) -> Expr:
         if value.source.shape[value.dim] == 1 and self.columns != ():
             return widened(self.read(value.source, place))
         count = value.source.shape[value.dim]
         if any(
             isinstance(each, Rank) and each.shape == value.source.shape and each.dim == value.dim
-            for each in self._computing(value.source)
+            for each in computing(self.region, value.source)
             if each in self.region.members
         ):
             terms = (
@@ -470,43 +421,3 @@ def with_splits(
             return read(reader(region, splits))
         except NeedsSplit as split:
             splits[split.loop] = split
-
-
-def reindexed(value: Reindex | Indexed, place: Place) -> Place:
-    return tuple(
-        Index(offset=start) if dim is None else combine([place[dim]], [step], start)
-        for dim, step, start in value.reads
-    )
-
-
-def replaced(items: tuple[T, ...], dim: int, item: T) -> tuple[T, ...]:
-    return (*items[:dim], item, *items[dim + 1 :])
-
-
-def position(index: Index) -> Expr:
-    return Expr("position", torch.int64, detail=index)
-
-
-def indices_of(nodes: Iterable[Expr], inside_factors: bool = True) -> list[Index]:
-    """The index of every load and position among `nodes`. Else a made factor has only its main one."""
-    nodes = list(nodes)
-    nodes += postorder(
-        each.detail.formula for each in nodes if isinstance(each.detail, Made) and inside_factors
-    )
-    found = (n.detail.index if n.op == "load" else n.detail for n in nodes if n.op in ("load", "position"))
-    return with_tables(found)
-
-
-def with_tables(indices: Iterable[Index]) -> list[Index]:
-    return [each for index in indices for each in (index, *(lookup.index for lookup in index.lookups))]
-
-
-def varies_along(node: Expr, loops: Run) -> bool:
-    parts = postorder([node], lambda each: each.op in (*REDUCTIONS, "contract") and each.detail == loops)
-    return any(not index.loops.isdisjoint(loops) for index in indices_of(parts))
-
-
-def is_uniform(node: Expr) -> bool:
-    parts = postorder([node])
-    is_flat = not any(index.steps for index in indices_of(parts))
-    return is_flat and all(node.op not in ("contract", "cumsum") for node in parts)

@@ -13,14 +13,8 @@ from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contrac
 from pto_inductor.scheduler.recognition.binding import Binder
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.naming import name_of
-from pto_inductor.scheduler.recognition.reader import (
-    Elements,
-    Reader,
-    Run,
-    indices_of,
-    with_splits,
-    with_tables,
-)
+from pto_inductor.scheduler.recognition.places import Elements, Run, indices_of, with_tables
+from pto_inductor.scheduler.recognition.reader import Reader, with_splits
 from pto_inductor.scheduler.recognition.region import Cut, Region
 from pto_inductor.scheduler.recognition.runs import (
     Along,

@@ -14,7 +14,8 @@ from pto_inductor.scheduler.form import (
     Axis,
 )
 from pto_inductor.scheduler.recognition.fusion import Window
-from pto_inductor.scheduler.recognition.reader import Elements, Reader, Run
+from pto_inductor.scheduler.recognition.places import Elements, Run
+from pto_inductor.scheduler.recognition.reader import Reader
 
 
 def length(run: Run) -> Size:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import REDUCTIONS, Expr, postorder, rewrite
 from pto_inductor.lowering.indexing import Loop
-from pto_inductor.scheduler.recognition.reader import indices_of
+from pto_inductor.scheduler.recognition.places import indices_of
 
 _MOST_TERMS = 64
 _CLOSE = 1e-6  # constants are in fp32

@@ -24,7 +24,8 @@ from pto_inductor.lowering.inserter import Inserter
 from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Matmul, Opaque, Pick, Pointwise, Reduce, Value, is_copy, is_view
-from pto_inductor.scheduler.recognition.reader import Place, Reader, Run, replaced, with_splits
+from pto_inductor.scheduler.recognition.places import Place, Run, replaced
+from pto_inductor.scheduler.recognition.reader import Reader, with_splits
 from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Region
 from pto_inductor.scheduler.training.algebra import Algebra, inverse, multiply
 from pto_inductor.scheduler.training.passes import is_backward
