@@ -84,7 +84,7 @@ def _candidates(
     has_documents = form.span and getattr(form.span.end, "grains", None) and form.held not in form.reduced
     usual_order = "columns" if has_documents and not machine.queues_blocks else "rows"
     for tile, handoff, preload, vector, depth, order in itertools.product(
-        _tiles(form, sizes, dict(options.tile), wide),
+        _tiles(form, sizes, dict(options.tile), machine, wide),
         choices(options.handoff, handoffs, ["workspace"]) if mixed else ["onchip"],
         choices(options.preload, preloads, [1, 0]) if mixed else [0],
         choices(options.vector, ["vf"], ["tile"]),
@@ -114,7 +114,9 @@ def _sharers(form: Form, held: int, machine: Machine) -> int:
     return 1 if is_one_register and not machine.has_pipes else chip.VECTOR_CORES_PER_BLOCK
 
 
-def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iterator[dict[str, int]]:
+def _tiles(
+    form: Form, sizes: Sizes, pinned: dict[str, int], machine: Machine, wide: bool
+) -> Iterator[dict[str, int]]:
     mixed, late, turned = bool(form.stages.early), bool(form.stages.late), lanes_along_held(form)
     held, streamed = sizes[form.held], sizes[form.streamed]
     sides = [*_SIDES, *((192, 96, 48, 16) if wide else ())]
@@ -148,6 +150,8 @@ def _tiles(form: Form, sizes: Sizes, pinned: dict[str, int], wide: bool) -> Iter
     if depths:
         depth = round_up(max(depths), 64 if form.stages.prologue else depth_grain(form))
         chunks = [128] * (depth > 256) if late else [1024, 512, 256, 128, 64, *[32] * wide]
+        if not late and not machine.has_pipes and any(each.made_of for each in form.factors):
+            chunks.append(2048)  # a CPU streams codes best in long runs
         options["k"] = _up_to(depth, [*chunks, *[depth] * (late or depth <= 512)])
     for key, size in pinned.items():
         if size % chip.FRACTAL_ROWS and (mixed or (key == "n" and not turned)):

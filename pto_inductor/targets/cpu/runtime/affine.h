@@ -7,6 +7,7 @@ namespace pto {
 
 constexpr int CHUNK_BYTES = REGISTER_BYTES / 4;  // of codes, with one shift and one scale
 constexpr int LINES_AT_ONCE = Source::STREAMS;
+constexpr int BYTES_AHEAD = 256;  // from L2 to L1. The processor does not follow runs as short as these
 
 template <class T> INLINE Floats repeat_number(const char* from) {
   if constexpr (same<T, float>) return splat(read<float>(from));
@@ -14,9 +15,9 @@ template <class T> INLINE Floats repeat_number(const char* from) {
   else return __builtin_convertvector(decode<T>((Words)(read<u8>(from) + Vector<u8, 4 * LANES>{})), Floats);
 }
 
-// A kind of codes takes a chunk in `STEPS` vectors. `arrange` puts a chunk of the row in the order of those.
+// A kind of codes takes a chunk in `STEPS` vectors. `arrange` puts a chunk of the row in their `ORDER`.
 template <class T> struct ByteCodes {
-  static constexpr int PER_BYTE = 1, STEPS = CHUNK_BYTES / LANES;
+  static constexpr int ORDER = 1, PER_BYTE = 1, STEPS = CHUNK_BYTES / LANES;
   static constexpr float GAIN = 1;
 
   static INLINE Floats codes(const char* chunk, int step) {
@@ -30,7 +31,7 @@ template <class T> struct ByteCodes {
 // A step masks one nibble of each word and leaves it in place, so the row makes up for its power of 16.
 // `LOW` is 1 if the low nibble of a byte is the second weight.
 template <int LOW> struct NibbleCodes {
-  static constexpr int PER_BYTE = 2, STEPS = 2 * CHUNK_BYTES / LANES;
+  static constexpr int ORDER = 2 + LOW, PER_BYTE = 2, STEPS = 2 * CHUNK_BYTES / LANES;
   static constexpr float GAIN = 0x1p24f;  // of the sums. Scaling the row down instead could lose its last bits
 
   static INLINE Floats codes(const char* chunk, int step) {
@@ -68,14 +69,18 @@ NOINLINE bool dot_codes(const DotRequest& request, const SourceWindow<ROW_BYTES,
   const int lines = request.lines, chunks = request.length / (STEPS * LANES);
   if (chunks > MOST_CHUNKS || lines > window.tile.bytes / ROW_BYTES) return false;
 
-  Floats arranged[Codes::PER_BYTE > 1 ? MOST_CHUNKS * STEPS : 1], row_sums[MOST_CHUNKS];
-  for (int chunk = 0; chunk < chunks; chunk++) {
-    const float* part = request.row + chunk * STEPS * LANES;
-    if constexpr (Codes::PER_BYTE > 1) Codes::arrange(arranged + chunk * STEPS, part);
-    if constexpr (SHIFTS) {
-      Floats sum = {};
-      UNROLL for (int step = 0; step < STEPS; step++) sum += read<Floats>(part + step * LANES);
-      row_sums[chunk] = sum * Codes::GAIN;
+  // The same row meets many tiles, so what is worked out from it is kept.
+  Floats *row_sums = (Floats*)request.notes + 1, *arranged = row_sums + chunks;
+  if (constexpr Word KIND = 2 * Codes::ORDER + SHIFTS; *request.notes != KIND) {
+    *request.notes = KIND;
+    for (int chunk = 0; chunk < chunks; chunk++) {
+      const float* part = request.row + chunk * STEPS * LANES;
+      if constexpr (Codes::PER_BYTE > 1) Codes::arrange(arranged + chunk * STEPS, part);
+      if constexpr (SHIFTS) {
+        Floats sum = {};
+        UNROLL for (int step = 0; step < STEPS; step++) sum += read<Floats>(part + step * LANES);
+        row_sums[chunk] = sum * Codes::GAIN;
+      }
     }
   }
   const float* row = Codes::PER_BYTE > 1 ? (const float*)arranged : request.row;
@@ -87,8 +92,13 @@ NOINLINE bool dot_codes(const DotRequest& request, const SourceWindow<ROW_BYTES,
     Floats totals[LINES_AT_ONCE] = {};
     NO_UNROLL for (i64 chunk = 0; chunk < chunks; chunk++) {
       Floats sums[LINES_AT_ONCE];
-      UNROLL for (int i = 0; i < LINES_AT_ONCE; i++)
-        prefetch_l1((const void*)source.ahead_of(first), i * source.stream_gap + chunk * CHUNK_BYTES);
+      // Near a line's end, the start of the next four comes next.
+      const i64 ahead = chunk * CHUNK_BYTES + BYTES_AHEAD, length = chunks * CHUNK_BYTES;
+      const i64 near = ahead < length ? ahead : ahead - length + LINES_AT_ONCE * source.pitch;
+      UNROLL for (int i = 0; i < LINES_AT_ONCE; i++) {
+        prefetch_l2((const void*)source.ahead_of(first), i * source.stream_gap + chunk * CHUNK_BYTES);
+        prefetch_l1(source.data + line[i] * source.pitch, near);
+      }
       _Pragma("GCC unroll 32") for (int step = 0; step < STEPS; step++) {
         const Floats x = read<Floats>(row + (chunk * STEPS + step) * LANES);
         UNROLL for (int i = 0; i < LINES_AT_ONCE; i++) {

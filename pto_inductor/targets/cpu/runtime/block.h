@@ -35,6 +35,7 @@ struct DotRequest {
   const float* row;
   float* sums;
   int lines, length;
+  Word* notes;  // twice as long as the row, and kept with it. The first word is 0 until something is noted
 };
 
 // Rows of a tensor that nothing changes.

@@ -5,7 +5,7 @@
 namespace pto {
 
 struct Packs {
-  PackCache left, right;
+  PackCache left, right, rows;  // the last holds those of a `DotRequest`
   Scratch narrow_sums, narrow_jobs, dots;
 };
 

@@ -14,6 +14,7 @@ template <class T> INLINE T oriented(Place place, const T& value) { return place
 template <int BYTES>
 void copy_short_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) {
   for (int r = 0; r < rows; r++, to += to_pitch, from += from_pitch) {
+    prefetch_l2(from, 2 * rows * from_pitch);  // those of this vector core's next tile
     __builtin_memcpy(to, from, BYTES);
     __builtin_memcpy(to + row_bytes - BYTES, from + row_bytes - BYTES, BYTES);
   }
@@ -23,7 +24,7 @@ class Worker final : public Block {
  public:
   void begin(const Program& to_run) {
     program = &to_run;
-    packs.left.forget(), packs.right.forget();
+    packs.left.forget(), packs.right.forget(), packs.rows.forget();
     int storages = program->storage_count;
     bytes = (Buffer*(*)[2])byte_table.reserve(storages * sizeof *bytes);
     habits = (Habit(*)[2])habit_table.reserve(storages * sizeof *habits);

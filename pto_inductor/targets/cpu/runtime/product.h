@@ -103,8 +103,11 @@ struct Product {
     View row = turned ? factors.right.transposed() : factors.left;
     if (!owner || !owner->deferred || many.data != owner->data || many.is_turned()) return false;
     pool.force((turned ? term.right : term.left).owner);
-    const float* floats = (const float*)packs.left.packed(row, {}, round_up(row.cols, LANES));
-    return owner->deferred && pool.multiply(owner, {floats, sums, many.rows, many.cols});
+    const int length = round_up(row.cols, LANES);
+    const bool is_known = row.constant && packs.rows.find(row, {});
+    Word* words = packs.rows.packed(row, {}, 3 * length);
+    if (!is_known) words[length] = 0;
+    return owner->deferred && pool.multiply(owner, {(const float*)words, sums, many.rows, many.cols, words + length});
   }
 
   // `target` holds that part of `settled`, if there is one.
