@@ -116,7 +116,7 @@ _PLACES = {
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "reinterpret_tensor": "torch._C:_dynamo.guards._reinterpret_tensor",
     "record_function": "torch._C:_profiler._RecordFunctionFast",
-    "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
+    "is_profiling": "torch._C:_autograd._profiler_enabled",
     "has_storage": "torch._C:_has_storage",
     "storage_use_count": "torch._C:_storage_Use_Count",
 }
@@ -136,6 +136,7 @@ _SUBSTITUTES = {
     "empty_strided_cpu": _empty_strided_cpu,
     "reinterpret_tensor": as_strided_from,
     "record_function": torch.profiler.record_function,
+    "is_profiling": lambda: False,
 }
 
 
@@ -320,14 +321,6 @@ def fake_mode_knowing(known: dict[str, Any], hints: dict[Any, int | None]) -> An
         {symbol: sympy.Integer(hint) for symbol, hint in hints.items() if symbol in values and hint}
     )
     return _find("FakeTensorMode")(shape_env=shape_env)
-
-
-def layout_test(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
-    """Tells whether others have the types, devices, sizes and strides of these. It may wrongly say no."""
-    try:
-        return _find("TensorGuards")(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (MissingName, TypeError):
-        return lambda *others: False
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

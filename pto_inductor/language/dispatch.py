@@ -120,16 +120,17 @@ class Compiled:
 
     def bind_on_cpu(
         self, blocks: int, args: Sequence[Any], pick: Callable[[Any], Any]
-    ) -> Callable[[Any], None]:
+    ) -> tuple[Callable[[Any], None], bytes]:
         runner: Any = self._cpu_runner()
-        launch, name = runner.bind(blocks, args), self.name
+        request = runner.request(blocks, args)
+        launch, name = runner.bind(request), self.name
 
         def run(given: Any) -> None:
             with record_function(name):
                 launch(pick(given))
             report.record_launch(self._reported, None)
 
-        return run
+        return run, request
 
     def _devices(self, args: Sequence[Any]) -> list[torch.device]:
         return [args[index].device for index in self._pointers if args[index] is not None]

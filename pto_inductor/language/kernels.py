@@ -114,8 +114,11 @@ class JitKernel(Launchable):
 
     def bind_on_cpu(
         self, blocks: int, args: tuple[Any, ...], pick: Callable[[Any], Any]
-    ) -> Callable[[Any], None]:
-        """This launch, on the tensors that `pick` finds in its argument. Their layouts are not checked."""
+    ) -> tuple[Callable[[Any], None], bytes]:
+        """This launch, on the tensors that `pick` finds in its argument, and the same as a script's request.
+
+        The tensors' layouts are not checked.
+        """
         compiled, values = self._prepare(self._variant(()), args, {})
         return compiled.bind_on_cpu(blocks, values, pick)
 

@@ -29,11 +29,20 @@ Picker = Callable[[Tensors], tuple[torch.Tensor, ...]]
 _REMEMBERED_LAYOUTS = 16
 
 
+class Native(NamedTuple):
+    """The same for a script on `cpu`. Pieces of memory are numbered: operands, then allocations."""
+
+    allocations: list[int]  # their bytes
+    launches: list[tuple[bytes, list[tuple[int, int]]]]  # a request, and each pointer's piece and offset
+    results: list[int]
+
+
 class Recording(NamedTuple):
     """What a program does for operands of one layout, and one value of each scalar."""
 
     actions: list[Action]
     results: Picker
+    native: Native | None
 
 
 class Executor:
@@ -44,11 +53,7 @@ class Executor:
         self._recordings: dict[Any, Recording] = {}
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        tensors = list(args[: self._operands])
-        return self.run(tensors, args[self._operands :]).results(tensors)
-
-    def run(self, tensors: Tensors, scalars: Sequence[float]) -> Recording:
-        """Appends what it makes to `tensors`."""
+        tensors, scalars = list(args[: self._operands]), args[self._operands :]
         layout = (as_key(scalars), *[each.stride() for each in tensors])
         recording = self._recordings.get(layout)
         if recording is None:
@@ -59,7 +64,12 @@ class Executor:
         else:
             for action in recording.actions:
                 action(tensors)
-        return recording
+        return recording.results(tensors)
+
+    def native(self, strides: Sequence[tuple[int, ...]], scalars: Sequence[float]) -> Native | None:
+        """What an earlier run with these did, if it only allocated and launched on `cpu`."""
+        recording = self._recordings.get((as_key(scalars), *strides))
+        return recording.native if recording else None
 
 
 def as_key(scalars: Sequence[float]) -> str:
@@ -88,11 +98,15 @@ class _FirstRun:
             }
         self.device = next((each for each in tensors if each.is_meta), tensors[0]).device
         self.actions: list[Action] = []
+        self.native = Native([], [], []) if loaded.settings.target == "cpu" else None
+        self.pieces = {name: (place, 0) for name, place in self.places.items()}  # as `Native` has them
 
     def run(self) -> Recording:
         self.take(self.loaded.program.steps)
         outputs = self.loaded.program.form.outputs
-        return Recording(self.actions, _picker([self.places[output.name] for output in outputs]))
+        if self.native:
+            self.native.results.extend(self.pieces[output.name][0] for output in outputs)
+        return Recording(self.actions, _picker([self.places[each.name] for each in outputs]), self.native)
 
     def do(self, action: Action) -> None:
         action(self.tensors)
@@ -140,6 +154,9 @@ class _FirstRun:
         else:
             empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
             self.make(step.name, lambda tensors: tensors.append(empty()))
+        if self.native:
+            self.pieces[step.name] = len(self.loaded.program.form.operands) + len(self.native.allocations), 0
+            self.native.allocations.append(size * dtype.itemsize)
 
     def view(self, step: host.View) -> None:
         source = self.places[step.source]
@@ -152,6 +169,12 @@ class _FirstRun:
             tensors.append(tensor)
 
         self.make(step.name, narrowed)
+        if self.native:
+            piece, offset = self.pieces[step.source]
+            self.pieces[step.name] = (
+                piece,
+                offset + self.tensors[-1].data_ptr() - self.tensors[source].data_ptr(),
+            )
 
     def fill(self, step: host.Zero | host.Copy) -> None:
         target = self.places[step.target]
@@ -167,6 +190,7 @@ class _FirstRun:
                 record_copy(tensors[target], given, "it is a step between the kernels of a fused group")
 
         self.do(run)
+        self.native = None
 
     def launch(self, step: host.Launch) -> None:
         written, blocks = self.loaded.kernels[step], self.value(step.blocks)
@@ -177,7 +201,11 @@ class _FirstRun:
             if isinstance(each, host.Pointer)
         }
         if self.loaded.settings.target == "cpu":
-            self.do(kernel.bind_on_cpu(blocks, tuple(args), _picker(list(pointers.values()))))
+            action, request = kernel.bind_on_cpu(blocks, tuple(args), _picker(list(pointers.values())))
+            self.do(action)
+            if self.native:
+                names = (each.tensor for each in written.arguments if isinstance(each, host.Pointer))
+                self.native.launches.append((request, [self.pieces[name] for name in names]))
             return
         start, numbers = (
             kernel[None, blocks],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from pto_inductor.lowering import Refusal
 from pto_inductor.scheduler.form import Form, Operand
 from pto_inductor.scheduler.sizes import sources_of
+from pto_inductor.targets.cpu.script import Kind
+
+QuickTest = tuple[Kind, tuple[int, ...], int]  # with the places of the operands that it tests, and its limit
 
 
 class OddIndices(Refusal):
@@ -52,6 +56,43 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
                 raise OddIndices("the ends of the groups decrease, or overrun the tensor")
 
     return check if tables or ends or written else None
+
+
+def quick_tests(form: Form, layouts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[QuickTest] | None:
+    """Tests for a script, given each operand's shape and strides. What passes them passes `checker`'s."""
+    ends = form.groups and form.groups.ends
+    place = {operand: number for number, operand in enumerate(form.operands)}
+    shape = {operand: layouts[number][0] for operand, number in place.items()}
+    written = [each.target for each in form.outputs if each.target]
+    tests = [(Kind.APART, (a, b), 0) for a in written for b in form.operands if b not in written]
+    for operand in form.operands:
+        picks = [
+            (table, shape[operand][dim])
+            for table, dim in zip(operand.tables, operand.entry_dims, strict=True)
+        ]
+        tests += [(Kind.IN_RANGE, (table,), size) for table, size in picks if table != ends]
+        if (
+            operand in written
+            and (count := math.prod(torch.broadcast_shapes(*(shape[each] for each in operand.tables)))) > 1
+        ):
+            # It is enough that one table, with an entry of its own for each write, has no two alike.
+            table, size = max(picks, key=lambda pick: math.prod(shape[pick[0]]))
+            if not _is_dense(*layouts[place[table]]) or math.prod(shape[table]) != count:
+                return None
+            tests.append((Kind.DISTINCT, (table,), size))
+    if form.groups:
+        divided, along = sources_of(form, form.groups.axis)[0]
+        tests.append((Kind.RISING, (form.groups.ends,), layouts[divided][0][along] + 1))
+    if any(kind != Kind.APART and tested[0].dtype.itemsize < 4 for kind, tested, _ in tests):
+        return None
+    return [
+        (kind, tuple(place[each] for each in tested), limit) for kind, tested, limit in dict.fromkeys(tests)
+    ]
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    dims = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1)
+    return all(stride == math.prod(size for _, size in dims[:at]) for at, (stride, _) in enumerate(dims))
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from pto_inductor.lowering import Refusal
 from pto_inductor.options import Options
 from pto_inductor.runtime import assumed
-from pto_inductor.runtime.executor import Action, Executor, Picker, as_key
+from pto_inductor.runtime.executor import Executor, Native
 from pto_inductor.runtime.indices import checker
 from pto_inductor.runtime.loader import load
 from pto_inductor.runtime.machines import budget_for, machine_for, settings_for
@@ -21,11 +21,7 @@ from pto_inductor.scheduler.schedule import Outline, Problem, best_outline, sche
 from pto_inductor.scheduler.sizes import are_large
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
-from pto_inductor.torch_private import layout_test
 
-# A test of the operands' layouts, the scalars, the settings, the threads, and the fields of a `Recording`.
-_Recent = tuple[Callable[..., bool], str, Settings, int, list[Action], Picker]
-_RECENT_LAUNCHES = 8  # one form may serve several projections of a layer
 _REMEMBERED_SHAPES = 1024  # a growing cache of keys brings a new length with every token
 
 
@@ -46,47 +42,37 @@ class Launcher:
         self._check = checker(form)
         self._prepared: dict[Any, tuple[Executor, Problem]] = {}
         self._tuned: dict[tuple[Outline, Settings], Options] = {}
-        self._recent: list[_Recent] = []
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        ambient, threads = target_settings.current(), torch.get_num_threads()
-        tensors, scalars = args[: self._tensors], args[self._tensors :]
-        text = as_key(scalars) if scalars else ""
-        for fits, its_text, its_ambient, its_threads, actions, results in self._recent:
-            if fits(*tensors) and its_text == text and its_ambient is ambient and its_threads == threads:
-                held = [*tensors]
-                if self._check:
-                    self._check(held)
-                for action in actions:
-                    action(held)
-                return results(held)
         try:
-            return self._launch(ambient, threads, tensors, scalars)
+            return self._launch(args[: self._tensors], args[self._tensors :])
         except CompilerMissing as error:
             _warn_once(str(error))
             raise Refusal(str(error)) from None
 
-    def _launch(
-        self, ambient: Settings, threads: int, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]
-    ) -> tuple[torch.Tensor, ...]:
+    def native(self, layouts: Sequence[tuple[Any, Any]], scalars: Sequence[Any]) -> Native | None:
+        """What an earlier launch on `cpu` did, if its operands had these shapes and strides."""
+        shapes, strides = zip(*layouts, strict=True)
+        prepared = self._prepared.get(self._key(torch.device("cpu"), None, shapes, scalars))
+        return prepared[0].native(strides, scalars) if prepared else None
+
+    def _key(self, device: torch.device, budget: int | None, shapes: Any, scalars: Sequence[Any]) -> Any:
+        large = self._takes_integers and are_large(self.form, scalars)
+        return target_settings.current(), device, budget or torch.get_num_threads(), large, *shapes
+
+    def _launch(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         device = tensors[0].device
         budget = budget_for(list(tensors)) if device.type == "npu" else None
-        large = self._takes_integers and are_large(self.form, scalars)
-        key = (ambient, device, budget or threads, large, *[tensor.shape for tensor in tensors])
+        key = self._key(device, budget, [tensor.shape for tensor in tensors], scalars)
         if self._check and device.type != "meta":
             self._check(tensors)
         prepared = self._prepared.get(key)
         if prepared is None:
             if len(self._prepared) >= _REMEMBERED_SHAPES:
                 self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(ambient, budget, tensors, scalars)
+            prepared = self._prepared[key] = self._prepare(key[0], budget, tensors, scalars)
         executor, problem = prepared
-        held = _with_values(problem, tensors)
-        recording = executor.run(held, scalars)
-        if device.type == "cpu":  # elsewhere a stream's budget or a tensor's format can change unseen
-            latest = (layout_test(tensors), as_key(scalars), ambient, threads, *recording)
-            self._recent = [latest, *self._recent[: _RECENT_LAUNCHES - 1]]
-        return recording.results(held)
+        return executor(*_with_values(problem, tensors), *scalars)
 
     def _prepare(
         self, ambient: Settings, budget: int | None, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]

@@ -5,7 +5,6 @@ Nothing of the user's reaches the source as text: variables are numbered, and al
 
 from __future__ import annotations
 
-import ast
 import logging
 import math
 import operator
@@ -30,6 +29,7 @@ from pto_inductor.lowering.nodes import (
     is_allocation,
     is_size_query,
     op_name,
+    owner_of,
     source_line,
 )
 from pto_inductor.lowering.sizes import Size
@@ -38,12 +38,15 @@ from pto_inductor.options import Options
 from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
+from pto_inductor.runtime.replay import Call, Replay
+from pto_inductor.runtime.statements import Statements
 from pto_inductor.scheduler.form import Axis, Form
 from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Result, Window
 from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
 from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)
+_TINY = 64
 _Shared = tuple[Form, frozenset[Axis]]
 
 
@@ -113,7 +116,7 @@ class _Writer:
             "support": support,
         }
         self.stand_ins: dict[str, Any] = {}
-        self.statements = ["if is_recording(): return run_recorded(inputs)"]
+        self.statements = Statements()
         self.variables: dict[fx.Node | Argument, str] = {}
         self.temporaries: set[str] = set()
         self.begun: set[fx.Node | Fusion] = set()
@@ -131,7 +134,8 @@ class _Writer:
     def write(self) -> str:
         nodes = list(self.graph.position)
         inputs = [self._name(node) for node in nodes if node.op == "placeholder"]
-        self.statements.append(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
+        self.statements.add("if is_recording(): return run_recorded(inputs)")
+        self.statements.add(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
         kernels: dict[int, list[Fusion]] = {}
         for kernel in dict.fromkeys(self.grouping.kernels.values()):
             kernels.setdefault(kernel_position(kernel, self.graph), []).append(kernel)
@@ -144,10 +148,12 @@ class _Writer:
         returned = {
             node: self._returned(node, bases[base_of(node)] > 1) for node in nodes[-1].all_input_nodes
         }
-        self.statements.append(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
-        return "def run(inputs):\n" + "".join(
-            f"    {line}\n" for line in _with_frees(self.statements, self.temporaries)
-        )
+        self.statements.add(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
+        lines = self.statements.lines(self.temporaries, self._replay)
+        return "def run(inputs):\n" + "".join(f"    {line}\n" for line in lines)
+
+    def _replay(self, replay: Replay) -> str:
+        return self._constant(replay, "replay", replay.decline)
 
     # Numbers and other constants.
 
@@ -157,7 +163,7 @@ class _Writer:
         for symbol in sorted(size.free_symbols - self.bound_symbols, key=str):
             origin = self.symbols[symbol]
             how = f".{origin.method}({origin.dim})" if origin.method else ""
-            self.statements.append(f"{symbol} = {self._compute(origin.node)}{how}")
+            self.statements.add(f"{symbol} = {self._compute(origin.node)}{how}", may_go_first=True)
             self.bound_symbols.add(symbol)
         return PythonPrinter().doprint(size)
 
@@ -226,7 +232,7 @@ class _Writer:
         if is_allocation(node):
             example, layout = node.meta["val"], self._layout(self.graph.value_of[node])
             kind = self._constant({"dtype": example.dtype, "device": example.device})
-            self.statements.append(f"{self._name(node)} = torch.empty_strided({layout}, **{kind})")
+            self.statements.add(f"{self._name(node)} = torch.empty_strided({layout}, **{kind})")
             return self.variables[node]
         arguments = [self._literal(each, self._refer) for each in node.args]
         self._note_effect(node)
@@ -236,7 +242,11 @@ class _Writer:
         reason = None if is_alias(node) else self.grouping.unfused.get(node)
         stand_in = reporting.reported_op(node, function, reason, self.has_device)
         callee = self._constant(function, _label(node), stand_in)
-        self.statements.append(f"{self._name(node)} = {callee}({', '.join(arguments)})")
+        # Arithmetic on positions would otherwise part one layer's launches from the next one's.
+        is_tiny = getattr(node.target, "namespace", None) == "aten" and all(
+            map(_is_tiny, (node, *node.all_input_nodes))
+        )
+        self.statements.add(f"{self._name(node)} = {callee}({', '.join(arguments)})", may_go_first=is_tiny)
         return self.variables[node]
 
     def _note_effect(self, node: fx.Node) -> None:
@@ -261,19 +271,25 @@ class _Writer:
         return node, self.graph.size(start) - self.graph.size(node.meta["val"].storage_offset())
 
     def _window(self, window: Window) -> str:
+        name, offset = self._source(window)
+        base = self.graph.value_of[self._base(window.value)[0]]
+        if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
+            return name
+        return f"window({name}, {self._layout(window)}, {self._size(offset)})"
+
+    def _source(self, window: Window) -> tuple[str, Size]:
+        """The variable that a window looks into, and its offset there."""
         node, offset = self._base(window.value)
         name, base, offset = self._refer(node), self.graph.value_of[node], offset + window.offset
         if node not in self.checked and base.shape and node.op != "get_attr":
             # A window trusts the traced strides, which an op's real result is not bound to have.
             strides = self._sizes(base.strides)
             restrided = self._copier(support.restrided, "a tensor has other strides than were traced", node)
-            self.statements.append(
-                f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {strides})"
+            self.statements.add(
+                f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {strides})", may_go_first=True
             )
             self.checked.add(node)
-        if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
-            return name
-        return f"window({name}, {self._layout(window)}, {self._size(offset)})"
+        return name, offset
 
     def _layout(self, tensor: Value | Window) -> str:
         return f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
@@ -292,7 +308,7 @@ class _Writer:
         else:
             view = f"window({name}, {self._layout(value)}, {self._size(offset)})"
         variable = self._name()
-        self.statements.append(f"{variable} = {view}")
+        self.statements.add(f"{variable} = {view}")
         return variable
 
     # Kernels.
@@ -305,7 +321,7 @@ class _Writer:
             reason = "a kernel cannot read this operand in its own layout or type"
             copier = self._copier(support.packed, reason, kernel.results[0].value.origin)
             packed = f"{copier}({window}, {self._constant(argument.dtype)}, {shape})"
-            self.statements.append(f"{self._name(argument)} = {packed}")
+            self.statements.add(f"{self._name(argument)} = {packed}")
         return self.variables[argument]
 
     def _scalar(self, scalar: Size | Value) -> str:
@@ -348,12 +364,42 @@ class _Writer:
         )
         body = [*checks, launch, *(self._result(*each) for each in made)]
         self._note_effect(results[0])
-        self.statements.append(
+        text = (
             "try:\n"
             + "".join(f"    {line}\n" for line in body)
             + "except Exception as error:\n"
             + f"    {_tuple(names)} = {self._constant(unfused, 'unfused')}(error, {', '.join(originals)})"
         )
+        needs_python = checks or any(isinstance(each, Value) for each in kernel.scalars)
+        if self.has_device or needs_python or any(each.scatter for each in kernel.results):
+            self.statements.add(text)
+            return
+        self.statements.add_launch(text, self._call(kernel, names), set(map(str, self.bound_symbols)))
+        operands = zip(kernel.form.operands, kernel.arguments, strict=True)
+        targets = [output.target for output in kernel.form.outputs]
+        if any(
+            _is_tiny(self._base(each.window.value)[0]) for operand, each in operands if operand in targets
+        ):
+            self.statements.end_launches()  # what reads it must not go first
+
+    def _call(self, kernel: Fusion, results: list[str]) -> Call:
+        bases, windows = [], []
+        for argument in kernel.arguments:
+            if (shape := argument.packed_shape) is None:
+                base, offset = self._source(argument.window)
+                layout = self._layout(argument.window)
+            else:
+                base, offset = self._argument(argument, kernel), 0
+                strides = (math.prod(shape[dim + 1 :]) for dim in range(len(shape)))  # type: ignore[arg-type]
+                layout = f"{self._sizes(shape)}, {self._sizes(strides)}"
+            bases.append(base)
+            windows.append(f"({layout}, {self._size(offset)})")
+        made = (
+            "None" if isinstance(each.value, Store) else f"({self._layout(each.value)}, {each.value.dtype})"
+            for each in kernel.results
+        )
+        numbers = _tuple(map(_tuple, (windows, map(self._scalar, kernel.scalars), made)))
+        return Call(self.launchers[_shared_by(kernel)], tuple(bases), tuple(results), numbers)
 
 
 def _shared_by(fusion: Fusion) -> _Shared:
@@ -370,19 +416,9 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items).rstrip()})"
 
 
-def _with_frees(statements: list[str], temporaries: set[str]) -> list[str]:
-    """The statements' lines, with each variable deleted after its last use."""
-
-    def variables(statement: str) -> list[str]:
-        names = (node.id for node in ast.walk(ast.parse(statement)) if isinstance(node, ast.Name))
-        return [name for name in dict.fromkeys(names) if name in temporaries]
-
-    alive = set(variables(statements[-1]))
-    lines = [statements[-1]]
-    for statement in reversed(statements[:-1]):
-        last_used = [name for name in variables(statement) if name not in alive]
-        alive.update(last_used)
-        if last_used:
-            lines.append(f"del {', '.join(last_used)}")
-        lines += reversed(statement.splitlines())
-    return lines[::-1]
+def _is_tiny(node: fx.Node) -> bool:
+    """Whether a node has a few numbers, in memory that no larger tensor shares."""
+    owner = owner_of(node)
+    examples = (each.meta.get("val") for each in (node, owner))
+    counts = (each.numel() if isinstance(each, torch.Tensor) else None for each in examples)
+    return not has_effect(owner) and all(type(count) is int and count <= _TINY for count in counts)

@@ -84,9 +84,9 @@ class CompiledKernel:
         if failure := self._launch(self.request(blocks, args), None):
             self._raise(_Failure.from_address(failure))
 
-    def bind(self, blocks: int, args: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], None]:
-        """The same launch, for other tensors that are laid out like those among `args`."""
-        launch, request, address = self._launch, self.request(blocks, args), torch.Tensor.data_ptr
+    def bind(self, request: bytes) -> Callable[[Sequence[torch.Tensor]], None]:
+        """The same launch, for other tensors that are laid out like those of the request."""
+        launch, address = self._launch, torch.Tensor.data_ptr
         pack = struct.Struct(f"=q{len(self._pointers)}Q").pack
 
         def run(tensors: Sequence[torch.Tensor]) -> None:

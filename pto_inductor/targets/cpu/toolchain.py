@@ -47,7 +47,7 @@ _SLOW_PASSES = (
 )
 # The first two interleave a register's strips, whose long chains would otherwise run one after the other.
 _GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure", *(f"-fno-{name}" for name in _SLOW_PASSES.split()))
-_RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "narrow.cpp", "pack.cpp")
+_RUNTIME_FILES = ("gemm.cpp", "launch.cpp", "narrow.cpp", "pack.cpp", "script.cpp")
 _TRIVIAL = "#include <optional>\nint f() { return std::optional(1).value(); }\n"
 _INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler."
