@@ -23,6 +23,7 @@ from pto_inductor.targets import cpu
 from pto_inductor.targets.cpu.peak import peak_flops
 
 READING = "reading"
+ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
 MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (8, 256)),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", (1, 512)),
@@ -127,6 +128,39 @@ def model_group(awkward):
 
 
 @torch.no_grad()
+def encoder_group(awkward):
+    """All with frozen weights. Inductor keeps the better of two sets of options."""
+    import onnxruntime
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    model = transformers.AutoModel.from_pretrained(MODELS["MiniLM"][0]).eval()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads then spin during a run, as torch's do, but not into the next backend's.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(hf_hub_download(ONNX_MINILM, "onnx/model.onnx"), settings)
+    for shape in ((7, 249), (1, 23)) if awkward else ((8, 256), (1, 24)):
+        torch._dynamo.reset()
+        ids = torch.randint(1000, 20000, shape)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": ids * 0}
+        arrays = {name: each.numpy() for name, each in inputs.items()}
+
+        def forward(inputs=inputs):
+            return model(**inputs)[0]
+
+        calls = {"eager": forward, "pto": ours(forward, freezing=True)}
+        calls["ONNX Runtime"] = functools.partial(session.run, None, arrays)
+        for name, more in {"Inductor": {}, "Inductor*": {"max_autotune": True, "cpp_wrapper": True}}.items():
+            with torch._inductor.config.patch(freezing=True, **more):  # Dynamo reads it too
+                calls[name] = torch.compile(forward, dynamic=False, options={"freezing": True, **more})
+                calls[name]()
+        times = compare(calls, seconds=10)
+        times["Inductor"] = min(times["Inductor"], times.pop("Inductor*"))
+        yield f"MiniLM, {shape[0]} × {shape[1]}", None, times
+
+
+@torch.no_grad()
 def half_group(awkward):
     """The peer here is our own fp32 kernel."""
     (workload, *_) = workloads.attention_group(awkward)
@@ -148,6 +182,7 @@ GROUPS = {
     "training": training_group,
     "fine-tuning": fine_tuning_group,
     "generation": generation_group,
+    "encoders": encoder_group,
     "half": half_group,
     "models": model_group,
 }

@@ -6,7 +6,7 @@ namespace pto {
 
 struct Packs {
   PackCache left, right, rows;  // the last holds those of a `DotRequest`
-  Scratch narrow_sums, narrow_jobs, dots;
+  Scratch narrow_sums, narrow_jobs, narrow_row, dots;
 };
 
 // `left @ right`, which lands at `row` and `col` of a product.

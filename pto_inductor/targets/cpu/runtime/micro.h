@@ -47,7 +47,7 @@ struct Singles : FloatBlock {
   }
 };
 
-// Used only if `HAS_DOT_PRODUCTS`.
+// A wide product uses it only if `HAS_DOT_PRODUCTS`.
 struct BfloatPairs : FloatBlock {
   using Sum = Floats;
   static constexpr int STEPS = 2;
@@ -64,7 +64,7 @@ struct BfloatPairs : FloatBlock {
     asm(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(x), "w"(y));
 #else  // what they mean. With BF16_DOT_PRODUCTS=0, any processor can test the rest
     sum += from_bfloat(x) * from_bfloat(y);
-    sum += from_bfloat(x >> 16) * from_bfloat(y >> 16);
+    sum += (Floats)(x & 0xffff0000) * (Floats)(y & 0xffff0000);
 #endif
   }
 };

@@ -44,6 +44,10 @@ struct Job {
     }
   }
 
+  // Widening both halves of a word where they lie takes two thirds of the instructions.
+  INLINE bool in_pairs() const {
+    return along && few.rows == 1 && !few.is_turned() && lines.format == Format::BFLOAT && few.format == Format::BFLOAT;
+  }
   INLINE i64 stride() const { return lines.row_stride * size_of(lines.format); }
   INLINE Band band(int line) const {
     const i64 stride = this->stride();
@@ -201,7 +205,13 @@ struct Groups {
 };
 
 // `dot_lines` needs rows along K, with zeros up to a whole turn. `weigh_lines` takes any strides.
-Packed pack_few(PackCache& cache, const Job& job, int steps) {
+Packed pack_few(Packs& packs, const Job& job, int steps) {
+  if (job.in_pairs()) {
+    const int bytes = job.few.cols * sizeof(bfloat), padded = round_up(bytes, 2 * VECTOR_BYTES);
+    char* row = packs.narrow_row.reserve(padded);
+    pad(row, 1, padded, job.few.data, 0, 1, bytes);
+    return {(const Word*)row, 0, 1};
+  }
   if (!job.along && job.few.format == Format::FLOAT)
     return {(const Word*)job.few.data, job.few.row_stride, job.few.col_stride};
   bool turned = !job.along && job.few.is_turned();
@@ -209,7 +219,7 @@ Packed pack_few(PackCache& cache, const Job& job, int steps) {
   Packing packing = turned ? Packing{steps, 1} : Packing{1, steps};
   int words = round_up(packing.words_of(lines), LANES), pitch = words + LANES;
   lines.constant = false;  // it is not worth keeping
-  Word* packed = cache.packed(lines, packing, pitch);
+  Word* packed = packs.left.packed(lines, packing, pitch);
   if (turned) return {packed, 1, pitch};
   for (int row = 0; row < lines.rows; row++) write(packed + row * pitch + words, Words{});
   return {packed, pitch, 1};
@@ -224,7 +234,7 @@ void touch_pages(const Job* first, const Job* last) {
 }
 
 // There is room for one more job after the last.
-void run_jobs(PackCache& cache, const Job* first, Job* last, i64 pitch) {
+void run_jobs(Packs& packs, const Job* first, Job* last, i64 pitch) {
   // Guess that a later product goes on where this one ends, unless this one comes from pages.
   const bool goes_on = first == last && last->lines.constant;
   last[1] = *last, last[1].lines.data = (const char*)((u64)last->lines.data + last->lines.rows * last->stride());
@@ -247,9 +257,10 @@ void run_jobs(PackCache& cache, const Job* first, Job* last, i64 pitch) {
     const View& lines = job->lines;
     // Terms that come from the pages of one tile have much in common.
     bool is_alike = job != first && job->along == job[-1].along && job->few.rows == job[-1].few.rows &&
-                    lines.format == job[-1].lines.format;
-    if (!is_alike || !job->few.is(job[-1].few)) few = pack_few(cache, *job, steps);
-    if (!is_alike && is_integer) groups = Groups::of<Integers>((const i8*)nullptr, *job);
+                    lines.format == job[-1].lines.format && job->in_pairs() == job[-1].in_pairs();
+    if (!is_alike || !job->few.is(job[-1].few)) few = pack_few(packs, *job, steps);
+    if (job->in_pairs()) groups = {1, 1, 0, {dot_lines<BfloatPairs, bfloat, 1>}};
+    else if (!is_alike && is_integer) groups = Groups::of<Integers>((const i8*)nullptr, *job);
     else if (!is_alike)
       with_float_type(lines.format, [&](auto* type) LAMBDA { groups = Groups::of<Singles>(type, *job); });
     const int share = lines.cols * size_of(lines.format) / groups.count;
@@ -320,7 +331,7 @@ void multiply_narrow(Packs& packs, const Factors* terms, int count, const Target
       *end++ = Job(large.part(0, k, large.rows, depth), small.part(0, k, small.rows, depth), corner);
     }
   }
-  run_jobs(packs.left, jobs, end - 1, pitch);
+  run_jobs(packs, jobs, end - 1, pitch);
   if (terms->left.format == Format::INT8) deliver((const i32*)sums, pitch, turned, target, rows, cols, accumulate);
   else deliver((const float*)sums, pitch, turned, target, rows, cols, accumulate);
 }
