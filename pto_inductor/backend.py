@@ -27,6 +27,7 @@ from pto_inductor.runtime.reporting import reported_graph, run_whole
 from pto_inductor.runtime.traces import DO_NOT_KEEP, Trace
 from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
+from pto_inductor.targets.cpu.frozen import with_frozen
 from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
 
 Compiled = Callable[..., Any]
@@ -51,9 +52,17 @@ def compile_graph(
     target = target_of(parsed, settings.current(), devices)
     if target == "cpu":
         cpu.prepare()
-    return Compiler(parsed, machine_for(target, parsed), mode in CAPTURING_MODES).compile(
-        module, example_inputs
-    )
+    compiler = Compiler(parsed, machine_for(target, parsed), mode in CAPTURING_MODES)
+    compiled = compiler.compile(module, example_inputs)
+    if parsed.freezing and target == "cpu" and not torch.is_grad_enabled():
+        weights = [at for at, each in enumerate(example_inputs) if _is_dense_weight(each)]
+        return torch.compiler.disable(with_frozen(compiled, weights))
+    return compiled
+
+
+def _is_dense_weight(given: Any) -> bool:
+    is_matrix = type(given) is torch.nn.Parameter and given.layout == torch.strided and given.dim() > 1
+    return is_matrix and given.is_cpu and (given.is_contiguous() or given.mT.is_contiguous())
 
 
 jagged.let_dynamo_trace(compile_graph)

@@ -14,7 +14,7 @@ class Library:
     """What ATen's ops cost on a CPU, to within a factor of two or so."""
 
     call_us: float
-    launch_us: float  # of one of our kernels, with all its Python
+    launch_us: float  # of one of our kernels, in a script
     bytes_per_us: float
     slow_matmuls: frozenset[torch.dtype]  # a kernel beats even a bare matmul of these types
     fast_matmuls: frozenset[torch.dtype]  # it has instructions for these that are twice as fast as ours

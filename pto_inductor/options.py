@@ -19,6 +19,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "chip": tuple(chip.CHIPS),
     "autotune": (False, True),
     "strict": (False, True),
+    "freezing": (False, True),
 }
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -47,6 +48,7 @@ class Options:
     chip: str = chip.DEFAULT_CHIP
     autotune: bool = False
     strict: bool = False
+    freezing: bool = False
 
     @classmethod
     def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

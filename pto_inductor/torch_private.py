@@ -323,6 +323,11 @@ def fake_mode_knowing(known: dict[str, Any], hints: dict[Any, int | None]) -> An
     return _find("FakeTensorMode")(shape_env=shape_env)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often torch has seen a tensor change. It does not count for one made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     return _find("storage_use_count")(storage._cdata)
 

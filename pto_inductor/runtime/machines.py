@@ -33,7 +33,7 @@ def machine_for(target: str, options: Options) -> Machine:
 def _aten_on_this_processor() -> Library:
     return Library(
         call_us=4,
-        launch_us=8,
+        launch_us=3,
         bytes_per_us=10_000,
         slow_matmuls=processor.slow_aten_matmuls(),
         fast_matmuls=processor.fast_aten_matmuls(),

@@ -40,6 +40,7 @@ from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, req
 
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
 FEW_ROWS = 16  # with fewer, the weights are streamed and not packed
+PACKING_ROWS = 128  # up to here, a library spends much of its time on packing the weights
 CACHED_WEIGHT_BYTES = 2**18
 LARGE_STREAM_BYTES = 2**17  # of weights for a few rows. From here on, streaming them faster pays for a launch
 LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
@@ -213,17 +214,18 @@ class Costs:
     def _beats_library(self, matmul: Matmul) -> bool:
         """Whether a kernel is faster even at the bare matmul."""
         library = self.machine.library
-        if not isinstance(library, Library) or matmul.source.dtype not in library.slow_matmuls:
+        if not isinstance(library, Library) or matmul.source.dtype in library.fast_matmuls:
             return False
         *batch, rows, columns = map(self.size, matmul.shape)
-        depth = self.size(matmul.source.shape[-1])
+        depth, is_slow = self.size(matmul.source.shape[-1]), matmul.source.dtype in library.slow_matmuls
+        has_large_weights = columns * depth * matmul.source.dtype.itemsize >= LARGE_STREAM_BYTES
         if rows < FEW_ROWS <= min(columns, depth):
-            is_large = columns * depth * matmul.source.dtype.itemsize >= LARGE_STREAM_BYTES
-            return is_large and not self._streams_badly(matmul)
-        return (
-            min(rows, columns, depth) >= FEW_ROWS
-            and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
-        )
+            return is_slow and has_large_weights and not self._streams_badly(matmul)
+        if min(rows, columns, depth) < FEW_ROWS:
+            return False
+        if rows <= PACKING_ROWS and has_large_weights:
+            return is_slow or self.options.freezing
+        return is_slow and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
 
     def _streams_badly(self, matmul: Matmul) -> bool:
         """A tile takes a short piece of each line of such weights, where ATen reads them from end to end."""

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int MAX_DEPTH = 1024;  // keeps a panel in L2, and long sums accurate
 constexpr int DEEP_FROM = 288;   // from this K on, operands are taken to come from beyond L2
+constexpr int MOST_TURNED_ROWS = 128;
 constexpr int LINE_WORDS = CACHE_LINE / sizeof(Word);
 
 template <class Kernel> void multiply_panel(Pass& pass, const Word* a, int rows, int cols, Word* c, i64 pitch) {
@@ -51,8 +52,33 @@ template <class Kernel> bool is_ready(const View& panel, int rows) {
   return rows <= 2 * Kernel::ROWS || (is_dense && (u64)panel.data % VECTOR_BYTES == 0);
 }
 
+// Finds or makes a panel's packed copy, and starts on the next one's memory. `of_many` is as for `PackCache`.
+INLINE void pack_panel(Packs& packs, Pass& pass, const View& panel, Packing packing, bool of_many, bool is_last) {
+  View next = panel;
+  next.data = (const char*)((u64)panel.data + panel.cols * panel.col_stride * size_of(panel.format));
+  pass.b_step = round_up(panel.cols, LANES);
+  const Word* next_copy = nullptr;
+  Frozen* frozen = packs.frozen.holding(panel);
+  pass.b = frozen ? frozen->find(panel, packing) : nullptr;
+  if (frozen && !pass.b)
+    pass.b = frozen->add(panel, packing, pass.depth * pass.b_step * sizeof(Word),
+                         [&](Word* to) LAMBDA { pack(to, pass.b_step, panel, packing); });
+  if (pass.b) {
+    next_copy = frozen->find(next, packing);
+  } else {
+    const bool is_new = !packs.right.find(panel, packing);
+    pass.b = packs.right.packed(panel, packing, pass.b_step, of_many);
+    // After the last panel, guess that the next product goes on where this one ends.
+    if (!panel.constant || pass.depth < DEEP_FROM || (is_last && !is_new)) return;
+    next_copy = packs.right.find(next, packing);
+  }
+  pass.ahead = Lookahead(next_copy ? View{(const char*)next_copy, pass.b_step, 1, pass.depth, int(pass.b_step), Format::FLOAT} : next);
+}
+
+// With `left_ahead`, that is fetched meanwhile, and not the next panel.
 template <class Kernel>
-NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate) {
+NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, const Target& target, bool accumulate,
+                              Lookahead* left_ahead = nullptr) {
   constexpr int PANEL = Kernel::PANEL;
   constexpr Packing PACKING{Kernel::STEPS, 1};
   const Packed a = broadcastable<Kernel>(packs.left, left, b.cols);
@@ -60,23 +86,42 @@ NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, con
   for (int col = 0; col < b.cols; col += PANEL) {
     View panel = b.part(0, col, b.rows, min(PANEL, b.cols - col));
     Pass pass{a.row_stride, a.step, (const Word*)panel.data, panel.row_stride, depth, accumulate};
-    if (!is_ready<Kernel>(panel, rows)) {
-      bool is_new = !packs.right.find(panel, PACKING), is_last = col + PANEL >= b.cols;
-      pass.b_step = round_up(panel.cols, LANES);
-      pass.b = packs.right.packed(panel, PACKING, pass.b_step, depth * b.cols * 4 > PackCache::SMALL_BYTES);
-      // After the last panel, guess that the next product goes on where this one ends.
-      if (b.constant && depth >= DEEP_FROM && (is_new || !is_last)) {
-        View next = panel;
-        next.data = (const char*)((u64)panel.data + PANEL * b.col_stride * size_of(b.format));
-        if (const Word* kept = packs.right.find(next, PACKING))
-          next = {(const char*)kept, PANEL, 1, depth, PANEL, Format::FLOAT};
-        pass.ahead = Lookahead(next);
-      }
-    }
+    if (!is_ready<Kernel>(panel, rows))
+      pack_panel(packs, pass, panel, PACKING, depth * b.cols * 4 > PackCache::SMALL_BYTES, col + PANEL >= b.cols);
+    if (left_ahead) pass.ahead = *left_ahead;
     if (upper_rows) multiply_panel<Kernel>(pass, a.data, upper_rows, panel.cols, target.at(0, col), target.pitch);
     if (upper_rows < rows)
       multiply_panel<Kernel>(pass, a.data + upper_rows * a.row_stride, rows - upper_rows, panel.cols,
                              target.at(upper_rows, col), target.pitch);
+    if (left_ahead) *left_ahead = pass.ahead;
+  }
+}
+
+// For a few dozen rows, packing weights that lie along K takes as long as multiplying them. So this computes the
+// transposed product, in which they are read by broadcasts, and turns that.
+NOINLINE void multiply_turned(Packs& packs, const View& a, const View& b, const Target& target, bool accumulate) {
+  constexpr int BAND = 2 * Singles::ROWS * LANES / 4;
+  const View lines = b.transposed();
+  const int pitch = round_up(a.rows, LANES);
+  Word* sums = (Word*)packs.turned_sums.reserve((BAND + LANES) * pitch * sizeof(Word));
+  for (int first = 0; first < lines.rows; first += BAND) {
+    const int count = min(BAND, lines.rows - first);
+    const View band = lines.part(first, 0, count, lines.cols);
+    View next = band;
+    next.data = (const char*)((u64)band.data + count * band.row_stride * size_of(band.format));
+    Lookahead ahead(next);
+    multiply_panels<Singles>(packs, band, a.transposed(), {sums, sums, pitch, count}, false, &ahead);
+    for (int col = 0; col < count; col += LANES)
+      for (int row = 0; row < a.rows; row += LANES) {
+        Floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = read<Floats>(sums + (col + i) * pitch + row);
+        transpose(square);
+        for (int i = 0; i < min(LANES, a.rows - row); i++) {
+          float* to = (float*)target.at(row + i, first + col);
+          if (count - col >= LANES) write(to, accumulate ? read<Floats>(to) + square[i] : square[i]);
+          else for (int c = 0; c < count - col; c++) to[c] = accumulate ? to[c] + square[i][c] : square[i][c];
+        }
+      }
   }
 }
 
@@ -110,6 +155,9 @@ void multiply(Packs& packs, const View& a, const View& b, const Target& target, 
   auto* multiply_slice = a.format == Format::INT8 ? multiply_bands<Integers> : multiply_bands<Singles>;
   if constexpr (HAS_DOT_PRODUCTS)
     if (a.format == Format::BFLOAT && b.format == Format::BFLOAT) multiply_slice = multiply_bands<BfloatPairs>;
+  if (multiply_slice == multiply_bands<Singles> && a.rows <= MOST_TURNED_ROWS && a.cols >= 2 * MOST_TURNED_ROWS &&
+      b.cols > a.rows && a.constant && b.constant && b.is_turned() && !packs.frozen.holding(b))
+    multiply_slice = multiply_turned;
   int slices = (a.cols + MAX_DEPTH - 1) / MAX_DEPTH, depth = round_up((a.cols + slices - 1) / slices, LINE_WORDS);
   for (int k = 0; k < a.cols; k += depth, accumulate = true) {
     int taken = min(depth, a.cols - k);

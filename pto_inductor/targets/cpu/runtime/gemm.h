@@ -6,7 +6,8 @@ namespace pto {
 
 struct Packs {
   PackCache left, right, rows;  // the last holds those of a `DotRequest`
-  Scratch narrow_sums, narrow_jobs, narrow_row, dots;
+  FrozenTensors frozen;
+  Scratch turned_sums, narrow_sums, narrow_jobs, narrow_row, dots;
 };
 
 // `left @ right`, which lands at `row` and `col` of a product.

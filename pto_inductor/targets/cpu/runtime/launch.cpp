@@ -22,8 +22,8 @@ void copy_short_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, i
 
 class Worker final : public Block {
  public:
-  void begin(const Program& to_run) {
-    program = &to_run;
+  void begin(const Program& to_run, FrozenTensors frozen) {
+    program = &to_run, packs.frozen = frozen;
     packs.left.forget(), packs.right.forget(), packs.rows.forget();
     int storages = program->storage_count;
     bytes = (Buffer*(*)[2])byte_table.reserve(storages * sizeof *bytes);
@@ -346,10 +346,13 @@ Worker& this_worker() {
   return *holder.worker;
 }
 
+thread_local FrozenTensors frozen_tensors;
+
 struct Launch {
   const Program& program;
   const Tensor* tensors;
   const i64* scalars;
+  FrozenTensors frozen;
   i64 blocks, threads, next_block = 0;
   bool failed = false;
   Failure failure;
@@ -373,7 +376,7 @@ void work(void* shared) {
   try {
     worker = &this_worker();
     worker->tensors = launch.tensors, worker->scalars = launch.scalars, worker->count = launch.blocks;
-    worker->begin(launch.program);
+    worker->begin(launch.program, launch.frozen);
     for (i64 block, end; !launch.has_failed() && launch.take(block, end);)
       for (; block < end; block++) worker->run(block);
   } catch (const Failure& failure) {
@@ -393,6 +396,11 @@ struct Request {
   i64 blocks, threads;
 };
 
+// For this thread's next launches.
+EXPORT void pto_freeze(Frozen* const* tensors, i64 count) { frozen_tensors = {tensors, count}; }
+
+EXPORT void pto_thaw(Frozen* tensor) { tensor->free_copies(); }
+
 // Returns null, or what went wrong. `changes`, if not null, has other threads and then other addresses.
 EXPORT const Failure* pto_launch(const Request* request, const i64* changes) {
   const Program& program = *request->program;
@@ -405,7 +413,7 @@ EXPORT const Failure* pto_launch(const Request* request, const i64* changes) {
       if (tensors[t].data < tensors[w].data + tensors[w].bytes && tensors[w].data < tensors[t].data + tensors[t].bytes)
         tensors[t].constant = false;
 
-  Launch launch{program, tensors, words, request->blocks, changes ? *changes : request->threads};
+  Launch launch{program, tensors, words, frozen_tensors, request->blocks, changes ? *changes : request->threads};
   // A team of another size than torch's would make libgomp end and start threads at every call.
   if (request->parallel && min(launch.blocks, launch.threads) > 1) request->parallel(work, &launch, launch.threads, 0);
   else work(&launch);

@@ -1,17 +1,8 @@
 // Dense copies of matmul operands, and the cache that keeps them.
 #pragma once
-#include "heap.h"
-#include "view.h"
+#include "frozen.h"
 
 namespace pto {
-
-// How many rows and columns of a view share one of a micro-kernel's words. Only those along K do.
-struct Packing {
-  int rows = 1, cols = 1;
-
-  int lines_of(const View& view) const { return (view.rows + rows - 1) / rows; }
-  int words_of(const View& view) const { return (view.cols + cols - 1) / cols; }
-};
 
 // A factor that a micro-kernel reads by broadcasts.
 struct Packed {
@@ -73,11 +64,10 @@ class PackCache {
   };
   static constexpr int ENTRY_BITS = 12;
 
-  static u64 slot_of(const View& view) { return ((u64)view.data * 0x9e3779b97f4a7c15) >> (64 - ENTRY_BITS); }
+  static u64 slot_of(const View& view) { return hash_of(view, ENTRY_BITS); }
 
   bool is_for(const Entry& entry, const View& view, Packing packing) const {
-    return entry.launch == launch && entry.view.is(view) && entry.packing.rows == packing.rows &&
-           entry.packing.cols == packing.cols;
+    return entry.launch == launch && entry.view.is(view) && entry.packing.is(packing);
   }
 
   char* admit(const View& view, Packing packing, i64 bytes, bool of_many) {

@@ -1,0 +1,101 @@
+"""From their second call on, neighbouring launches on `cpu` run as one script."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+import pto_inductor
+from pto_inductor.runtime.launcher import Launcher
+
+
+@contextlib.contextmanager
+def launches_from_python():
+    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
+        yield spy
+
+
+def step(x, weight, cache, places, length):
+    """The hidden rows are needed on both sides of the write, and the position's arithmetic lies between."""
+    hidden = (x @ weight).sigmoid()
+    cache[places + length] = (hidden @ weight).sigmoid()
+    return ((hidden @ weight).sigmoid() @ weight).sigmoid()
+
+
+def inputs(places=(1, 4, 2), rows=3):
+    return (
+        torch.randn(rows, 40),
+        torch.randn(40, 40),
+        torch.zeros(9, 40),
+        torch.tensor(places),
+        torch.tensor(1),
+    )
+
+
+def check(compiled, given):
+    copies = [each.clone() for each in given]
+    result = compiled(*given)
+    torch.testing.assert_close((result, given), (step(*copies), tuple(copies)))
+    return result
+
+
+@pytest.fixture
+def compiled():
+    torch.compiler.reset()
+    function = torch.compile(step, backend="pto", options={"strict": True, "preload": 0})
+    with launches_from_python() as spy:
+        check(function, inputs())
+    assert spy.call_count >= 3
+    return function
+
+
+def test_a_script_takes_new_tensors_and_leaves_earlier_results_alone(compiled):
+    with launches_from_python() as spy:
+        first = check(compiled, inputs())
+        kept = first.clone()
+        check(compiled, inputs((7, 0, 3)))
+    assert not spy.called and torch.equal(first, kept)
+
+
+@pytest.mark.parametrize("places", [(1, -3, 2), (4, 2, 4)])
+def test_the_wrapper_takes_over_at_odd_indices(compiled, places):
+    check(compiled, inputs())
+    with launches_from_python() as spy:
+        check(compiled, inputs(places))
+    assert spy.called
+
+
+def test_an_index_out_of_range_raises_eagers_error_and_writes_nothing_beside_the_tensor(compiled):
+    check(compiled, inputs())
+    x, weight, _, places, length = inputs((1, 8, 2))
+    memory = torch.zeros(10, 40)
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(x, weight, memory[:9], places, length)
+    assert not memory[9].any()
+
+
+def test_each_size_has_a_script_of_its_own(compiled):
+    for rows in (5, 4, 5, 4):
+        check(compiled, inputs(range(rows), rows))
+    with launches_from_python() as spy:
+        for rows in (5, 4):
+            check(compiled, inputs(range(rows), rows))
+    assert not spy.called
+
+
+def test_a_report_and_a_profile_still_see_every_launch(compiled):
+    check(compiled, inputs())
+    with pto_inductor.explain() as report:
+        check(compiled, inputs())
+    with torch.profiler.profile() as profile:
+        check(compiled, inputs())
+    named = sum(each.count for each in profile.key_averages() if each.key.endswith("_kernel"))
+    assert named == sum(kernel.launches for kernel in report.kernels) >= 3
+
+
+def test_threads_do_not_share_a_scripts_memory(compiled):
+    check(compiled, inputs())
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda given: check(compiled, given), [inputs() for _ in range(40)]))
