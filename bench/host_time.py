@@ -1,40 +1,41 @@
-"""The host's time for one launch of a tiny generated kernel, beside three tiny ATen ops.
+"""The time that one more launch of a tiny kernel adds to a compiled model, beside three tiny ATen ops.
 
 python bench/host_time.py
 """
 
-from unittest import mock
-
 import torch
-from measuring import median_seconds, print_table
+from measuring import median_seconds, ours, print_table, require_kernels
 
-from pto_inductor.runtime.launcher import Launcher
+import pto_inductor
 
-CALLS = 200  # in a row, since reading the clock takes a good part of one
+FEW, MANY = 1, 101
 
 
-def first_launch(function, *inputs):
-    """The launcher and its arguments in a compiled graph. A pinned option keeps so small a kernel."""
-    compiled = torch.compile(function, backend="pto", options={"strict": True, "split": "none"})
-    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
-        compiled(*inputs)
-    return spy.call_args_list[0].args
+def layers(count):
+    def run(x, weight):
+        for _ in range(count):
+            x = (x @ weight).softmax(-1)
+        return x
+
+    return run
 
 
 def main():
-    x, y = torch.randn(2, 1, 64)
-    launcher, *args = first_launch(lambda x, y: (x * y + x).relu(), x, y)
-
-    def launches():
-        for _ in range(CALLS):
-            launcher(*args)
+    x, y, weight = torch.randn(1, 16), torch.randn(1, 16), torch.eye(16)
+    # A pinned option keeps so small a kernel.
+    few, many = (ours(layers(count), handoff="onchip", tile={"m": 16}) for count in (FEW, MANY))
+    with pto_inductor.explain() as report:
+        require_kernels(lambda: few(x, weight))
+        many(x, weight)
+    added = sum(kernel.launches for kernel in report.kernels) - 2 * FEW
 
     def ops():
-        for _ in range(CALLS):
+        for _ in range(added):
             (x * y + x).relu()
 
-    seconds = median_seconds({"One launch, with its kernel": launches, "Three ATen ops": ops}, seconds=1)
-    print_table(["", "µs"], [[name, f"{each / CALLS * 1e6:.1f}"] for name, each in seconds.items()])
+    seconds = median_seconds({"few": lambda: few(x, weight), "many": lambda: many(x, weight), "ops": ops}, 1)
+    rows = {"One launch, with its kernel": seconds["many"] - seconds["few"], "Three ATen ops": seconds["ops"]}
+    print_table(["", "µs"], [[name, f"{each / added * 1e6:.1f}"] for name, each in rows.items()])
 
 
 if __name__ == "__main__":

@@ -61,33 +61,29 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
 def quick_tests(form: Form, layouts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[QuickTest] | None:
     """Tests for a script, given each operand's shape and strides. What passes them passes `checker`'s."""
     ends = form.groups and form.groups.ends
-    place = {operand: number for number, operand in enumerate(form.operands)}
-    shape = {operand: layouts[number][0] for operand, number in place.items()}
+    layout = dict(zip(form.operands, layouts, strict=True))
+    shape = {operand: each[0] for operand, each in layout.items()}
     written = [each.target for each in form.outputs if each.target]
-    tests = [(Kind.APART, (a, b), 0) for a in written for b in form.operands if b not in written]
+    tests: list[tuple[Kind, tuple[Operand, ...], int]] = [
+        (Kind.APART, (a, b), 0) for a in written for b in form.operands if b not in written
+    ]
     for operand in form.operands:
-        picks = [
-            (table, shape[operand][dim])
-            for table, dim in zip(operand.tables, operand.entry_dims, strict=True)
-        ]
+        picks = list(zip(operand.tables, (shape[operand][dim] for dim in operand.entry_dims), strict=True))
         tests += [(Kind.IN_RANGE, (table,), size) for table, size in picks if table != ends]
-        if (
-            operand in written
-            and (count := math.prod(torch.broadcast_shapes(*(shape[each] for each in operand.tables)))) > 1
-        ):
+        spread = torch.broadcast_shapes(*(shape[each] for each in operand.tables if operand in written))
+        if (writes := math.prod(spread)) > 1:
             # It is enough that one table, with an entry of its own for each write, has no two alike.
             table, size = max(picks, key=lambda pick: math.prod(shape[pick[0]]))
-            if not _is_dense(*layouts[place[table]]) or math.prod(shape[table]) != count:
+            if math.prod(shape[table]) != writes or not _is_dense(*layout[table]):
                 return None
             tests.append((Kind.DISTINCT, (table,), size))
     if form.groups:
         divided, along = sources_of(form, form.groups.axis)[0]
-        tests.append((Kind.RISING, (form.groups.ends,), layouts[divided][0][along] + 1))
+        tests.append((Kind.RISING, (form.groups.ends,), shape[divided][along] + 1))
     if any(kind != Kind.APART and tested[0].dtype.itemsize < 4 for kind, tested, _ in tests):
         return None
-    return [
-        (kind, tuple(place[each] for each in tested), limit) for kind, tested, limit in dict.fromkeys(tests)
-    ]
+    place = form.operands.index
+    return [(kind, tuple(map(place, tested)), limit) for kind, tested, limit in dict.fromkeys(tests)]
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pto_inductor.runtime.executor import Native, as_key
+from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.indices import QuickTest, quick_tests
 from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.targets import settings
@@ -49,9 +50,12 @@ class _Script(NamedTuple):
 class Replay:
     """Takes `inputs` and the values of `symbols`. Returns how many calls it made, and their `results`."""
 
-    def __init__(self, calls: Sequence[Call], symbols: Sequence[str], last_use: Mapping[str, int]) -> None:
+    def __init__(
+        self, calls: Sequence[Call], symbols: Sequence[str], last_use: Mapping[str, int], failures: Failures
+    ) -> None:
         """`last_use` counts calls. It is past the last one for a result that is used after them."""
         self.calls, self.symbols, self.last_use = calls, symbols, last_use
+        self._failures = failures
         self.results = [name for call in calls for name in call.results]
         made = set(self.results)
         self.inputs = list(dict.fromkeys(name for call in calls for name in call.bases if name not in made))
@@ -83,7 +87,13 @@ class Replay:
         if key not in self._seen:
             self._seen.add(key)
         elif key not in self._scripts:
-            self._scripts[key] = _ScriptWriter(self, dict(zip(self.symbols, symbols, strict=True))).write()
+            self._scripts[key] = None
+            try:
+                self._scripts[key] = _ScriptWriter(
+                    self, dict(zip(self.symbols, symbols, strict=True))
+                ).write()
+            except Exception as error:
+                self._failures.excuse(error, "These kernels are launched one by one instead.")
         return self._scripts.get(key)
 
 

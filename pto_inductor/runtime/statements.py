@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
+from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.replay import Call, Replay
 
 
@@ -22,7 +23,8 @@ class _Statement:
 
 
 class Statements:
-    def __init__(self) -> None:
+    def __init__(self, failures: Failures) -> None:
+        self._failures = failures
         self._groups: list[list[_Statement]] = []  # each is one statement, or launches
         self._launches: list[_Statement] = []  # the group that is still growing
         self._results: set[str] = set()  # of those
@@ -55,7 +57,7 @@ class Statements:
         alive = set(self._groups[-1][0].names)
         lines = [self._groups[-1][0].text]
         for group in reversed(self._groups[:-1]):
-            last_use = {}
+            last_use: dict[str, int] = {}
             for number, statement in reversed(list(enumerate(group))):
                 dead = [name for name in statement.names if name in temporaries and name not in alive]
                 alive.update(dead)
@@ -64,7 +66,7 @@ class Statements:
                 lines += reversed(list(_unless_replayed(statement, number)))
             if calls := [each.call for each in group if each.call]:
                 later = {name: len(calls) for call in calls for name in call.results}
-                replay = Replay(calls, self._symbols[group[0]], later | last_use)
+                replay = Replay(calls, self._symbols[group[0]], later | last_use, self._failures)
                 arguments = ", ".join([f"[{', '.join(replay.inputs)}]", *replay.symbols])
                 lines.append(f"replayed, [{', '.join(replay.results)}] = {name_of(replay)}({arguments})")
         return lines[::-1]

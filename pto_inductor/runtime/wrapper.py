@@ -116,7 +116,7 @@ class _Writer:
             "support": support,
         }
         self.stand_ins: dict[str, Any] = {}
-        self.statements = Statements()
+        self.statements = Statements(failures)
         self.variables: dict[fx.Node | Argument, str] = {}
         self.temporaries: set[str] = set()
         self.begun: set[fx.Node | Fusion] = set()
@@ -390,7 +390,7 @@ class _Writer:
                 layout = self._layout(argument.window)
             else:
                 base, offset = self._argument(argument, kernel), 0
-                strides = (math.prod(shape[dim + 1 :]) for dim in range(len(shape)))  # type: ignore[arg-type]
+                strides = (math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
                 layout = f"{self._sizes(shape)}, {self._sizes(strides)}"
             bases.append(base)
             windows.append(f"({layout}, {self._size(offset)})")

@@ -99,3 +99,18 @@ def test_threads_do_not_share_a_scripts_memory(compiled):
     check(compiled, inputs())
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda given: check(compiled, given), [inputs() for _ in range(40)]))
+
+
+def test_the_wrapper_takes_over_where_the_ends_of_groups_overrun_their_tensor():
+    def experts(x, weights, ends):
+        return torch.nn.functional.grouped_mm(x, weights, offs=ends).relu()
+
+    fast = torch.compile(experts, backend="pto", options={"strict": True})
+    x, weights = torch.randn(9, 16).bfloat16(), torch.randn(3, 16, 32).bfloat16()
+    ends = torch.tensor([2, 2, 9], dtype=torch.int32)
+    fast(x, weights, ends)
+    with launches_from_python() as spy:
+        torch.testing.assert_close(fast(x, weights, ends), experts(x, weights, ends))
+        assert not spy.called
+        torch.testing.assert_close(fast(x, weights, ends + 1), experts(x, weights, ends + 1))
+        assert spy.called
