@@ -31,10 +31,13 @@ INLINE i64 spread_pitch(int cols) { return round_up(cols, LANES) + (round_up(col
 // The left operand's words, in place unless its rows or columns lie so far apart that they crowd the caches.
 template <class Kernel> Packed broadcastable(PackCache& cache, const View& view, int uses) {
   constexpr int STEPS = Kernel::STEPS;
-  bool turned = view.is_turned();
-  View lines = view.lines();
+  // A strip that runs down many long rows would take a new cache line at every step.
+  const bool is_worth_turning =
+      view.is_turned() && view.constant && view.cols >= DEEP_FROM && uses >= 4 * Kernel::PANEL;
+  bool turned = view.is_turned() && !is_worth_turning;
+  View lines = turned ? view.transposed() : view;
   bool scattered = lines.row_stride > 2 * lines.cols && (turned || lines.cols < DEEP_FROM);
-  if (Kernel::is_native(view.format) && !(scattered && view.constant && uses >= Kernel::PANEL)) {
+  if (Kernel::is_native(view.format) && !is_worth_turning && !(scattered && view.constant && uses >= Kernel::PANEL)) {
     if (STEPS == 1) return {(const Word*)view.data, view.row_stride, view.col_stride};
     if (!turned && (view.cols | view.row_stride) % STEPS == 0 && (u64)view.data % sizeof(Word) == 0)
       return {(const Word*)view.data, view.row_stride / STEPS, 1};
@@ -72,7 +75,8 @@ INLINE void pack_panel(Packs& packs, Pass& pass, const View& panel, Packing pack
     if (!panel.constant || pass.depth < DEEP_FROM || (is_last && !is_new)) return;
     next_copy = packs.right.find(next, packing);
   }
-  pass.ahead = Lookahead(next_copy ? View{(const char*)next_copy, pass.b_step, 1, pass.depth, int(pass.b_step), Format::FLOAT} : next);
+  if (next_copy) next = {(const char*)next_copy, pass.b_step, 1, pass.depth, int(pass.b_step), Format::FLOAT};
+  pass.ahead = Lookahead(next);
 }
 
 // With `left_ahead`, that is fetched meanwhile, and not the next panel.

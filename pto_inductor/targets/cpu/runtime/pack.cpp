@@ -82,8 +82,10 @@ template <class Reader> NOINLINE void pack_turned(Word* to, i64 pitch, const Vie
       if (from.is_whole(line + LANES - 1, word)) {
         Floats square[LANES];
         const auto* first = from.at(line, word);
-        UNROLL for (int i = 0; i < LANES; i++)
+        UNROLL for (int i = 0; i < LANES; i++) {
+          prefetch_l1(first, (LANES + i) * Reader::DEEP * stride * sizeof *first);
           square[i] = (Floats)Reader::whole(first + i * Reader::DEEP * stride, stride);
+        }
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) write(corner + i * pitch, square[i]);
       } else {
