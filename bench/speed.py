@@ -87,14 +87,14 @@ def fine_tuning_group(awkward):
 @torch.no_grad()
 def generation_group(awkward):
     """`reading` sums as many bytes as the weights have. It is a limit, and no peer."""
-    for dtype in (torch.float32, torch.bfloat16):
+    for weights in workloads.DECODED:
         torch._dynamo.reset()
-        model, step = workloads.decoding_step(dtype, 251 if awkward else 256)
+        model, step = workloads.decoding_step(weights, 251 if awkward else 256)
         forwards = {"pto": ours(model), "eager": model, "Inductor": inductor(model)}
         calls = {name: functools.partial(step, each) for name, each in forwards.items()}
-        calls[READING] = torch.ones(sum(each.nbytes for each in model.parameters()) // 4).sum
-        times = compare(calls, seconds=5, tolerance=2e-4 if dtype == torch.float32 else 0.05)
-        yield f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}", None, times
+        calls[READING] = torch.ones(workloads.weight_bytes(model) // 4).sum
+        times = compare(calls, seconds=5, tolerance=2e-4 if weights == "fp32" else 0.05)
+        yield f"SmolLM2-135M, {weights}", None, times
 
 
 @torch.no_grad()

@@ -193,11 +193,36 @@ def matmul_group(awkward=False):
     ]
 
 
-def decoding_step(dtype, cached):
+DECODED = ("fp32", "bf16", "int8", "int4")
+
+
+def _quantise(model, weights):
+    from torchao import quantization
+
+    in_groups = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(64))
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig() if weights == "int8" else in_groups)
+
+
+def weight_bytes(model):
+    """What a decoding step must read. Of the embeddings it takes one row."""
+
+    def stored(tensor):
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return tensor.nbytes
+        return sum(getattr(tensor, name).nbytes for name in tensor.__tensor_flatten__()[0])
+
+    layers = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
+    return sum(stored(each) for layer in layers for each in layer.parameters(recurse=False))
+
+
+def decoding_step(weights, cached):
     """SmolLM2-135M, and one step of it through `forward`, on a static cache that is half full."""
     import transformers
 
+    dtype = torch.float32 if weights == "fp32" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).eval()
+    if weights.startswith("int"):
+        _quantise(model, weights)
     cache, prompt = transformers.StaticCache(model.config, cached), cached // 2
     ids = torch.randint(model.config.vocab_size, (1, prompt + 1))
     model(input_ids=ids[:, :-1], past_key_values=cache)

@@ -14,7 +14,8 @@ from pto_inductor.lowering.writes import write_in_place
 from pto_inductor.torch_private import is_contiguous_or_false, run_with_rng_state, statically_known_true
 
 aten = torch.ops.aten
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+# Autocast casts a tensor anew for each use, and each layer of a cache counts its positions anew.
+_REPEATED = (aten._to_copy.default, torch.ops.prims.convert_element_type.default, aten.arange.default)
 _EMPTY = (
     aten.empty.memory_format,
     aten.empty_like.default,
@@ -29,14 +30,14 @@ def clean_up(graph: fx.Graph) -> None:
     simplify_scores(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
     returned = {owner_of(node) for node in graph.output_node().all_input_nodes}
-    casts: dict[Hashable, fx.Node] = {}
+    earlier: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         if _is_clone(node) and _is_needless_clone(node, returned):
             if node in returned:
                 returned.add(owner_of(node.all_input_nodes[0]))
             _replace(node, node.all_input_nodes[0])
-        elif node.target in _CASTS and node not in returned:  # autocast casts a tensor anew for each use
-            first = casts.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
+        elif node.target in _REPEATED and node not in returned:
+            first = earlier.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
             if first is not node:
                 _replace(node, first)
         elif node.target is run_with_rng_state and "val" not in node.meta:

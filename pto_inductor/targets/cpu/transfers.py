@@ -114,10 +114,8 @@ def _load_bytes(context: Context, op: Op, tile: Tile) -> None:
         code.call(f"{habit}.follow", region.address, region.pitch)
     if context.layouts.storages_of(tile.ref) <= context.streamed and tile.ref.byte_offset is None:
         rows, cols = tile.type.shape
-        with code.block(
-            f"if ({tile.rows} == {rows} && {tile.cols} == {cols} && {_is_constant(context, op)})"
-        ):
-            source = f"{habit}.source({rows}, {cols * tile.size})"
+        with code.block(f"if ({_is_constant(context, op)})"):
+            source = f"{habit}.source({region.runs}, {region.run_bytes})"
             code.call("block.defer_load", tile.place(), source, rows, cols * tile.size)
         code.line("else")
     with code.block():

@@ -227,6 +227,7 @@ def check(name):
         {"depth": 2 * DEPTH + 128, "peek": 2 * DEPTH},  # the last tile keeps a part of the one before
         {"depth": DEPTH + 40, "peek": DEPTH},
         {"depth": 128, "peek": 0},
+        {"depth": DEPTH + 128, "shift": 64, "peek": DEPTH},  # it reads codes that the load before left
         {"shift": 32},
         {"backwards": 1},
         {"depth": 12 * DEPTH + 128, "used": DEPTH + 128, "peek": 12 * DEPTH},  # most tiles are never used
@@ -238,7 +239,7 @@ def check_affine(name):
     """No weight is rounded here, so the sums are exact in any form."""
     both = Both(source(name))
     assert "dot_codes" in translate(both.cpu.parse()).source
-    for changes in ({}, {"rows": 3}, {"depth": DEPTH + 128}, {"used": DEPTH + 64}):
+    for changes in ({}, {"rows": 3}, {"depth": DEPTH + 128}, {"depth": 128}, {"used": DEPTH + 64}):
         both.agree(*arguments(name, **changes), blocks=5)
     x, *others = arguments(name)
     x[0, 5] = torch.inf  # NaN for a weight of 0, and otherwise infinite

@@ -64,10 +64,10 @@ template <class Codes, int ROW_BYTES, class Shift, class Scale>
 NOINLINE bool dot_codes(const DotRequest& request, const SourceWindow<ROW_BYTES, CHUNK_BYTES>& window, Shift shift,
                         Scale scale) {
   constexpr bool SHIFTS = !same<Shift, decltype(nullptr)>, SCALES = !same<Scale, decltype(nullptr)>;
-  constexpr int STEPS = Codes::STEPS, MOST_CHUNKS = ROW_BYTES / CHUNK_BYTES;
+  constexpr int STEPS = Codes::STEPS;
   const Source source = window.source;
   const int lines = request.lines, chunks = request.length / (STEPS * LANES);
-  if (chunks > MOST_CHUNKS || lines > window.tile.bytes / ROW_BYTES) return false;
+  if (chunks * CHUNK_BYTES > source.row_bytes || lines > source.rows) return false;
 
   // The same row meets many tiles, so what is worked out from it is kept.
   Floats *row_sums = (Floats*)request.notes + 1, *arranged = row_sums + chunks;

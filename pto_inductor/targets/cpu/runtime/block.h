@@ -43,13 +43,14 @@ struct Source {
   static constexpr int STREAMS = 4;  // the processor fetches several that lie far apart faster than one
   const char* data;
   i64 pitch;
+  int rows, row_bytes;
   u64 ahead;  // as many rows, to be fetched while these are read. They take turns among the streams
   i64 ahead_pitch, stream_gap;
 
   INLINE u64 ahead_of(u64 row) const { return ahead + row % STREAMS * stream_gap + row / STREAMS * ahead_pitch; }
 };
 
-// A call of a vector function that has not run, which holds on to all that it reads; or a load of a whole tile.
+// A call of a vector function that has not run, which holds on to all that it reads; or a load into a tile.
 struct Deferred {
   static constexpr int MOST_INPUTS = 6;
   void (*store)(const void* closure, char* to, const char* old);
@@ -58,8 +59,8 @@ struct Deferred {
   Buffer* memory;  // that this and the closure lie in
   Buffer* old;     // the tile's bytes before the call
   Buffer* inputs[MOST_INPUTS];
-  int lines, length;  // all that a call stores, once `multiply` has shown that; or a load's rows and their bytes
-  Source source;      // of a load, which has no functions and no `old`
+  int lines, length;  // all that a call stores, once `multiply` has shown that; or the rows of a load's tile, and their bytes
+  Source source;      // of a load, which has no functions, and no `old` if it fills its tile
 };
 
 // The contents of one or more slots. storage.py decides which slots share one, and its kind.
@@ -111,13 +112,13 @@ struct Habit {
 
   // Of the last load. Short runs come slowly from memory. So where the steps cover whole rows, each fetches its
   // share of the next rows down, which lie in one piece.
-  INLINE Source source(int rows, i64 row_bytes) const {
+  INLINE Source source(int rows, int row_bytes) const {
     const char* data = (const char*)last;
     const i64 share = rows / Source::STREAMS;
-    if (!repeats || (period && along != row_bytes) || (period + 1) * row_bytes < pitch)
-      return {data, pitch, last + next_step(), pitch, share * pitch};
-    const u64 next_rows = last + (period - steps) * row_bytes + down;
-    return {data, pitch, next_rows + steps * share * row_bytes, row_bytes, share * pitch};
+    if (!repeats || (period && along != row_bytes) || (period + 1) * i64(row_bytes) < pitch)
+      return {data, pitch, rows, row_bytes, last + next_step(), pitch, share * pitch};
+    const u64 next_rows = last + i64(period - steps) * row_bytes + down;
+    return {data, pitch, rows, row_bytes, next_rows + steps * share * row_bytes, row_bytes, share * pitch};
   }
 };
 

@@ -9,18 +9,19 @@ template <int ROW_BYTES, int WIDTH> struct SourceWindow {
   Window tile;
   Buffer* buffer;
   Source source;
+  u64 whole = source.row_bytes / WIDTH * WIDTH;  // of a row, as far as such loads stay within the source
   // The row that was read last: its first byte in the tile, and what to add to such a byte's offset.
   mutable u64 start = 0, here = (u64)source.data, ahead = source.ahead;
 
   INLINE SourceWindow(Block& block, Buffer* buffer, i64 bytes)
       : tile{block, buffer->data, bytes}, buffer(buffer),
         source(buffer->deferred ? buffer->deferred->source
-                                : Source{buffer->data, ROW_BYTES, (u64)buffer->data, 0, 0}) {}
+                                : Source{buffer->data, ROW_BYTES, int(bytes / ROW_BYTES), ROW_BYTES, (u64)buffer->data}) {}
 
   INLINE const char* at(u64 offset, int width, int alignment, int site) const {
-    if (__builtin_expect(offset - start >= ROW_BYTES || offset % WIDTH, false)) {
-      if (offset >= u64(tile.bytes) || offset % WIDTH)
-        return across_rows(tile.block, buffer, tile.bytes, offset, width, alignment, site);
+    if (__builtin_expect(offset - start >= whole || offset % WIDTH, false)) {
+      if (offset / ROW_BYTES >= u64(source.rows) || offset % ROW_BYTES >= whole || offset % WIDTH)
+        return in_tile(tile.block, buffer, tile.bytes, offset, width, alignment, site);
       const u64 row = offset / ROW_BYTES;
       start = row * ROW_BYTES;
       here = (u64)source.data + row * source.pitch - start, ahead = source.ahead_of(row) - start;
@@ -29,8 +30,8 @@ template <int ROW_BYTES, int WIDTH> struct SourceWindow {
     return (const char*)(here + offset);
   }
 
-  __attribute__((cold)) NOINLINE static const char* across_rows(Block& block, Buffer* buffer, i64 bytes, i64 offset,
-                                                                int width, int alignment, int site) {
+  __attribute__((cold)) NOINLINE static const char* in_tile(Block& block, Buffer* buffer, i64 bytes, i64 offset,
+                                                            int width, int alignment, int site) {
     block.force(buffer);
     return Window{block, buffer->data, bytes}.at(offset, width, alignment, site);
   }

@@ -87,9 +87,14 @@ class Worker final : public Block {
 
   void defer_load(Place place, const Source& source, int rows, int row_bytes) override {
     Buffer *&buffer = bytes[place.storage][place.core], *memory = pool.take(sizeof(Deferred));
+    // What lies beside a partial load stays. Earlier loads that this one covers are of no more use.
+    Buffer* old = source.rows == rows && source.row_bytes == row_bytes ? nullptr : buffer;
+    for (const Deferred* earlier; old && (earlier = old->deferred) && !earlier->store; old = earlier->old)
+      if (earlier->source.rows > source.rows || earlier->source.row_bytes > source.row_bytes) break;
+    Pool::retain(old);
     Buffer* promised = pool.take(rows * row_bytes);
     promised->deferred =
-        new (memory->data) Deferred{nullptr, nullptr, nullptr, memory, nullptr, {}, rows, row_bytes, source};
+        new (memory->data) Deferred{nullptr, nullptr, nullptr, memory, old, {}, rows, row_bytes, source};
     pool.release(buffer);
     buffer = promised;
   }

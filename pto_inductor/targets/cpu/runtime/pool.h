@@ -77,8 +77,9 @@ class Pool {
     const Deferred& call = *buffer->deferred;
     force(call.old);
     if (call.store) call.store(call.closure, buffer->data, call.old->data);
-    for (int r = 0; !call.store && r < call.lines; r++)
-      copy_bytes(buffer->data + r * call.length, call.source.data + r * call.source.pitch, call.length);
+    else if (call.old) __builtin_memcpy(buffer->data, call.old->data, call.lines * call.length);
+    for (int r = 0; !call.store && r < call.source.rows; r++)
+      copy_bytes(buffer->data + r * call.length, call.source.data + r * call.source.pitch, call.source.row_bytes);
     cancel(buffer);
   }
 
