@@ -18,9 +18,8 @@ lint: setup
 
 setup: $(VENV)/.ready
 
-# The exact torch comes first, so that the package's range does not pull in a newer build.
+# Torch is pinned, so that the package's range does not pull in a newer build.
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) torch==2.13.0 --editable ".[dev]"
 	touch $@

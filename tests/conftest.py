@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,32 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the expected generated kernels")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores, and idle OpenMP threads spin. OpenMP reads these as it is loaded.
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Otherwise the collector keeps visiting all that was imported."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(100_000, 10, 100)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python each go through the whole heap several times before they exit
 
 
 def pytest_runtest_setup(item):
@@ -28,9 +55,8 @@ def _own_cache(tmp_path_factory):
         )
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(base / "torch"))  # traces of earlier runs stay out
         patch.delenv("PTO_TARGET", raising=False)
-        if parallel:  # the workers already fill the cores, and idle OpenMP threads spin
-            patch.setenv("OMP_WAIT_POLICY", "passive")
-            torch.set_num_threads(1)
+        # Only for a log line, Dynamo flushes the processor's caches and times the guards of each graph.
+        patch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0, raising=False)
         yield
 
 

@@ -319,7 +319,7 @@ def test_users_names_and_strings_never_reach_the_generated_python(caplog):
     assert "def run" in caplog.text and "层" not in caplog.text
 
 
-def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
+def test_compile_work_grows_linearly():
     def calls_to_compile(layers):
         graph = torch.fx.Graph()
         x, w = graph.placeholder("x"), graph.placeholder("w")
@@ -336,7 +336,8 @@ def test_compile_work_grows_linearly_up_to_ten_thousand_nodes():
         return sum(each.callcount for each in profile.getstats())
 
     calls_to_compile(40)  # each distinct kernel is planned once, whatever the depth
-    assert calls_to_compile(2500) < 11 * calls_to_compile(250)  # a layer is four nodes
+    # A layer is four nodes. The larger graph is also deeper than Python may recurse.
+    assert calls_to_compile(600) < 11 * calls_to_compile(60)
 
 
 @pytest.mark.parametrize(

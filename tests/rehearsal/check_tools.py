@@ -45,7 +45,7 @@ def test_tuning_times_many_launches_on_the_tensors_device_and_leaves_builds_out(
     assert record["machine"] == "950DT_958x"
     # Each device's clock counts the modelled time of its kernels.
     assert record["measured_us"] == pytest.approx(report.kernels[0].modelled_us, abs=0.01)
-    assert len(tally.launches) > tally.captures * npu.TIMED_LAUNCHES > 0 == machine.microseconds[0]
+    assert len(tally.launches) > tally.captures * npu.TIMED_LAUNCHES > 0 == machine.microseconds(0)
 
 
 def test_a_generated_kernel_is_tuned_within_the_budget_but_not_during_a_capture():

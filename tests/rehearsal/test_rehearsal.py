@@ -11,8 +11,9 @@ FOLDER = Path(__file__).parent
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="torch_npu owns the name `npu`")
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("check_*.py")), ids=lambda path: path.stem)
-def test_on_the_rehearsal_device(path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.rehearsal.plugin", path]
+@pytest.mark.first
+def test_on_the_rehearsal_device():
+    files = sorted(FOLDER.glob("check_*.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.rehearsal.plugin", *files]
     result = subprocess.run(command, cwd=FOLDER.parent.parent, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

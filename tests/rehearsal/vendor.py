@@ -4,6 +4,7 @@ Where the two revisions of PyPTO differ, a launch is held to the stricter: it fa
 """
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
@@ -27,7 +28,14 @@ class Machine:
     def reset(self):
         self.name, self.cube_cores = "Ascend950PR_9589", 32
         self.refuses = lambda kernel_name: False
-        self.microseconds = [0.0, 0.0]  # each device's clock: the modelled time of its kernels
+        self._kernels = [], []  # that have run on each device
+
+    def ran(self, index, kernel):
+        self._kernels[index].append(functools.cache(lambda: kernel.modelled_us))
+
+    def microseconds(self, index):
+        """A device's clock is the modelled time of its kernels. Modelling is slow, so it waits until now."""
+        return sum(modelled_us() for modelled_us in self._kernels[index])
 
 
 machine = Machine()
@@ -93,7 +101,7 @@ class Event:
         self._microseconds = None
 
     def record(self, stream=None):
-        self._microseconds = machine.microseconds[(stream or _current_stream()).index]
+        self._microseconds = machine.microseconds((stream or _current_stream()).index)
 
     def synchronize(self):
         device.wait_for_device("synchronize")
@@ -167,7 +175,7 @@ class Kernel:
         def step():
             with report.aside() as launched:
                 self._ours[None, blocks](*hosts)
-            machine.microseconds[stream.index] += launched.kernels[0].modelled_us
+            machine.ran(stream.index, launched.kernels[0])
 
         tally.launches.append((self._name, blocks, stream.index))
         device.queue(step, tensors)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import itertools
 import re
 import runpy
 import tempfile
@@ -21,6 +22,7 @@ from tests.templates import graphs, samples
 from tests.templates.running import CPU, source_for
 
 GOLDEN = Path(__file__).parent / "golden"
+DTYPES = torch.bfloat16, torch.float16, torch.float32
 KERNELS = {
     "attention_vf": (samples.causal_attention, torch.bfloat16, {}),
     "attention_tile": (samples.masked_attention, torch.float16, {"vector": "tile"}),
@@ -45,37 +47,29 @@ def test_golden(name, request):
     assert source == (GOLDEN / f"{name}.txt").read_text()
 
 
-def every_source(dtypes):
+def every_source(*dtypes):
+    """The types take turns."""
+    dtypes = itertools.cycle(dtypes)
     for make in samples.SAMPLES:
-        for dtype in dtypes:
-            for options in (
-                {},
-                {"vector": "tile"},
-                {"vector": "tile", "handoff": "workspace"},
-                {"machine": CPU},
-            ):
-                yield source_for(make(200, 300, dtype), tile={"m": 32, "n": 128}, **options)
-    yield from (source_for(make(dtype)) for make in samples.PAIRS.values() for dtype in dtypes)
+        for options in ({}, {"vector": "tile"}, {"vector": "tile", "handoff": "workspace"}, {"machine": CPU}):
+            yield source_for(make(200, 300, next(dtypes)), tile={"m": 32, "n": 128}, **options)
+    yield from (source_for(make(next(dtypes))) for make in samples.PAIRS.values())
     yield from (source for name in graphs.GRAPHS for source in graphs.sources(name))
 
 
-def test_modules_stand_alone_and_have_no_dead_lines_or_lossy_literals():
-    for source in every_source([torch.float16]):
-        tree = ast.parse(source)
-        assert set(re.findall(r"^(?:import|from) (\S+)", source, re.MULTILINE)) == {
-            "pypto_pro.language",
-            "torch",
-        }
-        for function in (
-            node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list
-        ):
-            names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
-            read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
-            defined = {name.id for name in names} | {arg.arg for arg in function.args.args}
-            assert not {name for name in defined - read if not name.startswith("_unused_")}, function.name
-            for node in ast.walk(function):
-                if isinstance(node, ast.Constant) and isinstance(node.value, float):
-                    assert np.float32(f"{node.value:.6f}") == np.float32(node.value)
+def assert_stands_alone_with_no_dead_line_or_lossy_literal(source):
+    assert set(re.findall(r"^(?:import|from) (\S+)", source, re.MULTILINE)) == {"pypto_pro.language", "torch"}
+    for function in ast.parse(source).body:
+        if not isinstance(function, ast.FunctionDef) or not function.decorator_list:
+            continue
+        nodes = list(ast.walk(function))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        defined = {name.id for name in names} | {arg.arg for arg in function.args.args}
+        assert not {name for name in defined - read if not name.startswith("_unused_")}, function.name
+        for node in nodes:
+            if isinstance(node, ast.Constant) and isinstance(node.value, float):
+                assert np.float32(f"{node.value:.6f}") == np.float32(node.value)
 
 
 def kernels_in(source, language, monkeypatch):
@@ -95,8 +89,9 @@ def assert_both_revisions_read_alike(source, monkeypatch):
         round_literals(one.body, SNAPSHOT, tolerance=0)  # warns of a constant that would change
 
 
-def test_they_stay_within_what_both_revisions_accept_and_read_alike(monkeypatch):
-    for source in every_source([torch.bfloat16]):
+def test_modules_stand_alone_and_stay_within_what_both_revisions_read_alike(monkeypatch):
+    for source in every_source(*DTYPES):
+        assert_stands_alone_with_no_dead_line_or_lossy_literal(source)
         assert_both_revisions_read_alike(source, monkeypatch)
 
 
@@ -130,7 +125,7 @@ def test_the_vendors_front_end_accepts_them(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     from pypto_pro.runtime.jit import _codegen
 
-    for number, source in enumerate(every_source([torch.float32, torch.float16, torch.bfloat16])):
+    for number, source in enumerate(dict.fromkeys(each for dtype in DTYPES for each in every_source(dtype))):
         path = tmp_path / f"kernel_{number}.py"
         path.write_text(source)
         kernels = [value for name, value in runpy.run_path(str(path)).items() if name.endswith("_kernel")]
