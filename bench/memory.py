@@ -1,6 +1,6 @@
 """Memory: the rise of a fresh process's peak resident size, on Linux.
 
-python bench/memory.py [kernels] [fine-tuning]
+python bench/memory.py [kernels] [fine-tuning] [autocast]
 """
 
 import os
@@ -91,20 +91,20 @@ def kernels_table():
     print_table(["Workload", "MB beyond inputs and results"], rows)
 
 
-def fine_tuning_table():
+def fine_tuning_table(precision):
     # Freed tensors go back to the system, or the second step would fit in what the first one left.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    rows = []
-    for precision in workloads.PRECISIONS:
-        peaks = {peer: megabytes("--step", precision, peer, environment=environment) for peer in PEERS}
-        ratios = (f"{peaks['pto'] / peaks[peer]:.2f}×" for peer in ("eager", "Inductor"))
-        rows.append([precision, *(f"{each:,.0f}" for each in peaks.values()), *ratios])
-    print_table(
-        ["SmolLM2-135M, 1,024 tokens", *(f"{peer}, MB" for peer in PEERS), "Of eager", "Of Inductor"], rows
-    )
+    peaks = {peer: megabytes("--step", precision, peer, environment=environment) for peer in PEERS}
+    ratios = (f"{peaks['pto'] / peaks[peer]:.2f}×" for peer in ("eager", "Inductor"))
+    headers = ["SmolLM2-135M, 1,024 tokens", *(f"{peer}, MB" for peer in PEERS), "Of eager", "Of Inductor"]
+    print_table(headers, [[precision, *(f"{each:,.0f}" for each in peaks.values()), *ratios]])
 
 
-TABLES = {"kernels": kernels_table, "fine-tuning": fine_tuning_table}
+TABLES = {
+    "kernels": kernels_table,
+    "fine-tuning": lambda: fine_tuning_table("fp32"),
+    "autocast": lambda: fine_tuning_table("bf16 autocast"),
+}
 
 if __name__ == "__main__":
     match sys.argv[1:]:

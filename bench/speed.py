@@ -31,13 +31,13 @@ MODELS = {
 }
 
 
-def compare(calls, seconds=3.0, tolerance=2e-4):
+def compare(calls, seconds=3.0, tolerance=2e-4, least_rounds=7):
     """Checks our answer against the first peer's, then times them all."""
     expected = next(call for name, call in calls.items() if name != "pto")()
     actual = require_kernels(calls["pto"])
     for got, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
         torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
-    return median_seconds(calls, seconds)
+    return median_seconds(calls, seconds, least_rounds)
 
 
 @torch.no_grad()
@@ -75,13 +75,13 @@ def training_group(awkward):
         yield workload.name, 3.5 * workload.flops, compare(calls)
 
 
-def fine_tuning_group(awkward):
-    for precision, dtype in workloads.PRECISIONS.items():
-        torch._dynamo.reset()
-        model, step = workloads.fine_tuning(precision, 1003 if awkward else 1024)
-        forwards = {"pto": ours(model), "eager": model, "Inductor": inductor(model)}
-        calls = {name: functools.partial(step, each) for name, each in forwards.items()}
-        yield f"SmolLM2-135M, {precision}", None, compare(calls, tolerance=0.2 if dtype else 2e-3)
+def fine_tuning_group(precision, awkward):
+    torch._dynamo.reset()
+    model, step = workloads.fine_tuning(precision, 1003 if awkward else 1024)
+    forwards = {"pto": ours(model), "eager": model, "Inductor": inductor(model)}
+    calls = {name: functools.partial(step, each) for name, each in forwards.items()}
+    tolerance = 0.2 if workloads.PRECISIONS[precision] else 2e-3
+    yield f"SmolLM2-135M, {precision}", None, compare(calls, tolerance=tolerance, least_rounds=5)
 
 
 @torch.no_grad()
@@ -180,7 +180,8 @@ GROUPS = {
     "decoding": functools.partial(kernel_group, workloads.decoding_group),
     "matmul": functools.partial(kernel_group, workloads.matmul_group),
     "training": training_group,
-    "fine-tuning": fine_tuning_group,
+    "fine-tuning": functools.partial(fine_tuning_group, "fp32"),
+    "autocast": functools.partial(fine_tuning_group, "bf16 autocast"),  # slow without bf16 instructions
     "generation": generation_group,
     "encoders": encoder_group,
     "half": half_group,
