@@ -14,7 +14,9 @@ from pto_inductor.scheduler.traits import sums_on_cube
 
 _LANES = chip.REGISTER_BYTES // 4
 _ROWS_FOR_ALL_THREADS = 1024
-_NEAR_ELEMENTS = 2**14  # a larger tile of scores pushes the keys and values out of L2
+_NEAR_ELEMENTS = 2**14  # a larger tile of results pushes the factors out of L2
+_FAR_ELEMENT_CYCLES = 0.7
+_STRAGGLING = 0.3  # threads differ in speed, so the first to end waits for this much of a piece of work
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 _SHORT_RUN_CYCLES = 150  # to start on a row of codes in memory, and to add up its dot product
 
@@ -35,6 +37,8 @@ def cycles(plan: Plan, work: Workload) -> float:
         loading = sum(each.size for each in matmul.loads) * matmul.chunks / 64
         if form.stages.late and not sums_on_cube(form):  # each vector core's part is multiplied by itself
             loading = loading * sharers + max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) / 8
+        elif not form.stages.late:
+            spilled += max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) * _FAR_ELEMENT_CYCLES
         task += (arithmetic + packing + spilled + loading) * matmul.share
     for routine in filter(None, (*work.vector, work.prologue)):
         vectors = routine.lines * math.ceil(routine.lanes / 16)
@@ -47,4 +51,5 @@ def cycles(plan: Plan, work: Workload) -> float:
         task += max((copy.lines for copy in feed.loads), default=0) * _SHORT_RUN_CYCLES * feed.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
     idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[form.held], 1) if design.prologue else 1
-    return math.ceil(work.works / work.workers) * work.tasks * task * idle
+    rounds = math.ceil(work.works / work.workers) + _STRAGGLING * (work.workers > 1)
+    return rounds * work.tasks * task * idle

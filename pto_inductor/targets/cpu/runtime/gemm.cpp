@@ -9,7 +9,7 @@ namespace {
 
 constexpr int MAX_DEPTH = 1024;  // keeps a panel in L2, and long sums accurate
 constexpr int DEEP_FROM = 288;   // from this K on, operands are taken to come from beyond L2
-constexpr int MOST_TURNED_ROWS = 128;
+constexpr int MOST_TURNED_ROWS = 128;  // see `multiply_turned`
 constexpr int LINE_WORDS = CACHE_LINE / sizeof(Word);
 
 template <class Kernel> void multiply_panel(Pass& pass, const Word* a, int rows, int cols, Word* c, i64 pitch) {
@@ -101,6 +101,12 @@ NOINLINE void multiply_panels(Packs& packs, const View& left, const View& b, con
   }
 }
 
+// Weights that come back, for more rows, are worth packing after all.
+bool is_better_turned(Packs& packs, const View& a, const View& b) {
+  const bool is_flat = a.rows <= MOST_TURNED_ROWS && a.cols >= 2 * MOST_TURNED_ROWS && b.cols > a.rows;
+  return is_flat && a.constant && b.constant && b.is_turned() && !packs.frozen.holding(b) && !packs.rows.has_met(b);
+}
+
 // For a few dozen rows, packing weights that lie along K takes as long as multiplying them. So this computes the
 // transposed product, in which they are read by broadcasts, and turns that.
 NOINLINE void multiply_turned(Packs& packs, const View& a, const View& b, const Target& target, bool accumulate) {
@@ -159,9 +165,7 @@ void multiply(Packs& packs, const View& a, const View& b, const Target& target, 
   auto* multiply_slice = a.format == Format::INT8 ? multiply_bands<Integers> : multiply_bands<Singles>;
   if constexpr (HAS_DOT_PRODUCTS)
     if (a.format == Format::BFLOAT && b.format == Format::BFLOAT) multiply_slice = multiply_bands<BfloatPairs>;
-  if (multiply_slice == multiply_bands<Singles> && a.rows <= MOST_TURNED_ROWS && a.cols >= 2 * MOST_TURNED_ROWS &&
-      b.cols > a.rows && a.constant && b.constant && b.is_turned() && !packs.frozen.holding(b))
-    multiply_slice = multiply_turned;
+  if (multiply_slice == multiply_bands<Singles> && is_better_turned(packs, a, b)) multiply_slice = multiply_turned;
   int slices = (a.cols + MAX_DEPTH - 1) / MAX_DEPTH, depth = round_up((a.cols + slices - 1) / slices, LINE_WORDS);
   for (int k = 0; k < a.cols; k += depth, accumulate = true) {
     int taken = min(depth, a.cols - k);

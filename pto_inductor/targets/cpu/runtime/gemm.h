@@ -5,7 +5,7 @@
 namespace pto {
 
 struct Packs {
-  PackCache left, right, rows;  // the last holds those of a `DotRequest`
+  PackCache left, right, rows;  // the last holds those of a `DotRequest`, and knows which weights come back
   FrozenTensors frozen;
   Scratch turned_sums, narrow_sums, narrow_jobs, narrow_row, dots;
 };

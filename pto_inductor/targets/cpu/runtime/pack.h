@@ -43,6 +43,15 @@ class PackCache {
     return data;
   }
 
+  // Whether it was asked about this view before. A cache that is used so finds no copy of the view.
+  bool has_met(const View& view) {
+    constexpr Packing NONE{0, 0};
+    Entry& entry = entries[slot_of(view)];
+    if (is_for(entry, view, NONE)) return true;
+    entry = {view, NONE, launch};
+    return false;
+  }
+
  private:
   struct Ring {
     i64 capacity, head = 0;  // `head` counts all bytes ever handed out
