@@ -5,6 +5,7 @@ A first time includes the import of the backend, so `measuring`, which imports o
 python bench/startup.py
 """
 
+import compileall
 import functools
 import os
 import subprocess
@@ -70,6 +71,10 @@ def tiny_calls():
 def main():
     from measuring import print_table
 
+    import pto_inductor
+
+    # Pip gives Inductor its bytecode. Under PYTHONDONTWRITEBYTECODE, a checkout never gets any.
+    compileall.compile_dir(os.path.dirname(pto_inductor.__file__), quiet=1)
     rows = {}
     for first in FIRSTS:
         with tempfile.TemporaryDirectory() as folder:

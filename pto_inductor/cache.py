@@ -1,4 +1,4 @@
-"""The disk cache: kernel sources, built libraries, graphs' groupings and tuning records.
+"""The disk cache: kernel sources, built libraries, graphs' groupings, host programs and tuning records.
 
 Entries appear by an atomic rename and are checked when they are read, so a damaged entry is a miss and
 deleting one is always safe. Where the folder cannot be used, a temporary one serves until the process ends.
@@ -10,14 +10,18 @@ import atexit
 import errno
 import functools
 import hashlib
+import io
 import os
+import pickle
 import shutil
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import filelock
 import platformdirs
@@ -25,6 +29,7 @@ import platformdirs
 SOURCES = "sources"
 LIBRARIES = "libraries"
 GROUPINGS = "groupings"
+PROGRAMS = "programs"
 RECORDS = "records"
 
 _DISK_FAULTS = (
@@ -39,13 +44,20 @@ _DISK_FAULTS = (
 _DIGEST_LENGTH = 24
 _DIGEST = "[0-9a-f]" * _DIGEST_LENGTH
 # The folder may be one that holds other files too, so only these are entries.
-_NAMES = {SOURCES: f"{_DIGEST}.*", LIBRARIES: f"{_DIGEST}.so", GROUPINGS: f"{_DIGEST}.bin", RECORDS: "*.json"}
+_NAMES = {
+    SOURCES: f"{_DIGEST}.*",
+    LIBRARIES: f"{_DIGEST}.so",
+    GROUPINGS: f"{_DIGEST}.bin",
+    PROGRAMS: f"{_DIGEST}.bin",
+    RECORDS: "*.json",
+}
 _SEAL_BYTES = hashlib.sha256().digest_size
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Entry:
-    kind: str  # SOURCES, LIBRARIES, GROUPINGS or RECORDS
+    kind: str  # SOURCES, LIBRARIES, GROUPINGS, PROGRAMS or RECORDS
     path: Path
     bytes: int
 
@@ -59,6 +71,15 @@ def root() -> Path:
 def digest(*parts: str) -> str:
     """A file name that stands for `parts`."""
     return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of this package. Finer than the version, which stays the same while a checkout is edited."""
+    code = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        code.update(path.read_bytes())
+    return code.hexdigest()
 
 
 def write(kind: str, name: str, data: bytes) -> Path:
@@ -83,6 +104,28 @@ def read(kind: str, name: str) -> bytes | None:
 def store_text(text: str, suffix: str = ".py") -> Path:
     """Keep `text` in a file named after its hash, and return the path."""
     return write(SOURCES, digest(text) + suffix, text.encode())
+
+
+def remembered(
+    kind: str, key: str, make: Callable[[], T], shared: Sequence[Any] = (), only_shared: tuple[type, ...] = ()
+) -> T:
+    """What `make` gave under this key in an earlier process, or else what it gives now.
+
+    It may refer to the objects in `shared`, which go by their places. It is not kept if it holds any other
+    object of a type in `only_shared`, or one that cannot be pickled.
+    """
+    name = f"{key}.bin"
+    try:
+        return _Unpickler(zlib.decompress(read(kind, name) or b""), shared).load()
+    except zlib.error:  # missing, or damaged: compression brings a checksum
+        pass
+    made, pickled = make(), io.BytesIO()
+    try:
+        (_Pickler(pickled, shared, only_shared) if shared else pickle.Pickler(pickled)).dump(made)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+        return made
+    write(kind, name, zlib.compress(pickled.getvalue(), 1))
+    return made
 
 
 def library(key: str, build: Callable[[Path], bytes]) -> Path:
@@ -139,6 +182,28 @@ def is_own(folder: Path) -> bool:
     """For a folder that torch made, with whatever rights the umask gave the user's group."""
     status = folder.stat()
     return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: Sequence[Any], only_shared: tuple[type, ...]) -> None:
+        super().__init__(file)
+        self._places = {id(part): place for place, part in enumerate(shared)}
+        self._only_shared = only_shared
+
+    def persistent_id(self, part: Any) -> int | None:
+        place = self._places.get(id(part))
+        if place is None and isinstance(part, self._only_shared):
+            raise pickle.PicklingError(f"a {type(part).__name__} is not among those shared")
+        return place
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, shared: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._shared = shared
+
+    def persistent_load(self, place: int) -> Any:
+        return self._shared[place]
 
 
 def _read_private(path: Path) -> bytes | None:

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 import pto_inductor
 from pto_inductor import backend, cache
 from pto_inductor.lowering import Refusal
-from pto_inductor.runtime import graphs, stored_groupings, traces, wrapper
+from pto_inductor.runtime import graphs, stored_groupings, wrapper
 from tests.graphs.harness import check, compiled, recording
 
 pytestmark = pytest.mark.skipif(
@@ -128,7 +128,7 @@ def test_options_targets_versions_and_backends_have_their_own_entries(monkeypatc
         torch.compile(softmax, backend="aot_eager")(torch.randn(4, 8))
     for options in {}, {"target": "cpu"}, {"vector": "tile"}, {"chip": "950DT_9581"}:
         check_softmax(**options)
-    monkeypatch.setattr(traces, "_code_digest", lambda: "another version")
+    monkeypatch.setattr(cache, "code_digest", lambda: "another version")
     check_softmax()
     assert hits() == 0
     check_softmax()
@@ -192,7 +192,7 @@ def test_a_function_compiled_ahead_keeps_its_branches_and_writes_and_needs_the_s
         for each in x, -x:
             torch.testing.assert_close(load()(each, tables[0], at), function(each, tables[1], at))
     assert sum("softmax" in name for name in run.names) == 2 and torch.allclose(*tables)
-    monkeypatch.setattr(traces, "_code_digest", lambda: "another version")
+    monkeypatch.setattr(cache, "code_digest", lambda: "another version")
     with pytest.raises(RuntimeError, match="another version of pto_inductor"):
         load()
 

@@ -16,7 +16,7 @@ from pto_inductor.errors import CapacityError
 from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
 from pto_inductor.runtime.executor import Executor
-from pto_inductor.runtime.loader import load
+from pto_inductor.runtime.loader import load, write
 from pto_inductor.scheduler.form.digest import describe
 from pto_inductor.scheduler.host import HostProgram
 from pto_inductor.scheduler.plan import Plan
@@ -57,7 +57,7 @@ def tuned_options(
         return schedule(best_outline(problem, pinned, machine), pinned, machine)
 
     def executor(config: Config) -> Executor:
-        return Executor(load(program_of(pinning(config)), settings), cores)
+        return Executor(load(write(program_of(pinning(config))), settings), cores)
 
     if record := records.find(key):
         try:

@@ -16,8 +16,9 @@ from pto_inductor.runtime.executor import Executor, Native
 from pto_inductor.runtime.indices import checker
 from pto_inductor.runtime.loader import load
 from pto_inductor.runtime.machines import budget_for, machine_for, settings_for
+from pto_inductor.runtime.stored_programs import written_for
 from pto_inductor.scheduler.form import Axis, Form
-from pto_inductor.scheduler.schedule import Outline, Problem, best_outline, schedule
+from pto_inductor.scheduler.schedule import Outline, Problem, best_outline
 from pto_inductor.scheduler.sizes import are_large
 from pto_inductor.targets import settings as target_settings
 from pto_inductor.targets.settings import CompilerMissing, Settings
@@ -86,8 +87,9 @@ class Launcher:
             operand.name for operand, each in zip(self.form.operands, known, strict=True) if each.is_meta
         ]
         problem = Problem.of(self.form, shapes, scalars, self.dynamic, unknown)
-        options, outline = self.options, best_outline(problem, self.options, machine)
+        options = self.options
         if options.autotune:
+            outline = best_outline(problem, options, machine)
             # Only the first call of a bucket tunes, so a new length never stalls a running model.
             if (outline, settings) not in self._tuned:
                 from pto_inductor.runtime.autotune import tuned_options
@@ -96,9 +98,7 @@ class Launcher:
                     problem, options, settings, machine, cores, [*_with_values(problem, tensors), *scalars]
                 )
             options = self._tuned[outline, settings]
-            outline = best_outline(problem, options, machine)
-        program = schedule(outline, options, machine)
-        return Executor(load(program, settings, self.origins), cores), problem
+        return Executor(load(written_for(problem, options, machine, self.origins), settings), cores), problem
 
 
 def _with_values(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

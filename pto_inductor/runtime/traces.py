@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
-import hashlib
 import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +38,6 @@ Run = Callable[[list[Any]], Any]
 Compile = Callable[[fx.GraphModule, Sequence[Any], bool], Run]
 
 DO_NOT_KEEP = "pto_do_not_keep"  # in a graph's `meta`: why a later process must trace it again
-_PACKAGE = Path(__file__).parent.parent
 _VERSIONED = ("aten", "prims", "npu", "_c10d_functional")  # ops whose code changes only with a version
 _compiling = threading.RLock()
 # Torch hands a loaded entry nothing of ours.
@@ -63,7 +59,7 @@ class Trace:
         folder = autograd_cache_folder()
         self._is_kept = folder is not None and cache.is_own(folder) and all(map(_key_describes, nodes))
         self.tag = cache.digest(
-            _code_digest(),
+            cache.code_digest(),
             getattr(sys.modules.get("torch_npu"), "__version__", ""),
             choices,
             repr(calls.refusals),
@@ -97,7 +93,7 @@ class Pass(OutputCode):
         self._module: Any = module
         self._meta = {key: each for key, each in module.meta.items() if key.startswith(OURS)}
         self._compile, self._calls, self._names = trace.compile_aten, trace.calls, trace.names
-        self._is_backward, self._tag, self._code = is_backward, trace.tag, _code_digest()
+        self._is_backward, self._tag, self._code = is_backward, trace.tag, cache.code_digest()
         self._run: Run | None = None
         self._boxed_call = True
 
@@ -125,7 +121,7 @@ class Pass(OutputCode):
 
     def post_compile(self, example_inputs: Sequence[Any], *unused: Any) -> None:
         """Torch calls this on an entry that it has loaded. One from `aot_compile` comes outside any trace."""
-        if self._code != _code_digest():
+        if self._code != cache.code_digest():
             raise RuntimeError(
                 "This function was saved by another version of pto_inductor. Compile it again."
             )
@@ -139,17 +135,8 @@ class Pass(OutputCode):
         self._module.meta.update(self._meta)
 
 
-@functools.cache
-def _code_digest() -> str:
-    """Finer than the version, which stays the same while a checkout is edited."""
-    code = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        code.update(path.read_bytes())
-    return code.hexdigest()
-
-
 def _is_ours(target: Any) -> bool:
-    return str(getattr(target, "__module__", "")).startswith(f"{_PACKAGE.name}.")
+    return str(getattr(target, "__module__", "")).startswith("pto_inductor.")
 
 
 def _key_describes(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ import torch
 
 import pto_inductor
 from pto_inductor.options import Options
-from pto_inductor.runtime.loader import load
+from pto_inductor.runtime.loader import load, write
 from pto_inductor.scheduler.cost import estimate
 from pto_inductor.scheduler.schedule import Problem, best_outline, schedule
 from pto_inductor.scheduler.search import all_plans
@@ -30,7 +30,7 @@ def modelled_us(plan, args):
     with pto_inductor.explain() as report:
         options = Options.parse(None, {**plan.config, "split": "none"})
         outline = best_outline(Problem.of(plan.design.form, [arg.shape for arg in args]), options, CHIP)
-        load(schedule(outline, options, CHIP), Settings("sim")).module.launch(*args)
+        load(write(schedule(outline, options, CHIP)), Settings("sim")).module.launch(*args)
     return report.kernels[0].modelled_us
 
 

@@ -56,6 +56,6 @@ def test_a_joined_kernel_falls_back_to_both_halves(monkeypatch):
     def refuse(*_):
         raise Refusal("refused")
 
-    monkeypatch.setattr("pto_inductor.runtime.launcher.best_outline", refuse)
+    monkeypatch.setattr("pto_inductor.runtime.launcher.written_for", refuse)
     run = check(norm_into_gelu, inputs)
     assert [each.reason for each in run.report.fallbacks] == ["refused"]
