@@ -4,7 +4,7 @@ It drops 16-bit roundings between ops, turns division into multiplication, and m
 its matmul. Each changes a value by about an ulp, so all three keep one rule: **never where the difference
 could be seen**, which is
 
-- ahead of a step: a `floor` or its like, a comparison, or a cast to an integer;
+- ahead of a step: a `floor` or its like, a comparison, or a cast to an integer or to fp8;
 - at a cast that the user wrote, if a wider result depends on it;
 - where a second reader gets the same value from memory.
 
@@ -75,8 +75,8 @@ def _is_step(value: Value) -> bool:
     node, name = value.origin, op_name(value.origin)
     if name in _TESTS_OF_FINITENESS or any(isinstance(arg, float) and math.isinf(arg) for arg in node.args):
         return False
-    to_integers = isinstance(value, Pointwise) and not value.dtype.is_floating_point
-    return name in _STEPS or to_integers or node.kwargs.get("rounding_mode") is not None
+    to_codes = isinstance(value, Pointwise) and (not value.dtype.is_floating_point or value.dtype in FP8S)
+    return name in _STEPS or to_codes or node.kwargs.get("rounding_mode") is not None
 
 
 def is_approximate(value: Value) -> bool:
