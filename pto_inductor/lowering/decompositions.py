@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pto_inductor.lowering import microscaled
 from pto_inductor.lowering.attention import (
     can_write_out,
     laid_out,
@@ -23,7 +24,6 @@ from pto_inductor.lowering.attention import (
     scale_of,
     softmax_in_steps,
 )
-from pto_inductor.lowering.dtypes import FP8S
 from pto_inductor.lowering.rules.losses import MEAN, NO_REDUCTION
 from pto_inductor.torch_private import statically_known_true
 
@@ -270,34 +270,6 @@ _OF_ATTENTION = (_cpu_attention, _cpu_attention_backward, _multi_head_attention,
 WITH_ATTENTION_WHOLE = {op: parts for op, parts in DECOMPOSITIONS.items() if parts not in _OF_ATTENTION}
 
 
-def _microscaled_matmul(
-    left: Tensor,
-    right: Tensor,
-    left_scales: Sequence[Tensor],
-    left_recipes: Sequence[int],
-    left_swizzles: Sequence[int],
-    right_scales: Sequence[Tensor],
-    right_recipes: Sequence[int],
-    right_swizzles: Sequence[int],
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: Sequence[int] = (),
-    use_fast_accum: bool = False,
-) -> Any:
-    """torch takes MX scales only in swizzled blocks of 128 rows by 4, so a copy puts them in order."""
-    kinds = [*left_recipes, *right_recipes, *left_swizzles, *right_swizzles]
-    is_mx = kinds == [3, 3, 1, 1] and left.dtype in FP8S and right.dtype in FP8S and not contraction_dim
-    if not is_mx or out_dtype != torch.bfloat16 or left.shape[1] % 32:
-        return NotImplemented
-
-    def widened(codes: Tensor, scales: Tensor) -> Tensor:
-        rows, groups = codes.shape[0], codes.shape[1] // 32
-        blocks = scales.reshape(-1, (groups + 3) // 4, 32, 4, 4).permute(0, 3, 2, 1, 4)
-        in_order = blocks.flatten(3).flatten(0, 2)[:rows, :groups, None]
-        return (codes.bfloat16().unflatten(1, (-1, 32)) * in_order.bfloat16()).flatten(1)
-
-    return F.linear(widened(left, left_scales[0]), widened(right.T, right_scales[0]), bias)
-
-
+DECOMPOSITIONS[aten._scaled_mm.default] = microscaled.scaled_mm
 if hasattr(aten, "_scaled_mm_v2"):
-    DECOMPOSITIONS[aten._scaled_mm_v2.default] = _microscaled_matmul
+    DECOMPOSITIONS[aten._scaled_mm_v2.default] = microscaled.scaled_mm_by_recipe

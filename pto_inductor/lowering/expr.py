@@ -27,7 +27,7 @@ FUNCTIONS = frozenset({"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "e
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "maximum", "minimum"})  # integer `div` truncates
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 LOGIC = frozenset({"and", "or", "not"})  # on truth values, or on the bits of integers
-SHIFTS = frozenset({"shift_left", "shift_right"})  # by a constant that is less than the width
+SHIFTS = frozenset({"shift_left", "shift_right"})  # a negative count shifts every bit out
 REDUCTIONS = frozenset({"sum", "max"})
 
 _FP32, _TRUTH = (torch.float32,), (torch.bool,)
@@ -51,6 +51,8 @@ class Expr:
     | any other leaf     |                           | what it reads; each layer has its own      |
     | `cast`             | an integer or a float     |                                            |
     | `where`            | condition, then, else     |                                            |
+    | `ldexp`            | fp32, an integer exponent |                                            |
+    | `decode`           | a codebook, an integer    |                                            |
     | `sum`, `max`       | an fp32 value             | the axis that is reduced                   |
     | `cumsum`           | an fp32 value             | the axis that its running sum is along     |
     | `contract`         | two factors of one dtype  | the axis that their product is summed over |
@@ -128,10 +130,10 @@ class Expr:
     def __invert__(self) -> Expr:
         return apply("not", self)
 
-    def __lshift__(self, bits: int) -> Expr:
+    def __lshift__(self, bits: Expr | int) -> Expr:
         return apply("shift_left", self, bits)
 
-    def __rshift__(self, bits: int) -> Expr:
+    def __rshift__(self, bits: Expr | int) -> Expr:
         return apply("shift_right", self, bits)
 
 
@@ -191,8 +193,8 @@ _FOLDED: dict[str, Callable[..., Number]] = {
     "abs": abs,
     "and": operator.and_,
     "or": operator.or_,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
+    "shift_left": lambda x, bits: x << (bits if 0 <= bits < 64 else 64),
+    "shift_right": lambda x, bits: x >> (bits if bits >= 0 else 64),
 }
 
 

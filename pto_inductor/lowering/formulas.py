@@ -186,15 +186,6 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     return _whole_power(base, exponent.detail)
 
 
-def _shift(op: str) -> Formula:
-    def shift(x: Expr, bits: Expr) -> Expr:
-        if bits.op != "const" or not 0 <= bits.detail < 8 * x.dtype.itemsize:
-            raise Refusal("a shift is fused only by a constant that is less than the type's width")
-        return apply(op, x, bits)
-
-    return shift
-
-
 _CHOICES: dict[str, Formula] = {
     "where": lambda condition, x, y: where(truth(condition), x, y),
     "masked_fill": lambda x, mask, fill: where(truth(mask), fill, x),
@@ -250,8 +241,8 @@ FLOAT_FORMULAS: dict[str, Formula] = {
 INTEGER_FORMULAS: dict[str, Formula] = {
     **_NUMBER_FORMULAS,
     **{f"bitwise_{name}": _op(name) for name in (*LOGIC, "xor")},
-    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift("shift_left")),
-    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift("shift_right")),
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _op("shift_left")),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _op("shift_right")),
     "floor_divide": _floor_divide,
     "div": lambda x, y, rounding_mode: (_floor_divide if rounding_mode == "floor" else _truncating_divide)(
         x, y

@@ -86,6 +86,18 @@ class Graph:
         values = {each: seen.get(each) or symbol_hint(self._shape_env, each) for each in size.free_symbols}
         return int(size.xreplace(values))
 
+    def constant(self, value: Value) -> torch.Tensor | None:
+        """The tensor that a value holds, if the program spells it out."""
+        node = value.node
+        while node and op_name(node) in ("lift_fresh_copy", "_to_copy"):  # perhaps to another device
+            node = node.all_input_nodes[0]
+            if node.meta["val"].dtype != value.dtype:
+                return None
+        if node is None or node.op != "get_attr":
+            return None
+        tensor = operator.attrgetter(str(node.target))(self.module)
+        return tensor if type(tensor) is torch.Tensor and not tensor.is_meta else None
+
     def _add_node(self, node: fx.Node) -> None:
         try:
             results = self._lower(node)

@@ -68,6 +68,10 @@ class Reindex(Value):
         return any(size != 1 and dim not in read for dim, size in enumerate(self.shape))
 
 
+class Codebook(Reindex):
+    """Each element stands for all of the source's few numbers, of which a `decode` picks one."""
+
+
 @dataclass(eq=False, repr=False)
 class Pointwise(Value):
     """A formula of `argument`s, the sources' elements at the same index, and of SymPy `number`s."""

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from pto_inductor.lowering.dtypes import FP8S, KERNEL_FLOATS, STORED_TYPES
-from pto_inductor.lowering.expr import COMPARISONS, REDUCTIONS, SHIFTS, SIGNATURES, Expr, postorder
+from pto_inductor.lowering.dtypes import FP8S, INTEGERS, KERNEL_FLOATS, STORED_TYPES
+from pto_inductor.lowering.expr import COMPARISONS, REDUCTIONS, SIGNATURES, Expr, postorder
 from pto_inductor.lowering.values import Concat, Matmul, Pick, Pointwise, Reduce, Value, is_view, read_as
 
 
@@ -32,15 +32,17 @@ def verify_types(roots: Iterable[Expr], leaves: Collection[str]) -> None:
             fits = types == [torch.bool, node.dtype, node.dtype] and node.dtype not in KERNEL_FLOATS[1:]
         elif node.op in REDUCTIONS or node.op == "cumsum":
             fits = types == [torch.float32]
-        elif node.op == "contract":
+        elif node.op in ("ldexp", "decode"):
+            fits = len(types) == 2 and node.dtype == types[0] == torch.float32 and types[1] in INTEGERS
+        elif node.op == "contract":  # of uint8, where each byte is two 4-bit floats
             fits = len(types) == 2 and (
-                set(types) <= set(FP8S) or (types[0] == types[1] and types[0] in (*KERNEL_FLOATS, torch.int8))
+                set(types) <= set(FP8S)
+                or (types[0] == types[1] and types[0] in (*KERNEL_FLOATS, torch.int8, torch.uint8))
             )
         else:
             count, allowed = SIGNATURES.get(node.op, (0, ()))
             fits = types == types[:1] * count and types[0] in allowed
             fits = fits and node.dtype == (torch.bool if node.op in COMPARISONS else types[0])
-            fits = fits and (node.op not in SHIFTS or node.args[1].op == "const")
         require(fits, "an op takes the types of its signature", f"{node} of {types}")
 
 

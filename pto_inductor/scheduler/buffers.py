@@ -27,6 +27,10 @@ def storage_type(dtype: torch.dtype) -> DType:
     )
 
 
+def cube_type(operand: Operand) -> DType:
+    return DType.FP4E2M1 if operand.is_fp4 else storage_type(operand.dtype)
+
+
 def words_of(dtype: torch.dtype) -> int:
     return 2 if dtype == torch.int64 else 1
 

@@ -10,7 +10,7 @@ import torch
 from pto_inductor import chip
 from pto_inductor.ir.types import DType, Layout, Space
 from pto_inductor.lowering.expr import Expr, const, postorder, substitute
-from pto_inductor.scheduler.buffers import Buffer, Factor, Feed, Handoff, Product, storage_type
+from pto_inductor.scheduler.buffers import Buffer, Factor, Feed, Handoff, Product, cube_type, storage_type
 from pto_inductor.scheduler.design import Design
 from pto_inductor.scheduler.form import PAIR, Axis, Output, loads
 from pto_inductor.scheduler.symbols import (
@@ -41,10 +41,11 @@ def add_product(
     form, style, name, summed = design.form, design.style, contraction.detail.name, contraction.detail.axis
     is_tiled = summed not in spans or (design.prologue is not None and summed in form.inner)
     m, n, k = spans[result[0]], spans[result[1]], tile_size(summed) if is_tiled else spans[summed]
-    chunked, dtype = is_tiled and not style.whole_depth, storage_type(contraction.args[0].dtype)
+    chunked = is_tiled and not style.whole_depth
     if is_tiled and not chunked:
         design.limits[summed] = k
     loaded = [factor.detail for factor in contraction.args if factor.op == "load"]
+    dtype = cube_type(loaded[0])  # a computed factor has the same
 
     def factor(own: Axis, axes: tuple[Axis, Axis], shape: tuple[Size, Size]) -> Factor:
         operand = next((each for each in loaded if own in each.dims), None)
@@ -61,7 +62,7 @@ def add_product(
         made = Factor(buffer, axes, operand, design.has_steps and not chunked and form.streamed not in axes)
         layout = Layout.ZN if made.loads_transposed else None
         whole = Buffer(
-            buffer, Space.Mat, shape, storage_type(operand.dtype), layout=layout, may_double=style.depth > 1
+            buffer, Space.Mat, shape, cube_type(operand), layout=layout, may_double=style.depth > 1
         )
         design.add(whole)
         if operand not in paged_factors(form):
@@ -83,7 +84,7 @@ def add_product(
     deepest = Larger(FloorDiv(room, Larger(m, n)), 1) * grain
     even = round_up(ceil_div(k, ceil_div(k, deepest)), grain)
     step = design.define(f"{name.upper()}_STEP", even, f"of K in L0, for {name.replace('_', ' ')}")
-    types = [storage_type(each.operand.dtype) if each.operand else dtype for each in (left, right)]
+    types = [cube_type(each.operand) if each.operand else dtype for each in (left, right)]
     product = Product(name, left, right, m, n, k, step, types[0], chunked, output)
 
     sides = zip(product.l0, (Space.Left, Space.Right), ((m, step), (step, n)), types, strict=True)

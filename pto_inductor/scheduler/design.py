@@ -149,6 +149,9 @@ class Design:
         lines, lanes = frame.shape(varies)
         if tensor.dtype in FP8S and not isinstance(tensor, Operand):  # its codes are made as integers
             dtype = DType.UINT8
+        if isinstance(tensor, Operand) and tensor.codebook:
+            tile = self.moving_tile(f"{name}_ub", (lines, lanes), varies, dtype)
+            return Transfer(tensor, *[dataclasses.replace(tile, is_codebook=True)] * 2)
         if (
             isinstance(tensor, Operand)
             and frame.weaves

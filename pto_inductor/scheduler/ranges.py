@@ -76,10 +76,10 @@ def _of_two(op: str, a: int, b: int, c: int, d: int) -> Range | None:
             return min(a, c), min(b, d)
         case "where":
             return min(a, c), max(b, d)
-        case "shift_left":
-            return a << c, b << c
-        case "shift_right":
-            return a >> c, b >> c
+        case "shift_left" | "shift_right":
+            counts = (c, d) if within((c, d), (0, 64)) else (0, 64)
+            ends = [end << bits if op == "shift_left" else end >> bits for end in (a, b) for bits in counts]
+            return min(ends), max(ends)
         case "and" if a >= 0 or c >= 0:
             return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)
         case "and" | "or" | "xor":

@@ -15,7 +15,7 @@ from pto_inductor.scheduler.traits import adds_in_memory
 from pto_inductor.templates import handoffs
 from pto_inductor.templates.links import feed_link
 from pto_inductor.templates.lookups import entries_at
-from pto_inductor.templates.microscales import load_scales, move_scales
+from pto_inductor.templates.microscales import load_fp4, load_scales, move_scales
 from pto_inductor.templates.scope import Scope, plus
 from pto_inductor.templates.tree import Code, call, listed
 
@@ -114,6 +114,9 @@ def _load(scope: Scope, code: Code, factor: Factor, extents: dict[Axis, Extent],
 
     def copy(tile: str, start: str) -> None:
         with entries_at(scope, code, operand, start) as (entries, line):
+            if operand.is_fp4:
+                load_fp4(scope, code, factor, entries, extents)
+                return
             place = scope.offsets(operand, line, extents[along].start, entries)
             code.call("pl.load", tile, scope.view(operand, turned), place, order=order)
 

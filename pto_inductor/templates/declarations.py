@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+import torch
+
 from pto_inductor import chip
 from pto_inductor.ir.types import Space
 from pto_inductor.scheduler.buffers import Buffer, pointer_type, storage_type, words_of
-from pto_inductor.scheduler.form import Tensor, in_memory
+from pto_inductor.scheduler.form import Tensor, given_as, in_memory
 from pto_inductor.scheduler.symbols import own_sizes, to_source
 from pto_inductor.templates.scope import Scope, times
 from pto_inductor.templates.tree import Address, Code, call, listed
@@ -35,12 +37,13 @@ def declare_tensors(scope: Scope, code: Code) -> None:
         lengths = [own.get(dim) or scope.extent(tensor.dims[dim]).length for dim in dims] + ["1"] * (
             across is None
         )
-        line = times(scope.extent(along).length, words)
-        strides = [times(each, words) for each in strides_of(scope, tensor)] + [line] * (across is None)
-        dtype = None if stored_as is pointer_type(tensor.dtype) else f"pl.DT_{stored_as.name}"
+        line = times(scope.extent(along).length, getattr(tensor, "codebook", 0) or words)
+        step = given_as(tensor).itemsize * 8 // stored_as.bits
+        strides = [times(each, step) for each in strides_of(scope, tensor)] + [line] * (across is None)
+        dtype = None if stored_as is pointer_type(given_as(tensor)) else f"pl.DT_{stored_as.name}"
         if any(each.scales == tensor for each in design.form.factors):  # the cube takes them in pairs
             lengths, line = [*lengths, f"{line} // {2 * chip.MX_GROUP}"], "2"
-            strides, dtype = [*strides, "2"], None
+            strides, dtype = [*strides, "2"], "pl.DT_FP8E8M0" if tensor.dtype == torch.uint8 else None
         for view in (scope.view(tensor), scope.view(tensor, turned=True)):
             code.let(
                 view,

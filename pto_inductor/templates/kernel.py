@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pto_inductor.lowering.verify import require
 from pto_inductor.scheduler.buffers import pointer_type
+from pto_inductor.scheduler.form import given_as
 from pto_inductor.scheduler.host import Argument, Float, Launch, Pointer, Stride
 from pto_inductor.templates import declarations
 from pto_inductor.templates.pipeline import is_pipelined, write_pipeline
@@ -81,7 +82,7 @@ def _parameters(scope: Scope, launch: Launch) -> dict[str, tuple[str, Argument]]
     params: dict[str, tuple[str, Argument]] = {}
     for name, tensor in scope.tensors.items():
         params[f"{name}_ptr"] = (
-            f"pl.Ptr[pl.DT_{pointer_type(tensor.dtype).name}]",
+            f"pl.Ptr[pl.DT_{pointer_type(given_as(tensor)).name}]",
             Pointer(launch.tensors[name]),
         )
         for stride, dim in declarations.strides_of(scope, tensor).items():

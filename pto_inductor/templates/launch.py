@@ -10,7 +10,7 @@ import torch
 
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.scheduler import host
-from pto_inductor.scheduler.form import Form, Tensor
+from pto_inductor.scheduler.form import Form, Operand, Tensor, given_as
 from pto_inductor.scheduler.grid import GROUPS
 from pto_inductor.scheduler.host import Argument, HostProgram, Launch, Step
 from pto_inductor.scheduler.symbols import Size, extent, own_sizes, to_source
@@ -39,6 +39,8 @@ def _shape(form: Form, tensor: Tensor) -> list[str]:
     own = own_sizes(tensor) | (
         {len(form.batch): GROUPS.name} if form.groups and tensor == form.groups.ends else {}
     )
+    if isinstance(tensor, Operand) and tensor.codebook:
+        own[len(tensor.dims) - 1] = str(tensor.codebook)
     return [own.get(dim) or extent(form, axis).length for dim, axis in enumerate(tensor.dims)]
 
 
@@ -46,7 +48,7 @@ def _summary(program: HostProgram) -> str:
     form = program.form
 
     def described(tensor: Tensor) -> str:
-        return f"{tensor.name}: {label(tensor.dtype)} [{', '.join(_shape(form, tensor))}]"
+        return f"{tensor.name}: {label(given_as(tensor))} [{', '.join(_shape(form, tensor))}]"
 
     lines = ["Allocates the results, runs the kernels, and returns the results.", "", "Takes"]
     for operand in form.operands:

@@ -1,18 +1,38 @@
-"""The scales of an MX matmul, on their way from memory through L1 to the cube. They move in pairs."""
+"""What only an MX matmul loads: 4-bit codes, and scales, which move in pairs through L1 to the cube."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 from pto_inductor import chip
-from pto_inductor.scheduler.buffers import Product
+from pto_inductor.scheduler.buffers import Factor, Product
+from pto_inductor.scheduler.form import Axis
+from pto_inductor.scheduler.symbols import Extent
+from pto_inductor.templates.declarations import strides_of
 from pto_inductor.templates.lookups import entries_at
-from pto_inductor.templates.scope import Scope, plus
-from pto_inductor.templates.tree import Code, listed
+from pto_inductor.templates.scope import Scope, plus, times
+from pto_inductor.templates.tree import Code, call, listed
 
 _PAIR = 2 * chip.MX_GROUP
 
 
 def _held(product: Product) -> str:
     return f"{product.name.upper()}_SCALED"
+
+
+def load_fp4(
+    scope: Scope, code: Code, factor: Factor, entries: Sequence[str], extents: Mapping[Axis, Extent]
+) -> None:
+    """Through a view that starts at the tile, since a view's offsets count bytes but its strides elements."""
+    operand, turned = factor.operand, factor.loads_transposed
+    assert operand is not None
+    lines, depth = (extents[axis] for axis in (factor.axes[::-1] if turned else factor.axes))
+    view, strides = f"{operand.name}_tile_gm", list(strides_of(scope, operand))
+    starts = [*(scope.extent(axis).start for axis in scope.batch_of(operand)), *entries, lines.start]
+    first = plus(scope.pointer(operand), *map(times, starts, strides), f"({depth.start}) // 2")
+    layout = listed(lines.count, depth.count), listed(f"2 * {strides[-1]}", 1)
+    code.let(view, call("pl.make_tensor", first, *layout, dtype="pl.DT_FP4E2M1"))
+    code.call("pl.load", factor.buffer, view, "[0, 0]", order="[1, 0]" if turned else None)
 
 
 def load_scales(scope: Scope, code: Code, product: Product) -> None:

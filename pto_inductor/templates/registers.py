@@ -20,6 +20,7 @@ from pto_inductor.templates.tree import Code, Expression, call
 LANES = chip.REGISTER_BYTES // 4
 FP32, _INT32 = "pl.DT_FP32", "pl.DT_INT32"
 _UNPACK = {16: "UNPK_B16", 8: "UNPK4"}
+_BY_WAY_OF = {DType.INT8: ("INT16", "INT32"), DType.UINT8: ("UINT16", "UINT32"), DType.FP32: ("FP16", "FP32")}
 _PACK = {16: "PACK", 8: "PACK4"}
 
 
@@ -87,14 +88,39 @@ class Registers:
             times(line, to_source(frame.lanes.span * lanes)), times(times(level.chunk, "LANES"), lanes)
         )
 
-    def load(self, tile: Tile, level: Level, word: int = 0) -> str:
-        if tile.grains != (1, 1):
-            return self._load_coarse(tile, level)
-        if tile.parity is not None:
-            return self._load(tile, level, times(self._offset(tile, level), 2), True)
-        return self._load(
-            tile, level, self._offset(tile, level, word), self.frame.by_lane in tile.varies, word
-        )
+    def load(self, tile: Tile, level: Level, word: int = 0, wanted: DType | None = None) -> str:
+        """An int8 is quicker to get where it is `wanted` as fp32, or as the bits of a uint8."""
+        by_lane = self.frame.by_lane in tile.varies
+        if tile.is_codebook:
+            value, by_lane = self._load(tile, level, "0", True), True
+        elif tile.grains != (1, 1):
+            value, by_lane = self._load_coarse(tile, level), by_lane and tile.grains[1] == 1
+        elif tile.parity is not None:
+            value = self._load(tile, level, times(self._offset(tile, level), 2), True)
+        else:
+            value = self._load(tile, level, self._offset(tile, level, word), by_lane, word)
+        if tile.dtype.bits == 8 and not tile.dtype.is_float:
+            return self._from_bytes(tile, level, value, by_lane, wanted or tile.dtype)
+        if tile.dtype.bits == 32:
+            return value
+        mask, layout = ("all_bytes", "pl.CastLayout.TWO") if tile.parity else (level.mask, None)
+        dtype = FP32 if tile.dtype.is_float else _INT32
+        return self.emit(level, f"{tile.name}_reg", "astype", value, mask, dtype=dtype, layout=layout)
+
+    def _from_bytes(self, tile: Tile, level: Level, value: str, is_unpacked: bool, wanted: DType) -> str:
+        """The vendor's snapshot has no cast of integers to four times their width."""
+        stem, is_unsigned = f"{tile.name}_reg", wanted is DType.UINT8
+        if is_unsigned and is_unpacked and tile.parity is None:  # the load has put zeros above each
+            return self.emit(level, stem, "bit_cast", value, dtype=_INT32)
+        half, whole = (f"pl.DT_{each}" for each in _BY_WAY_OF[wanted])
+        first, second = ("all_bytes", "all_halves") if tile.parity is not None else (level.mask, level.mask)
+        if is_unsigned and (is_unpacked or tile.dtype is not wanted):
+            value = self.emit(level, stem, "bit_cast", value, dtype=half)
+        else:
+            value = self.emit(level, stem, "astype", value, first, dtype=half)
+        layout = "pl.CastLayout.ONE" if tile.parity else None
+        value = self.emit(level, stem, "astype", value, second, dtype=whole, layout=layout)
+        return self.emit(level, stem, "bit_cast", value, dtype=_INT32) if is_unsigned else value
 
     def _load_coarse(self, tile: Tile, level: Level) -> str:
         """An element serves several lines, or lanes. A register may span a few such elements."""
@@ -112,32 +138,31 @@ class Registers:
         first = plus(
             start, f"({plus(f'{frame.lanes.valid.start} % {lanes}', times(level.chunk, 'LANES'))}) // {lanes}"
         )
-        *values, result = [
+        if (tile.dtype.bits, lanes) == (32, 8):  # each element fills a block
+            return self.emit(
+                level, f"{tile.name}_reg", "load_align", tile.name, first, dist="pl.LoadDist.E2B_B32"
+            )
+        values = [
             self._load(tile, level, plus(first, str(each)), False) for each in range(-(-LANES // lanes))
         ]
-        for number, value in reversed(list(enumerate(values, 1))):
+        if len(values) == 1:
+            return values[0]
+        # They are chosen as bits, so that one cast serves them all.
+        *others, result = (self.emit(level, "bits", "bit_cast", each, dtype=_INT32) for each in values)
+        for number, value in reversed(list(enumerate(others, 1))):
             result = self.emit(level, "spread", "select", value, result, f"first_{number * lanes}_lanes")
-        return result
+        return self.emit(level, "spread", "bit_cast", result, dtype=f"pl.DT_{tile.dtype.name}")
 
     def _load(self, tile: Tile, level: Level, offset: str, by_lane: bool, word: int = 0) -> str:
+        """In the tile's own type, with an element at the bottom of each 32-bit lane."""
         stem, bits = f"{tile.name}_reg", tile.dtype.bits
         if by_lane and tile.words[1] > 1:
             words = [self.name(stem if each == word else "_unused") for each in (0, 1)]
             level.code.assign(words, call("vf.load_align", tile.name, offset, dist="pl.LoadDist.DINTLV_B32"))
             return words[word]
         spread = "UNPK_B8" if tile.parity is not None else _UNPACK.get(bits) if by_lane else f"BRC_B{bits}"
-        layout = "pl.CastLayout.TWO" if tile.parity else None
-        value = self.emit(
-            level, stem, "load_align", tile.name, offset, dist=spread and f"pl.LoadDist.{spread}"
-        )
-        if bits == 32:
-            return value
-        mask = "all_bytes" if tile.parity else level.mask
-        if tile.dtype is DType.UINT8:
-            value = self.emit(level, stem, "astype", value, mask, dtype="pl.DT_UINT32", layout=layout)
-            return self.emit(level, stem, "bit_cast", value, dtype=_INT32)
         return self.emit(
-            level, stem, "astype", value, mask, dtype=FP32 if tile.dtype.is_float else _INT32, layout=layout
+            level, stem, "load_align", tile.name, offset, dist=spread and f"pl.LoadDist.{spread}"
         )
 
     def store(self, tile: Tile, words: Sequence[str], level: Level) -> None:

@@ -64,6 +64,10 @@ class Scope:
         self.tensors.setdefault(tensor.name, tensor)
         return f"{tensor.name}_turned_gm" if turned else f"{tensor.name}_gm"
 
+    def pointer(self, tensor: Tensor) -> str:
+        self.tensors.setdefault(tensor.name, tensor)
+        return f"{tensor.name}_ptr"
+
     def batch_of(self, tensor: Tensor) -> list[Axis]:
         return [axis for axis in self.design.form.batch if axis in tensor.dims]
 

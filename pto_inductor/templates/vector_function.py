@@ -12,6 +12,7 @@ import math
 
 import torch
 
+from pto_inductor.ir.types import DType
 from pto_inductor.lowering.expr import COMPARISONS, Expr, const, postorder
 from pto_inductor.scheduler.vector.routines import Routine, Sweep, Tile, Varies, sweeps, swept, variation
 from pto_inductor.templates.registers import FP32, LANES, Level, Registers, of_type
@@ -217,6 +218,12 @@ class _Writer:
         if node.op == "index":
             return self.position(node.detail.varies, level)
         op, args = node.op, node.args
+        if args[0].op == "tile" and args[0].detail.dtype is DType.INT8:
+            if op == "cast":
+                return self.registers.load(args[0].detail, level, wanted=DType.FP32)
+            if op in ("eq", "ne") and args[1].is_const(0):  # a truth value needs no sign
+                bits = self.registers.load(args[0].detail, level, wanted=DType.UINT8)
+                return self.emit(level, op, op, bits, "0", level.mask)
         if op == "exp" and args[0].op == "sub" and args[0] not in self.routine.kept:
             op, args = "exp_sub", args[0].args
         if op in _WITH_SCALAR and args[0].op in ("const", "scalar"):
@@ -230,6 +237,8 @@ class _Writer:
         if op == "cumsum":  # its frame is transposed, so each lane has a sum of its own
             level.code.assign(self.running[node], call("vf.add", self.running[node], *registers, level.mask))
             return self.running[node]
+        if op == "decode":
+            return self.emit(level, "decoded", "gather", *registers)
         if op == "where":
             return self.emit(level, "chosen", "select", registers[1], registers[2], registers[0])
         if op in ROUND_MODES or op in ("cast", "bit_cast", "round_to", "to_code", "from_code"):

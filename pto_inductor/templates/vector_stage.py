@@ -120,7 +120,7 @@ def _set_shapes(scope: Scope, code: Code, transfer: Transfer, frame: Frame) -> t
     across, along = (
         extents[axis] if axis else scope.extent(None) for axis in scope.design.form.plane(transfer.tensor)
     )
-    words = transfer.moved.words[1]
+    words = getattr(transfer.tensor, "codebook", 0) or transfer.moved.words[1]
     along = Extent(along.length, times(along.start, words), times(along.count, words))
     code.valid_shape(transfer.moved.name, across.count, along.count)
     if transfer.computed != transfer.moved:

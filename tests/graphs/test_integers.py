@@ -40,6 +40,17 @@ def test_over_the_whole_range(function, dtype):
         assert run.report.kernels and not run.unfused
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_shifts_by_a_tensor(dtype):
+    def shifts(a, bits):
+        return (a >> bits) ^ (a << bits), (a >> (bits & 7)) + (a << (bits & 31))
+
+    a, bits = whole_range(dtype), torch.arange(-3, 67).to(dtype)
+    with recording() as run:
+        torch.testing.assert_close(compiled(shifts)(a, bits), shifts(a, bits), rtol=0, atol=0)
+    assert run.report.kernels and not run.unfused
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_floats_become_whole_numbers_and_integers(target):
     def steps(x):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import pto_inductor
 from tests.graphs.harness import check, compiled, recording
-from tests.graphs.test_serving import BOTH, ends, paged, rand
+from tests.graphs.test_serving import BOTH, attend, ends, paged, rand
 
 BF16, FP8, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
 FP8S = [FP8, torch.float8_e5m2]
@@ -102,6 +102,106 @@ def test_two_weights_to_a_byte(depth, group, dtype, target):
 def test_every_kind_of_plan_takes_a_factor_that_is_made(options):
     inputs = lambda: (rand(19, 640), codes(100, 320, dtype=torch.uint8), rand(100, 5) / 40)  # noqa: E731
     assert_one_kernel(check(int4, inputs, **options))
+
+
+def in_groups(codes, scales):
+    return (codes.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+
+
+def by_a_range(x, words, scales):
+    nibbles = (words[..., None] >> torch.arange(0, 32, 4, device=x.device)) & 15
+    return F.linear(x, in_groups((nibbles.flatten(1) - 8).to(x.dtype), scales))
+
+
+def by_a_stack(x, words, scales):
+    nibbles = torch.stack([(words >> 4 * place) & 15 for place in range(8)], -1)
+    return F.linear(x, in_groups(nibbles.flatten(1).to(x.dtype) - 8, scales))
+
+
+def last_first(x, words, scales):
+    nibbles = (words[..., None] >> torch.arange(28, -4, -4, device=x.device)) & 15
+    return F.linear(x, in_groups(nibbles.flatten(1).to(x.dtype), scales))
+
+
+def by_halves(x, words, scales):
+    packed = words.view(torch.uint8)
+    return F.linear(x, in_groups(torch.cat([packed & 15, packed >> 4], -1).to(x.dtype) - 8, scales))
+
+
+@pytest.mark.parametrize(
+    ("layer", "groups", "target"),
+    [
+        (by_a_range, 3, "cpu"),
+        (by_a_stack, 6, "sim"),
+        (last_first, 3, "sim"),
+        (by_halves, 2, "sim"),
+        (by_halves, 6, "sim"),
+    ],
+)
+def test_other_packings_of_four_bits(layer, groups, target):
+    inputs = lambda: (rand(5, 384), codes(75, 48, dtype=torch.int32), rand(75, groups) / 40)  # noqa: E731
+    run = check(layer, inputs, target=target)
+    assert len(run.names) == 1 and run.unfused == ({"copy_"} if groups == 2 else set())  # of a half's scales
+    assert ("E2B" in source(run)) == (layer is last_first)  # the others are read as bytes
+
+
+def test_gptq_packs_along_the_depth_and_its_zero_points_too():
+    def layer(x, words, zeros, scales, shifts):
+        zeros = ((zeros[..., None] >> shifts).to(torch.int8) & 15).flatten(1) + 1
+        nibbles = (words[:, None] >> shifts[:, None]).to(torch.int8) & 15
+        return x @ (scales[:, None] * (nibbles.view(3, 128, -1) - zeros[:, None])).flatten(0, 1)
+
+    def inputs():
+        packed = (codes(*shape, dtype=torch.int32) for shape in ((48, 72), (3, 9)))
+        return rand(5, 384), *packed, rand(3, 72) / 40, torch.arange(0, 32, 4).int()
+
+    run = check(layer, inputs)
+    assert run.names[-1] == "matmul" and run.unfused <= {"copy_"}
+    assert max(each.numel() for given in run.arguments for each in given) == 48 * 72
+
+
+def cut_off_blocks(x, weight, scales):
+    spread = scales.to(x.dtype).repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return F.linear(x, weight.to(x.dtype) * spread[: weight.shape[0], : weight.shape[1]])
+
+
+def test_blocks_of_scales_may_be_cut_off():
+    inputs = lambda: (rand(5, 300), codes(200, 300, dtype=FP8), torch.rand(2, 3))  # noqa: E731
+    assert_one_kernel(check(cut_off_blocks, inputs))
+
+
+FP4 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
+
+def fp4(rows, depth):
+    exponents = torch.randint(120, 130, (rows, depth // 32), dtype=torch.uint8)
+    return codes(rows, depth // 32, 16, dtype=torch.uint8), exponents
+
+
+def by_ldexp(blocks, exponents, numbers):
+    values = torch.stack([numbers[(blocks & 15).int()], numbers[(blocks >> 4).int()]], -1).flatten(-2)
+    return torch.ldexp(values, exponents[..., None].int() - 127).flatten(-2).to(BF16)
+
+
+def by_powers(blocks, exponents, numbers):
+    values = numbers[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).long()]
+    return (values * (2 ** (exponents[..., None].float() - 127)).to(BF16)).flatten(-2)
+
+
+def fp4_weights(x, blocks, exponents, numbers):
+    return F.linear(x, by_ldexp(blocks, exponents, numbers))
+
+
+@BOTH
+def test_codes_pick_from_a_codebook(target):
+    assert_one_kernel(check(fp4_weights, lambda: (rand(5, 160), *fp4(75, 160), rand(16)), target=target))
+
+
+def test_codes_that_could_miss_their_codebook_are_checked():
+    with pytest.raises(IndexError):
+        compiled(lambda packed, numbers: numbers[(packed >> 3).long()] * 2)(
+            codes(90, 90, dtype=torch.uint8), rand(16)
+        )
 
 
 def test_groups_that_no_register_holds_are_widened_first():
@@ -219,15 +319,46 @@ def test_values_times_powers_of_two_are_an_mx_matmul(depth, options, target):
     assert ("matmul_mx" in source(run)) == (depth % 64 == 0)
 
 
+@pytest.mark.parametrize(
+    ("depth", "numbers", "target"),
+    [(2368, FP4, "sim"), (192, FP4, "cpu"), (96, FP4, "sim"), (64, FP4[::-1], "sim")],
+)
+def test_fp4_on_both_sides_is_an_mx_matmul(depth, numbers, target):
+    def layer(x, x_exponents, weight, exponents):
+        codebook = torch.tensor(numbers, dtype=BF16)
+        return F.linear(by_powers(x, x_exponents, codebook), by_ldexp(weight, exponents, codebook))
+
+    run = check(layer, lambda: (*fp4(21, depth), *fp4(50, depth)), target=target, tile={"m": 16, "n": 32})
+    assert_one_kernel(run)
+    assert ("matmul_mx" in source(run)) == (depth % 64 == 0 and numbers is FP4)
+
+
+def swizzled(scales):
+    scales = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
+    return scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten().view(E8M0)
+
+
+def scaled_fp4(x, weight, x_scales, scales):
+    x, weight = (each.flatten(1).view(torch.float4_e2m1fn_x2) for each in (x, weight))
+    return torch._scaled_mm(x, weight.T, x_scales, scales, out_dtype=torch.float32)
+
+
+def test_scaled_matmul_in_fp4():
+    """Eager on a CPU has no such kernel, so the reference is written out."""
+    (x, x_exponents), (weight, exponents) = fp4(21, 192), fp4(144, 192)
+    with pto_inductor.explain() as report:
+        ours = compiled(scaled_fp4)(x, weight, swizzled(x_exponents), swizzled(exponents))
+    assert report.matmul_share == 1 and all("DT_FP4E2M1" in each.source for each in report.kernels)
+    factors = (by_powers(*each, torch.tensor(FP4)) for each in ((x, x_exponents), (weight, exponents)))
+    torch.testing.assert_close(ours, F.linear(*factors), rtol=1e-5, atol=1e-3)
+
+
 @pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="this torch has no F.scaled_mm")
 def test_block_scales_by_recipe():
     """Eager on a CPU has no such kernel, so the reference is written out."""
     kinds = F.ScalingType
     (x, x_scales), (weight, scales) = microscaled(128, 512), microscaled(256, 512)
     rows, blocks = torch.rand(4, 128).T, torch.rand(2, 4).T
-
-    def swizzled(scales):
-        return scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
     def layers(x, weight, x_scales, scales, rows, blocks):
         recipe, layout = kinds.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
@@ -241,6 +372,16 @@ def test_block_scales_by_recipe():
     by_blocks = F.linear(x.float() * rows.repeat_interleave(128, 1), weight.float() * spread)
     for ours, exact in (mx, mx_linear(x, x_scales, weight, scales)), (blocked, by_blocks):
         assert (ours - exact).abs().max() < 0.01 * exact.abs().max()
+
+
+def test_a_scaled_matmul_whose_last_blocks_are_cut_off():
+    x, weight = codes(21, 304, dtype=FP8), codes(208, 304, dtype=FP8)
+    rows, blocks = torch.rand(21, 3), torch.rand(3, 2)
+    with recording() as run:
+        ours = compiled(lambda *given: torch._scaled_mm(*given, out_dtype=BF16))(x, weight.T, rows, blocks)
+    assert run.report.matmul_share == 1
+    exact = cut_off_blocks(x.float() * rows.repeat_interleave(128, 1)[:, :304], weight, blocks.T)
+    assert (ours - exact).abs().max() < 0.01 * exact.abs().max()
 
 
 def test_quantising_to_mx_is_exact():
@@ -276,6 +417,23 @@ def test_a_narrow_paged_cache(dtype, target):
 
     run = check(decode, inputs, target=target, tile={"n": 64})
     assert run.names == ["attention"] and not run.left("index", "copy", "mul")
+
+
+def scaled_by_token(query, keys, values, table, lengths, key_scales, value_scales):
+    caches = (keys, key_scales), (values, value_scales)
+    widened = ((cache[table] * scales[table][..., None]).to(query.dtype) for cache, scales in caches)
+    return attend(query, *(each.flatten(1, 2).transpose(1, 2) for each in widened), lengths)
+
+
+def int8_pages():
+    query, keys, _, table, lengths = paged(24, 7)
+    scales = (torch.rand(keys.shape[:3]) / 64 for _ in "kv")
+    return query, codes(*keys.shape), codes(*keys.shape), table, lengths, *scales
+
+
+def test_a_paged_cache_with_a_scale_for_each_token():
+    run = check(scaled_by_token, int8_pages, tile={"n": 64})
+    assert run.names == ["attention"] and not run.unfused
 
 
 def test_a_cache_is_written_in_fp8():
@@ -333,3 +491,19 @@ def test_torchao(config):
     assert any(
         each.dtype.itemsize == 1 and each.numel() == 192 * 80 for given in run.arguments for each in given
     )
+
+
+@pytest.mark.parametrize("granularity", ["PerTensor", "PerRow"])
+def test_torchao_float8_on_both_sides(granularity):
+    """Its configuration asks for a GPU, so the weight is made as that would make it."""
+    kinds = pytest.importorskip("torchao.quantization")
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    scales, layer = getattr(kinds, granularity)(), torch.nn.Linear(192, 80).bfloat16().requires_grad_(False)
+    dynamic = QuantizeTensorToFloat8Kwargs(FP8, scales)
+    weight = kinds.Float8Tensor.from_hp(layer.weight, FP8, scales, Float8MMConfig(), act_quant_kwargs=dynamic)
+    layer.weight = torch.nn.Parameter(weight, False)
+    run = check(lambda x: F.gelu(layer(x.to(BF16))), lambda: (rand(21, 192),), float64=False)
+    assert run.report.matmul_share == 1 and not run.left("mm", "amax", "clamp", "_to_copy")
+    assert {each.dtype for each in run.forms[-1].factors} == {FP8}

@@ -130,6 +130,21 @@ GRAPHS = {
         "CAST_RINT",
     ),
     "MX": (test_quantised.mx_linear, on_meta(test_quantised.microscaled(70, 2368)) * 2, "matmul_mx"),
+    "MXFP4": (
+        test_quantised.scaled_fp4,
+        [*[tensor(128, 64, dtype=torch.uint8)] * 2, *[tensor(512, dtype=test_quantised.E8M0)] * 2],
+        "DT_FP4E2M1",
+    ),
+    "codebook": (
+        test_quantised.fp4_weights,
+        [tensor(5, 160), *on_meta(test_quantised.fp4(75, 160)), tensor(16)],
+        "vf.gather",
+    ),
+    "scales by token": (
+        test_quantised.scaled_by_token,
+        on_meta(test_quantised.int8_pages()),
+        "CastLayout.ONE",
+    ),
 }
 SPLITS = {"split depth": "depth", "stored product": "product", "matmul summed over rows": "none"}
 SPLITS |= dict.fromkeys(("loss", "chunked loss"), "none")  # or the library takes these small matmuls

@@ -14,6 +14,7 @@ import torch
 
 from pto_inductor.errors import KernelError, RevisionWarning
 from pto_inductor.ir.literals import round_literals
+from pto_inductor.ir.nodes import Op, walk
 from pto_inductor.ir.revisions import SNAPSHOT
 from pto_inductor.language import load_module
 from pto_inductor.language.kernels import JitKernel
@@ -87,6 +88,11 @@ def assert_both_revisions_read_alike(source, monkeypatch):
         places = [[(s.type, s.address) for g in each.groups for s in g.slots] for each in (one, other)]
         assert places[0] == places[1]
         round_literals(one.body, SNAPSHOT, tolerance=0)  # warns of a constant that would change
+        for op in (
+            each for each in walk(one.body) if isinstance(each, Op) and each.record.name == "vf.astype"
+        ):
+            given, made = op.operands["src"].dtype, op.results[0].dtype
+            assert given.is_float or made.bits <= 2 * given.bits, "the snapshot has no such cast"
 
 
 def test_modules_stand_alone_and_stay_within_what_both_revisions_read_alike(monkeypatch):

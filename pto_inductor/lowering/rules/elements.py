@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pto_inductor.lowering import Refusal, formulas, promotion
-from pto_inductor.lowering.dtypes import KERNEL_TYPES, overflows
+from pto_inductor.lowering.dtypes import INTEGERS, KERNEL_TYPES, overflows
 from pto_inductor.lowering.pointwise import converted_to, pointwise
 from pto_inductor.lowering.rules.table import RULES, Result, rule
 from pto_inductor.lowering.sizes import Size, quotient
@@ -164,7 +164,13 @@ def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
 @rule("stack")
 def _stack(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     dim %= len(out.shape)
-    return _cat(out, [reshape(each, (*each.shape[:dim], 1, *each.shape[dim:])) for each in parts], dim)
+    parts = [reshape(each, (*each.shape[:dim], 1, *each.shape[dim:])) for each in parts]
+    # The codes of a packed word are joined two by two.
+    while len(parts) in (4, 8) and dim and out.dtype in INTEGERS:
+        shape = (*out.shape[:dim], 2 * parts[0].shape[dim], *out.shape[dim + 1 :])
+        pair = dataclasses.replace(out, shape=shape)
+        parts = [_cat(pair, parts[at : at + 2], dim) for at in range(0, len(parts), 2)]
+    return _cat(out, parts, dim)
 
 
 # Pointwise ops.

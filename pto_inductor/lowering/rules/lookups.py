@@ -10,6 +10,7 @@ import torch
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.dtypes import STORED_TYPES
 from pto_inductor.lowering.pointwise import broadcast_shape, converted_to
+from pto_inductor.lowering.rules.codebooks import decoded
 from pto_inductor.lowering.rules.losses import pick
 from pto_inductor.lowering.rules.ranges import as_range
 from pto_inductor.lowering.rules.table import RULES, Result, require_floats, rule
@@ -79,6 +80,8 @@ def _require_indexable(x: Value, *indices: Value) -> None:
 def _gathered(x: Value, places: _Places) -> Value:
     if not places.indices:
         return converted_to(reindex(x, places.shape, places.reads), x.dtype)
+    if len(x.shape) == 1 and (found := decoded(x, places.indices[0])):
+        return found
     sources = (x, *places.indices.values())
     return Gather(places.shape, x.dtype, sources, places.reads, tuple(places.indices), places.wraps)
 

@@ -6,17 +6,27 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.dtypes import FP8S, POWER_OF_TWO
+from pto_inductor.lowering.dtypes import FP8S, INTEGERS, KERNEL_FLOATS, POWER_OF_TWO
+from pto_inductor.lowering.expr import Expr, widened
 from pto_inductor.lowering.pointwise import converted_to, pointwise
 from pto_inductor.lowering.rules.table import Result, rule
-from pto_inductor.lowering.sizes import Size, at_most, quotient
-from pto_inductor.lowering.values import Value, expand, matmul, permute, reindex, reshape
+from pto_inductor.lowering.sizes import Size, at_most, plain, rounded_up
+from pto_inductor.lowering.values import Pointwise, Value, argument, expand, matmul, permute, reindex, reshape
 
 # The rows and the depth that one scale serves, by `torch.nn.functional.ScalingType`. None is all of them.
 _RECIPES = {0: (None, None), 1: (1, None), 4: (1, 128), 5: (128, 128)}
+
+
+@rule("ldexp")
+def _ldexp(out: Result, x: Value, exponent: Value) -> Value:
+    if x.dtype not in KERNEL_FLOATS or exponent.dtype not in INTEGERS:
+        raise Refusal("it is fused only for floats and an exponent of integers")
+    formula = Expr("ldexp", torch.float32, (widened(argument(0, x.dtype)), argument(1, exponent.dtype)))
+    return Pointwise(out.shape, torch.float32, (expand(x, out.shape), expand(exponent, out.shape)), formula)
 
 
 @rule("_int_mm")
@@ -47,7 +57,7 @@ def _scaled_matmul(
         raise Refusal("a scaled matmul with `scale_result` is not fused")
 
     if POWER_OF_TWO in (left_scale.dtype, right_scale.dtype):
-        raise Refusal("`_scaled_mm` does not say how its MX scales are laid out, as `F.scaled_mm` does")
+        raise Refusal("`_scaled_mm` does not say how these MX scales are laid out, as `F.scaled_mm` does")
 
     def recipe(scale: Value, depth_dim: int, rows: Size) -> int:
         if scale.numel == 1:
@@ -120,9 +130,11 @@ def _scaled(
 
 
 def _spread(scale: Value, shape: Sequence[Size], block: Sequence[int]) -> Value:
-    """A scale for each element. The tensor of scales may be padded."""
-    counts = [quotient(size, side) for size, side in zip(shape, block, strict=True)]
-    if None in counts or len(scale.shape) != 2 or not all(map(at_most, counts, scale.shape)):
-        raise Refusal("its sizes are not whole blocks of scales")
+    """A scale for each element. The last blocks may be cut off, and the tensor of scales may be padded."""
+    counts = [plain(rounded_up(sympy.S(size) / side)) for size, side in zip(shape, block, strict=True)]
+    if len(scale.shape) != 2 or not all(map(at_most, counts, scale.shape)):
+        raise Refusal("its scales are not known to cover its blocks")
     used = reshape(reindex(scale, counts, [(0, 1, 0), (1, 1, 0)]), (counts[0], 1, counts[1], 1))
-    return reshape(expand(used, (counts[0], block[0], counts[1], block[1])), shape)
+    blocks = converted_to(expand(used, (counts[0], block[0], counts[1], block[1])), scale.dtype)
+    whole = reshape(blocks, [plain(count * side) for count, side in zip(counts, block, strict=True)])
+    return reindex(whole, shape, [(0, 1, 0), (1, 1, 0)])

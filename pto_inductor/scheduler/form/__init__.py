@@ -74,9 +74,15 @@ class Operand:
     grains: tuple[tuple[Axis, int], ...] = ()  # along these axes, one element serves so many positions
     # Of a matmul's factor that is no tensor: the vector cores make each tile of it, on the way to L1.
     made_of: Expr | None = None
-    scales: Operand | None = (
-        None  # of an fp8 factor: a power of two for each 32 along the depth, which the cube applies
-    )
+    # Of an MX factor: a power of two for each 32 along the depth, which the cube applies.
+    scales: Operand | None = None
+    codebook: int = 0  # it has no axis, but so many numbers along its last dimension, for a `decode`
+    in_words: bool = False  # it is the bytes of a tensor of int32, whose sizes and strides count words
+
+    @property
+    def is_fp4(self) -> bool:
+        """The bytes of such a factor have two elements each."""
+        return self.scales is not None and self.dtype == torch.uint8
 
     def grain(self, axis: Axis | None) -> int:
         return next((grain for each, grain in self.grains if each == axis), 1)
@@ -122,6 +128,10 @@ Tensor = Operand | Output
 
 def in_memory(tensor: Tensor) -> Tensor:
     return (tensor.target or tensor) if isinstance(tensor, Output) else tensor
+
+
+def given_as(tensor: Tensor) -> torch.dtype:
+    return torch.int32 if isinstance(tensor, Operand) and tensor.in_words else tensor.dtype
 
 
 def tables_of(tensor: Tensor) -> tuple[Operand, ...]:

@@ -10,7 +10,17 @@ from typing import Any
 
 from pto_inductor.lowering.dtypes import label
 from pto_inductor.lowering.expr import Expr, postorder
-from pto_inductor.scheduler.form import Axis, Form, Operand, Output, Tensor, opened, reduced_axis, tables_of
+from pto_inductor.scheduler.form import (
+    Axis,
+    Form,
+    Operand,
+    Output,
+    Tensor,
+    given_as,
+    opened,
+    reduced_axis,
+    tables_of,
+)
 
 
 def describe(form: Form) -> str:
@@ -27,8 +37,14 @@ def describe(form: Form) -> str:
             [[form.operands.index(tensor.scales)]] if isinstance(tensor, Operand) and tensor.scales else []
         )
         tables += [[tensor.length]] if isinstance(tensor, Output) and tensor.length else []
+        tables += [[tensor.codebook]] if isinstance(tensor, Operand) and tensor.codebook else []
         tables += [[axis_number(axis), grain] for axis, grain in getattr(tensor, "grains", ())]
-        return [label(tensor.dtype), list(map(axis_number, tensor.dims)), axis_number(tensor.dense), *tables]
+        return [
+            label(given_as(tensor)),
+            list(map(axis_number, tensor.dims)),
+            axis_number(tensor.dense),
+            *tables,
+        ]
 
     def detail(node: Expr) -> Any:
         match node.op:

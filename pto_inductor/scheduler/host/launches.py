@@ -122,6 +122,7 @@ def launch(
     for each in (each for each in form.operands if each.dense):
         for axis, grain in each.grains:
             most = symbol(own_sizes(each)[each.dims.index(axis)]) * grain
+            most *= 4 if each.in_words and axis == each.dense else 1
             steps.append(Require(lengths[axis], most, f"the length of `{axis.name}`"))
     for scalar in form.scalars if not design.large_scalars else ():
         if scalar.dtype == torch.int64 and scalar.name not in scalars:

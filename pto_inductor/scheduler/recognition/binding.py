@@ -9,16 +9,27 @@ import torch
 from torch import fx
 
 from pto_inductor import chip
-from pto_inductor.lowering.expr import REDUCTIONS, Expr, cast, const, contract, postorder, rewrite, uncast
+from pto_inductor.lowering.expr import (
+    REDUCTIONS,
+    Expr,
+    cast,
+    const,
+    contract,
+    find,
+    postorder,
+    rewrite,
+    uncast,
+)
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, flat_index
 from pto_inductor.lowering.nodes import op_name
 from pto_inductor.lowering.rules.ranges import is_range
-from pto_inductor.lowering.sizes import Size, contiguous_strides
+from pto_inductor.lowering.sizes import Size, contiguous_strides, quotient
 from pto_inductor.lowering.values import Concat, Iota, Pick, Store, Value, read_as
 from pto_inductor.scheduler.form import (
     COLUMN,
     DEPTH,
+    LONGEST_AXIS,
     MEMBER,
     PAIR,
     ROW,
@@ -29,11 +40,14 @@ from pto_inductor.scheduler.form import (
     Output,
     Scalar,
     loads,
+    opened,
 )
-from pto_inductor.scheduler.recognition.feeds import Made, microscaled
+from pto_inductor.scheduler.recognition.codes import by_bytes, microscaled, phase
+from pto_inductor.scheduler.recognition.culprits import packed_beside
+from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Fusion, Labels, Result
 from pto_inductor.scheduler.recognition.operands import Operands
-from pto_inductor.scheduler.recognition.places import Elements, Groups, Run
+from pto_inductor.scheduler.recognition.places import Elements, Groups, Numbers, Run
 from pto_inductor.scheduler.recognition.reader import Reader
 from pto_inductor.scheduler.recognition.region import MAX_INPUTS, TOO_BIG, Cut, halfway
 from pto_inductor.scheduler.recognition.runs import Along, length, stride, varies, window_of, without_shared
@@ -63,6 +77,8 @@ class Binder(Operands):
         self._scalars: dict[tuple[Size | Value, torch.dtype], Scalar] = {}
         self._outputs: dict[Output, Result] = {}
         self._known: dict[Expr, Expr] = {}
+        self._spanned: list[Along] = []  # the axes of made factors
+        self._superseded: set[Operand] = set()  # those of made factors that the cube takes as they are
         self._factors: dict[tuple[Elements | Made, Along, Along], Expr] = {}
         reader.require_whole(each.run for each in (*self.batch, *plane))
         if reader.groups and not self._takes_groups(reader.groups):
@@ -95,15 +111,21 @@ class Binder(Operands):
         outside, self.plane, self._known = (self.plane, self._known), (lines, lanes), {}
         self._making = name, made
         formula = self.translate(made.formula)
+        main = self._known[made.main].detail
         (self.plane, self._known), self._making = outside, None
+        self._spanned += [lines, lanes]
 
+        if found := by_bytes(formula, main):
+            formula, as_bytes = found
+            self._operands[as_bytes] = self._operands.pop(main)
         weaves = PAIR.index in postorder([formula])
         for operand in loads([formula]):
             grain = operand.grain(lanes.axis) / (1 + weaves) if lanes.axis in operand.dims else 1
-            if not (grain % _LANES == 0 or grain in (1, 16, 32)):
-                raise Cut(
-                    self.reader.fed_as(made), "its scales or codes are in groups that no register holds"
-                )
+            is_words = operand == main and operand.dtype == torch.int32 and grain == 8 and not weaves
+            if not (grain % _LANES == 0 or grain in (1, 16, 32) or is_words):
+                culprit = packed_beside(self.reader.region, self.reader.readings, made)
+                reason = "its scales or codes are in groups that no register holds"
+                raise Cut(culprit or self.reader.fed_as(made), reason)
         is_shared = weaves or any(each.grain(lanes.axis) > 1 for each in loads([formula]))
         starts_anywhere = (
             lanes == self.streamed
@@ -119,14 +141,20 @@ class Binder(Operands):
 
     def contraction(self, node: Expr, left: Expr, right: Expr, over: Contraction) -> None:
         """Says what one of the reader's contractions is in the form."""
-        pairs = [microscaled(each, over.axis, length(node.detail)) for each in (left, right)]
-        if all(pairs):  # the cube applies both sides' scales itself
-            left, right = (self._with_scales(*each) for each in pairs if each)
+        is_made = all(each.op == "load" and each.detail.made_of for each in (left, right))
+        if is_made and quotient(length(node.detail), 2 * chip.MX_GROUP) is not None:
+            first, second = (microscaled(each, over.axis, self._constant_numbers) for each in (left, right))
+            # The cube applies both sides' scales itself, but does not mix fp4 with fp8.
+            if first and second and first[0].grains == second[0].grains:
+                left, right = self._with_scales(left, *first), self._with_scales(right, *second)
         self._known[node] = contract(left, right, over)
 
-    def _with_scales(self, codes: Operand, scales: Operand) -> Expr:
-        scaled = dataclasses.replace(codes, scales=scales)
-        self._operands = {scaled if each == codes else each: given for each, given in self._operands.items()}
+    def _with_scales(self, factor: Expr, codes: Operand, scales: Operand) -> Expr:
+        """The cube gets operands of its own, since another matmul may take the same factor widened."""
+        own = dataclasses.replace(scales, name=f"{codes.name}_exponents")
+        scaled = dataclasses.replace(codes, name=f"{codes.name}_codes", scales=own)
+        self._operands |= {scaled: self._operands[codes], own: self._operands[scales]}
+        self._superseded.update(loads([factor.detail.made_of]))
         return scaled.value
 
     def translate(self, root: Expr) -> Expr:
@@ -170,6 +198,11 @@ class Binder(Operands):
         self._outputs[output] = Result(store)
 
     def form(self, name: str) -> Form:
+        values = opened(each.value for each in self._outputs)
+        for each in self._superseded.difference(node.detail for node in find(values, "load")):
+            del self._operands[each]
+        for along in self._spanned:
+            self._require_length(along)
         groups = self.reader.groups
         grouped = Division(ROW if groups.number is None else DEPTH, self._ends(groups)) if groups else None
         if not self._operands:
@@ -249,6 +282,8 @@ class Binder(Operands):
 
     def _load(self, elements: Elements) -> Expr:
         value = elements.value
+        if isinstance(elements, Numbers):
+            return self._codebook(elements)
         # Python floats reach the graph as float64 tensors, which stay on the host whatever the device.
         is_number = not value.shape and _device(value).type == "cpu"
         if is_number and (value.dtype == torch.float64 or _device(self.reader.region.roots[0]).type != "cpu"):
@@ -272,6 +307,9 @@ class Binder(Operands):
             for each, kept in zip((first, second), own, strict=True)
             if each and kept and kept != each
         )
+        if elements.index.lookups and first and not second:
+            # A table picks whole lines of a tile, so a scale for each line is given a line of its own.
+            own[1], grains = Along(self.plane[1].axis, ()), (*grains, (self.plane[1].axis, LONGEST_AXIS))
         if not all(isinstance(grain, int) for _, grain in grains):
             raise Cut(self.reader.fed_as(made), "the size of its groups of scales is not fixed")
         is_main = elements == made.main.detail
@@ -293,10 +331,23 @@ class Binder(Operands):
         for each in (*self.batch, *self.plane):
             step = stride(index, each.run)
             if step is None:
-                raise Cut(self._source_of(index), "it is not evenly spaced along the kernel's rows")
-            if step != 0:
+                result += self._periodic(index, each)
+            elif step != 0:
                 result += each.axis.index * self._number(step, torch.int64)
         return result + self._number(index.offset, torch.int64)
+
+    def _periodic(self, index: Index, along: Along) -> Expr:
+        """A position within a word of packed codes."""
+        result = const(0, torch.int64)
+        for at, loop in enumerate(along.run):
+            if step := index.step(loop):
+                period, inner = length(along.run[at:]), length(along.run[at + 1 :])
+                if not self._making or period not in (2, 4, 8, 16, 32):
+                    raise Cut(self._source_of(index), "it is not evenly spaced along the kernel's rows")
+                result += (phase(along.axis, period) >> (inner.bit_length() - 1)) * self._number(
+                    step, torch.int64
+                )
+        return result
 
     def _source_of(self, index: Index) -> Value:
         """The value to store so that an uneven position is no longer needed."""

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from pto_inductor.lowering.expr import Expr, find
+from pto_inductor.lowering.sizes import at_most
 from pto_inductor.lowering.values import Pointwise, Rank, Value, is_view
+from pto_inductor.scheduler.recognition.feeds import Made
+from pto_inductor.scheduler.recognition.places import Place
 from pto_inductor.scheduler.recognition.region import Region
 
 
@@ -41,3 +47,14 @@ def last_of_ranks(region: Region, rank: Rank) -> Value:
             following += [each] * (each.order > rank.order and each not in region.roots)
     alike = (each for each in following if each.node and each.shape == rank.shape and not is_view(each))
     return [rank, *alike][-1]
+
+
+def packed_beside(region: Region, readings: Mapping[Value, Mapping[Place, Expr]], made: Made) -> Value | None:
+    """Zero points that are themselves unpacked. They are few, so to store them costs little."""
+    beside = set(find([made.formula], "load")) - {made.main}
+    for each in reversed(region.ordered(Pointwise)):
+        read = readings.get(each, {}).values()
+        is_unpacked = find(read, "shift_right") and beside.issuperset(find(read, "load"))
+        if each.node and is_unpacked and at_most(each.numel, made.value.numel):
+            return each
+    return None

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
+from pto_inductor.lowering.dtypes import INTEGERS
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import IN_PLACE, base_of, is_alias
+from pto_inductor.lowering.nodes import IN_PLACE, base_of, is_alias, op_name
 from pto_inductor.lowering.values import (
     Concat,
     Gather,
@@ -25,6 +26,7 @@ from pto_inductor.scheduler.recognition.precision import is_approximate, seen_by
 
 RECOMPUTED_OPS = 32  # the most that a kernel spends to make a mask again, rather than load it
 TRACKED_MATMULS = 3
+_UNPACKING = ("__rshift__", "bitwise_right_shift", "bitwise_and")
 
 
 class Dataflow:
@@ -37,7 +39,7 @@ class Dataflow:
         self.matmuls: dict[Value, list[Value]] = {}  # the latest that reach a value, not by a broadcast
         self.seen_by_steps = seen_by_steps(self.values)
         self._recomputed_ops: dict[Value, int] = {}
-        self.narrow: set[Value] = set()  # tensors of bytes, and what is made of them element by element
+        self.narrow: set[Value] = set()  # bytes or packed codes, and what is made of them element by element
         self.gathered: set[Value] = set()  # the same for what is read through an index
         self.writes: dict[Value, list[int]] = {}  # for each base that is changed in place, when
         for value in self.values:
@@ -56,7 +58,14 @@ class Dataflow:
 
     def is_widened(self, value: Value) -> bool:
         """Whether a value comes from bytes, and is not what makes them."""
-        return value in self.narrow and not self.narrow.isdisjoint(value.sources)
+        return value in self.narrow and (not self.narrow.isdisjoint(value.sources) or self._unpacks(value))
+
+    def _unpacks(self, value: Value) -> bool:
+        """Whether a value takes some of the bits of stored integers, as codes that share a word are taken."""
+        if not isinstance(value, Pointwise) or op_name(value.origin) not in _UNPACKING or not value.sources:
+            return False
+        words = self.base[value.source]
+        return value.dtype in INTEGERS and (isinstance(words, Opaque) or words in self.narrow)
 
     def is_stale(self, value: Value, order: int) -> bool:
         """Whether a value reads memory that a write has changed by the time of the value at `order`."""
@@ -90,7 +99,8 @@ class Dataflow:
             self.matmuls[value] = sorted(found, key=lambda each: each.order)[-TRACKED_MATMULS:]
 
         follows = value.sources if is_view(value) or isinstance(value, Pointwise | Concat) else ()
-        is_bytes = value.dtype.itemsize == 1 and value.dtype != torch.bool
+        unpacks = self._unpacks(value)
+        is_bytes = unpacks or (value.dtype.itemsize == 1 and value.dtype != torch.bool)
         for found, starts in (self.narrow, is_bytes), (self.gathered, isinstance(value, Gather)):
             if starts or (not found.isdisjoint(follows) and not (broadcasts and _spreads_within(value))):
                 found.add(value)
@@ -98,7 +108,7 @@ class Dataflow:
         costs = [self._recomputed_ops.get(source) for source in value.sources]
         if broadcasts:
             self._recomputed_ops[value] = costs[0] or 0
-        elif (is_view(value) or isinstance(value, Pointwise | Iota)) and None not in costs:
+        elif (is_view(value) or isinstance(value, Pointwise | Iota)) and None not in costs and not unpacks:
             cost = sum(filter(None, costs)) + (not is_view(value))
             if cost <= RECOMPUTED_OPS and value not in self.writes:
                 self._recomputed_ops[value] = cost

@@ -11,7 +11,7 @@ from pto_inductor.lowering.expr import Expr
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, Lookup
 from pto_inductor.lowering.sizes import rounded_up
-from pto_inductor.lowering.values import GroupedMatmul, read_as
+from pto_inductor.lowering.values import GroupedMatmul, Value, read_as
 from pto_inductor.scheduler.form import (
     PART,
     Axis,
@@ -21,10 +21,11 @@ from pto_inductor.scheduler.form import (
 )
 from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Argument, Window
-from pto_inductor.scheduler.recognition.places import Elements, Groups, Run
+from pto_inductor.scheduler.recognition.places import Elements, Groups, Numbers, Run
 from pto_inductor.scheduler.recognition.reader import Reader
 from pto_inductor.scheduler.recognition.region import Cut, halfway
 from pto_inductor.scheduler.recognition.runs import Along, length, stride, varies, window_of
+from pto_inductor.torch_private import unset_fake_temporarily
 
 Grains = tuple[tuple[Axis, int], ...]
 
@@ -69,7 +70,7 @@ class Operands:
                     steps[dim] = 1 if dim == (dense or -1) else shape[other]
             argument = Argument(Window(value, shape, tuple(steps), index.offset), dtype)
         else:
-            self.reader.require_whole((loop,) for run in runs for loop in run)
+            self.reader.require_whole((loop,) for run in runs if len(run) > 1 for loop in run)
             argument, dense = Argument(window_of(elements, runs), dtype, shape), next(iter(present), None)
         axes = [each.axis if each else None for each in (*self._batch_of(index), *last)]
         operand = Operand(self._name(name), dtype, tuple(axes), axes[dense] if dense else None, grains=grains)
@@ -96,7 +97,8 @@ class Operands:
         steps = [stride(index, run) for run in (*batch, *plane)]
         candidates = (dim for dim in (-1, -2) if last[dim] and last[dim] is not along)
         dense = next((dim for dim in candidates if steps[dim] == 1 or not plane[dim]), None)
-        is_even = None not in steps and not (slots and (varies(index.direct, pages) or 0 in steps[-2:]))
+        repeats = any(plane[dim] and steps[dim] == 0 for dim in (-1, -2))
+        is_even = None not in steps and not (slots and (varies(index.direct, pages) or repeats))
         is_even = is_even and not (grains and (dense != -1 or (along and along.axis in dict(grains))))
         if len(picked) > 1 or not is_even or (any(last) and not dense):
             culprit = self.reader.fed_as(self._making[1]) if self._making and not tables else origin
@@ -130,11 +132,9 @@ class Operands:
             Window(elements.value, shape, strides, index.offset), operand.dtype
         )
         if along and paged:
-            # Neither the pages nor the slots give the length of their axis.
-            ruler = Window(
-                tables[0].table, (*[1] * len(self.batch), length(along.run), 1), (0,) * (len(self.batch) + 2)
-            )
-            self._scalars_of("extent", ruler, (*[None] * len(self.batch), paged, None))
+            self._ruler(
+                tables[0].table, along
+            )  # neither the pages nor the slots give the length of their axis
         return operand
 
     def _table(self, lookup: Lookup, along: Along | None, pages: Run, paged: Axis | None) -> Operand:
@@ -151,6 +151,39 @@ class Operands:
         window = Window(lookup.table, tuple(rounded_up(length(run)) for run in runs), steps, index.offset)
         axes = tuple(each.axis if each else None for each in (*self._batch_of(index), along, None))
         return self._scalars_of("table", window, axes, paged=paged if along else None, wraps=origin.wraps)
+
+    def _codebook(self, numbers: Numbers) -> Expr:
+        value, rank = numbers.value, len(self.batch) + 2
+        operand = Operand(
+            self._name("codebook"), read_as(value.dtype), (None,) * rank, None, codebook=numbers.count
+        )
+        window = Window(value, (*[1] * (rank - 1), numbers.count), (1,) * rank, numbers.index.offset)
+        self._operands[operand] = Argument(
+            window, operand.dtype, None if operand.dtype == value.dtype else window.shape
+        )
+        return operand.value
+
+    def _constant_numbers(self, codebook: Operand) -> list[float] | None:
+        window = self._operands[codebook].window
+        tensor = self.graph.constant(window.value)
+        if tensor is None or tensor.shape != (codebook.codebook,):
+            return None
+        with unset_fake_temporarily():
+            return tensor.tolist()
+
+    def _require_length(self, along: Along) -> None:
+        """Where each element of every operand serves several positions, none gives the axis's length."""
+        axis = along.axis
+        if along.run and not any(
+            axis in each.dims and each.paged != axis and each.grain(axis) == 1 for each in self._operands
+        ):
+            self._ruler(next(iter(self._operands.values())).window.value, along)
+
+    def _ruler(self, value: Value, along: Along) -> None:
+        """An operand that is only as long as an axis. Nothing reads it, so it may lie over any value."""
+        rank = len(self.batch)
+        window = Window(value, (*[1] * rank, length(along.run), 1), (0,) * (rank + 2))
+        self._scalars_of("extent", window, (*[None] * rank, along.axis, None))
 
     def _ends(self, groups: Groups) -> Operand:
         ends, rank = groups.ends.value, len(self.batch)

@@ -31,6 +31,13 @@ class Elements:
 
 
 @dataclass(frozen=True)
+class Numbers(Elements):
+    """A codebook: so many elements, side by side."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Groups:
     """Of a kernel's grouped matmuls."""
 

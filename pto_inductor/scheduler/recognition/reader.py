@@ -17,6 +17,7 @@ A reduction or a contraction names the `Run` that it sums over.
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -34,6 +35,7 @@ from pto_inductor.lowering.expr import (
     postorder,
     reduce,
     rewrite,
+    substitute,
     where,
     widened,
 )
@@ -51,6 +53,7 @@ from pto_inductor.lowering.indexing import (
 from pto_inductor.lowering.nodes import UNROUNDED
 from pto_inductor.lowering.sizes import Size, at_most, product, quotient
 from pto_inductor.lowering.values import (
+    Codebook,
     Concat,
     Gather,
     GroupedMatmul,
@@ -68,12 +71,18 @@ from pto_inductor.lowering.values import (
     Value,
     read_as,
 )
-from pto_inductor.scheduler.recognition.culprits import between, computing, first_computed, last_of_ranks
+from pto_inductor.scheduler.recognition.culprits import (
+    between,
+    computing,
+    first_computed,
+    last_of_ranks,
+)
 from pto_inductor.scheduler.recognition.feeds import Made, narrowest_type, with_made_factors
 from pto_inductor.scheduler.recognition.lookups import looked_up
 from pto_inductor.scheduler.recognition.places import (
     Elements,
     Groups,
+    Numbers,
     Place,
     Run,
     is_uniform,
@@ -218,6 +227,8 @@ class Reader:
         match value:
             case Reshape():
                 return self.read(value.source, reshaped(place, value.shape, value.source.shape))
+            case Codebook():
+                return self._codebook(value)
             case Reindex():
                 return self.read(value.source, reindexed(value, place))
             case Pointwise():
@@ -256,12 +267,27 @@ class Reader:
             inside[dim] = found
         return Elements.at(value.source, tuple(inside))
 
+    def _codebook(self, value: Codebook) -> Expr:
+        loop = Loop("code", value.source.shape[0])
+        numbers = self.read(value.source, (flat_index([loop]),))
+        load, *casts = postorder([numbers])
+        if load.op != "load" or load.detail.index.steps != {(loop, 1)} or any(n.op != "cast" for n in casts):
+            culprit = first_computed(self.region, value.source)
+            raise Cut(culprit if culprit in self.region.members else value, "a codebook must be in memory")
+        whole = Numbers(load.detail.value, Index(offset=load.detail.index.offset), loop.size)
+        return substitute(numbers, {load: Expr("load", load.dtype, detail=whole)})
+
     def _concatenation(self, value: Concat, place: Place) -> Expr:
         try:
             half, within = divide(place[value.dim], value.source.shape[value.dim])
         except NeedsSplit as split:
             split.chooses_part = True
             raise
+        for each in self._splits.values() if value in self.region.fed else ():
+            # A group of scales that is as long as a half has had the same split made already.
+            if not each.chooses_part and {loop.name for loop in half.loops} == {(each.loop.name, "outer")}:
+                each.chooses_part = True
+                raise each
         inside = replaced(place, value.dim, within)
         if not half.steps and isinstance(half.offset, int):
             return self.read(value.sources[half.offset], inside)
@@ -381,14 +407,30 @@ class Reader:
         if self.chained and value.source.dtype.itemsize == 1:
             raise Cut(value, "attention multiplies only floats of 16 bits or more")
         computed, depth = self.chained.get(value) or (None, self.run("depth", value.source.shape[-1]))
-        places = [replaced(place, len(place) - 1 - side, flat_index(depth)) for side in (0, 1)]
-        factors = [self.read(*each) for each in zip(value.sources, places, strict=True)]
-        self.require_loadable(value, {side: places[side] for side in (0, 1) if side != computed})
-        return contract(factors[0], factors[1], depth)
+        return self._product(value, (place, place), depth, computed)
+
+    def _product(
+        self, value: Matmul, places: Sequence[Place], depth: Run, computed: int | None = None
+    ) -> Expr:
+        """`places` are the factors', but for the depth. The halves of a `cat` have a matmul each."""
+        starts = [0]
+        if len(depth) > 1 and depth[0] in self._halves and not self.chained and not self._divides(depth):
+            depth = depth[1:]
+            starts.append(product(loop.size for loop in depth))
+        products = []
+        for index in (Index(flat_index(depth).steps, start) for start in starts):
+            at = [replaced(each, len(each) - 1 - side, index) for side, each in enumerate(places)]
+            left, right = (self.read(*each) for each in zip(value.factors, at, strict=True))
+            self.require_loadable(value, {side: at[side] for side in (0, 1) if side != computed})
+            products.append(contract(left, right, depth))
+        return functools.reduce(operator.add, products)
+
+    def _divides(self, loops: Run) -> bool:
+        return self.groups is not None and self.groups.divided == loops
 
     def _grouped_matmul(self, value: GroupedMatmul, place: Place) -> Expr:
         *group, row, column = place
-        left, right, ends = value.sources
+        left, _, ends = value.sources
         depth = self.run("depth", left.shape[-1])
         divided = depth if group else tuple(loop for loop in self.loops if loop in row.loops)
         groups = Groups(value, Elements.at(ends, (Index(),)), divided, group[0] if group else None)
@@ -398,10 +440,7 @@ class Reader:
             raise Cut(value, "only pointwise ops on whole groups follow a grouped matmul")
         self.groups = groups
         which = Index(frozenset([(Lookup(value, ends.shape[0], ends, row), 1)]))
-        places = (row, flat_index(depth)), (*[which] * (not group), flat_index(depth), column)
-        factors = [self.read(*each) for each in zip((left, right), places, strict=True)]
-        self.require_loadable(value, dict(enumerate(places)))
-        result = contract(factors[0], factors[1], depth)
+        result = self._product(value, ((row, Index()), (*[which] * (not group), Index(), column)), depth)
         return where(gt(Expr("members", torch.int64), 0), result, 0) if group else result
 
     def require_loadable(self, matmul: Matmul, places: dict[int, Place]) -> None:

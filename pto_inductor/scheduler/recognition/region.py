@@ -162,7 +162,11 @@ class _Growth:
         if value in self.factors and not isinstance(value, Gather):
             may_move = policy.hoists_scales and self.factors[value] not in self.flow.seen_by_steps
             is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
-            if is_scale or (is_copy(value) and not is_rounding(value)):
+            if is_copy(value) and not is_rounding(value):
+                if not region.fed.isdisjoint(self.flow.readers[value]):  # as scales are spread
+                    region.fed.add(value)
+                return unshared
+            if is_scale:
                 return unshared
             # Such as the mask or the scales of a factor that is fed.
             is_small = self.flow.is_generated(value) or value.node is None or unshared is Role.OWNED

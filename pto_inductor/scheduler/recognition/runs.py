@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, Loop
-from pto_inductor.lowering.sizes import Size, plain, product
+from pto_inductor.lowering.sizes import Size, plain, product, rounded_up
 from pto_inductor.lowering.values import Store, Value
 from pto_inductor.scheduler.form import (
     Axis,
@@ -82,5 +82,8 @@ def without_shared(index: Index, run: Run) -> Run:
 def window_of(elements: Elements, runs: Sequence[Run]) -> Window:
     index, loops = elements.index, [loop for run in runs for loop in run]
     return Window(
-        elements.value, tuple(loop.size for loop in loops), tuple(map(index.step, loops)), index.offset
+        elements.value,
+        tuple(rounded_up(loop.size) for loop in loops),
+        tuple(map(index.step, loops)),
+        index.offset,
     )

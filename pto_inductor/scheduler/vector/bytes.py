@@ -8,7 +8,7 @@ import math
 import torch
 
 from pto_inductor.lowering.expr import Expr, const, where
-from pto_inductor.lowering.formulas import absolute, eq, ge, gt, le, lt, ne
+from pto_inductor.lowering.formulas import absolute, eq, ge, gt, le, lt, maximum, ne
 from pto_inductor.torch_private import unset_fake_temporarily
 
 _NAN, _INFINITY, _SIGN = 0x7F, 0x7C, 0x80
@@ -36,5 +36,9 @@ def from_code(code: Expr, dtype: torch.dtype) -> Expr:
 
 def power_of_two(code: Expr) -> Expr:
     """An exponent with a bias of 127. The lowest is subnormal in fp32, and the highest is NaN."""
-    bits = where(eq(code, 0), 1 << 22, code << 23)
-    return where(gt(code, 254), math.nan, Expr("bit_cast", torch.float32, (bits,)))
+    return where(gt(code, 254), math.nan, from_exponent(code))
+
+
+def from_exponent(code: Expr) -> Expr:
+    """The same, but that the highest is infinite."""
+    return Expr("bit_cast", torch.float32, (maximum(code << 23, 1 << 22),))

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from pto_inductor.lowering.expr import Expr, apply, cast, const, where
-from pto_inductor.lowering.formulas import absolute, exp, log, lt, sqrt
+from pto_inductor.lowering.formulas import absolute, exp, log, lt, maximum, minimum, sqrt
 
 _BEYOND_EXPONENTS = 160.0  # 2 to this power overflows fp32, and its inverse underflows
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT = -126, 127
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,25 @@ def _nearest_exponent(x: Expr) -> Expr:
     return where(lt(absolute(x), 2 * _BEYOND_EXPONENTS), apply("round", x), 0)
 
 
+def _power_of_two(exponent: Expr) -> Expr:
+    return Expr("bit_cast", torch.float32, ((exponent + 127) << 23,))
+
+
 def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
     """Exact. It takes two steps, since the power itself may be out of range."""
     half = apply("floor", exponent * 0.5)
     for part in half, exponent - half:
-        x *= Expr("bit_cast", torch.float32, ((cast(part, torch.int32) + 127) << 23,))
+        x *= _power_of_two(cast(part, torch.int32))
+    return x
+
+
+def ldexp(x: Expr, exponent: Expr, known: tuple[int, int]) -> Expr:
+    """`exponent` is an int32 within `known`. Each step takes as much of it as a normal number can have."""
+    steps = min(max(math.ceil(known[0] / _LOWEST_EXPONENT), math.ceil(known[1] / _HIGHEST_EXPONENT)), 3)
+    for step in range(steps):
+        fits = step == steps - 1 < 2
+        part = exponent if fits else minimum(maximum(exponent, _LOWEST_EXPONENT), _HIGHEST_EXPONENT)
+        x, exponent = x * _power_of_two(part), exponent - part
     return x
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from pto_inductor.lowering.expr import Expr, apply, cast, const, where
-from pto_inductor.lowering.formulas import absolute, eq, ge, lt, ne
+from pto_inductor.lowering.expr import SHIFTS, Expr, apply, cast, const, where
+from pto_inductor.lowering.formulas import absolute, eq, ge, lt, minimum, ne
 from pto_inductor.scheduler.ranges import INT32, Range, within
 
 _WORD = torch.int32
@@ -97,6 +97,20 @@ def _divided(x: Words, divisor: int) -> Words:
     return choose(x.is_negative if divisor > 0 else ~x.is_negative, -quotient, quotient)
 
 
+def _shifted(is_left: bool, x: Words, count: Words, ranges: list[Range]) -> Words:
+    """By a count that is not fixed. Where one instruction will not do, by each of its bits in turn."""
+    result = x
+    for bits in (1, 2, 4, 8, 16, 32):
+        result = choose(ne(count.low & bits, 0), result << bits if is_left else result >> bits, result)
+    if not within(ranges[1], (0, 31)):
+        return choose(
+            eq((count.low & -64) | count.high, 0), result, Words.constant(0) if is_left else x >> 63
+        )
+    if is_left:
+        return Words(x.low << count.low, result.high)
+    return Words.of(x.low >> count.low) if within(ranges[0], INT32) else result
+
+
 def compare(op: str, a: Words, b: Words, ranges: tuple[Range, Range]) -> Expr:
     narrow = [within(each, INT32) for each in ranges]
     # Against a number that is strictly inside a word's range, all that is beyond that range compares alike.
@@ -117,8 +131,10 @@ def compute(node: Expr, operands: list[Words], ranges: list[Range]) -> Words:
         return Words(
             apply(op, *(each.low for each in operands)), apply(op, *(each.high for each in operands))
         )
-    if op in ("shift_left", "shift_right"):
+    if op in SHIFTS:
         bits = node.args[1].detail
+        if node.args[1].op != "const" or not 0 <= bits < 64:
+            return _shifted(op == "shift_left", a, b, ranges)
         if op == "shift_right" and within(ranges[0], INT32):
             return Words.of(a.low >> min(bits, 31))
         return a << bits if op == "shift_left" else a >> bits
@@ -158,6 +174,9 @@ def to_float(x: Words, known: Range) -> Expr:
 def from_float(x: Expr, dtype: torch.dtype) -> Words:
     """Towards zero. What does not fit gives the lowest int32 or int64, as it does on x86."""
     size = absolute(x)
+    if dtype.itemsize == 1:
+        # That has a low byte of 0, as this limit has, and the chip's cast of NaN or a very low number.
+        return Words.of(cast(minimum(x, 2.0**31 - 256), _WORD))
     if dtype != torch.int64:
         return Words.of(cast(where(lt(size, 2.0**31), x, float(_SIGN)), _WORD))
     fits = lt(size, 2.0**63)

@@ -37,11 +37,12 @@ from pto_inductor.lowering.expr import (
 from pto_inductor.lowering.formulas import ne
 from pto_inductor.scheduler.ranges import INT32, Ranges, within
 from pto_inductor.scheduler.vector import integers
-from pto_inductor.scheduler.vector.bytes import from_code, power_of_two, to_code
-from pto_inductor.scheduler.vector.functions import COMPOSED
+from pto_inductor.scheduler.vector.bytes import from_code, from_exponent, power_of_two, to_code
+from pto_inductor.scheduler.vector.functions import COMPOSED, ldexp
 from pto_inductor.scheduler.vector.integers import Words
 
 _EXACT_IN_HALVES = (-256, 256)
+_MX_EXPONENTS = (-127, 128)
 
 
 def to_primitives(roots: Iterable[Expr], large_scalars: bool) -> list[Expr]:
@@ -121,7 +122,16 @@ class _Lowering:
                 if node.dtype == torch.float32 or is_exact
                 else Expr("round_to", torch.float32, (wide,), node.dtype)
             )
+        if node.op == "decode":
+            return node.with_args([self.values[source], self.integers[node.args[1]].low])
+        if node.op == "ldexp":
+            exponent, known = self.integers[node.args[1]], self.ranges.of[node.args[1]]
+            return ldexp(
+                self.values[source], exponent.low if within(known, INT32) else exponent.saturated, known
+            )
         args = [self.values[arg] for arg in node.args]
+        if node.op == "exp2" and source in self.ranges.of and within(self.ranges.of[source], _MX_EXPONENTS):
+            return from_exponent(cast(args[0], torch.int32) + 127)
         if node.op in COMPOSED:
             return COMPOSED[node.op](*args)
         if node.op == "max" and args[0].op == "mul" and _is_positive(args[0].args[1]):

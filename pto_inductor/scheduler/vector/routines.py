@@ -43,6 +43,7 @@ class Tile:
     words: tuple[int, int] = (1, 1)  # the lines and the lanes that one element takes: an int64 takes two
     grains: tuple[int, int] = (1, 1)  # the lines and the lanes that one element serves
     parity: int | None = None  # in a frame that weaves, of bytes: whether the even or the odd ones are read
+    is_codebook: bool = False  # it does not vary, but each lane of its register has a number of its own
 
     @property
     def value(self) -> Expr:

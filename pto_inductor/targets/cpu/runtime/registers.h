@@ -193,6 +193,13 @@ template <class T, int S, class Source, int... I> INLINE Words pick_strip(const 
   return (Words)(picked & KEPT);
 }
 
+// The lanes of `from` at `places`, which wrap around.
+INLINE Words gather_strip(const Register& from, Words places) {
+  Words picked;
+  for (int i = 0; i < LANES; i++) picked[i] = read<u32>((const char*)from + places[i] * 4 % REGISTER_BYTES);
+  return picked;
+}
+
 // Lane `i` of `to` is lane `source(i)` of `from`, or 0 if that is negative. `T` has the lanes' size.
 template <class T, int S = 0, class Source> INLINE void pick_lanes(Register& to, const void* from, Source source) {
   to[S] = pick_strip<T, S>((const T*)from, source, IndicesBelow<VECTOR_BYTES / sizeof(T)>{});

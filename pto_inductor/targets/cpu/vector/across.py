@@ -113,6 +113,13 @@ def _unpack(across: Across, op: Op) -> None:
     across.assign(op.results[0], strip)
 
 
+def _gather(across: Across, op: Op) -> None:
+    if "tile" in op.operands or lane_bytes(op.results[0].dtype) != WORD:
+        unsupported(op, "from a tile, or on other than 32-bit lanes")
+    both = across.gathered(op.operands["src"], op.operands["indices"])
+    across.assign(op.results[0], f"gather_strip({both}[0], {both}[1][s])")
+
+
 def _load(across: Across, op: Op) -> None:
     dist, (window, offset, site) = op.options["dist"], across.prepared.places[op]
     if dist.kind == "BLOCKS":
@@ -166,6 +173,7 @@ FORMS: dict[str, Callable[[Across, Op], None]] = {
     "vf.de_interleave": _two_way,
     "vf.pack": _pack,
     "vf.unpack": _unpack,
+    "vf.gather": _gather,
     "vf.load": _load,
     "vf.store": _store,
 }

@@ -249,14 +249,14 @@ def _reinterpreted(value: Any, dtype: DType) -> object:
     if isinstance(value, _Weight) and value.dtype in _CODES and dtype in _CODES:
         return replace(value, code=dtype, dtype=dtype)
     is_unsigned = isinstance(value, _Weight) and value.code is DType.UINT8 and value.is_code
-    return replace(value, dtype=dtype) if is_unsigned and {value.dtype, dtype} <= {*_WORDS} else value
+    is_word = is_unsigned and value.dtype in (DType.UINT8, *_WORDS)  # a load puts zeros above a byte
+    return replace(value, dtype=dtype) if is_word and dtype in _WORDS else value
 
 
 def _converted(op: Op, value: _Weight | _Uniform) -> _Weight | _Uniform:
     """All of these are exact, but a weight's last rounding to 16 bits."""
     source, target, half = value.dtype, op.results[0].dtype, op.options["layout"].value
-    widens_integer = source is DType.UINT8 or (source, target) == (DType.INT8, DType.INT32)
-    is_widening = target is DType.FP32 or (target in _WORDS and widens_integer)
+    is_widening = target is DType.FP32 or (not source.is_float and target.bits > source.bits)
     _require(not rounding(op)[1])
     if isinstance(value, _Uniform):
         _require(is_widening and not half)

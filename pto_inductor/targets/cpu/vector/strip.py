@@ -270,8 +270,8 @@ def _truncate(strip: Strip, op: Op) -> Value:
 
 def _holds(dtype: DType, narrower: DType) -> bool:
     """Whether every number of `narrower` is known to be one of `dtype`."""
-    if dtype is DType.INT32:
-        return narrower.bits <= 16 and not narrower.is_float
+    if dtype in (DType.INT16, DType.INT32):
+        return narrower.bits < dtype.bits and not narrower.is_float
     if dtype is DType.FP32:
         return narrower.bits <= 16
     return dtype in (DType.FP16, DType.BF16) and narrower.bits <= 8 and narrower is not DType.FP8E8M0
