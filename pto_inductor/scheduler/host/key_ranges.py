@@ -3,20 +3,24 @@
 A key is excluded where its score is -inf, or so low that any key that is not excluded leaves it a weight of
 exactly 0, as `finfo.min` does in fp32 and bf16. A row with every key excluded keeps them all, since they
 then share the weight.
+
+Attention's gradient holds keys, so its search finds the rows that each key needs. For a mask that is added, one
+more kernel goes first, and finds the rows that keep all their keys.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 
-from pto_inductor.lowering.expr import Expr, cast, const, postorder, reduce, where
-from pto_inductor.lowering.formulas import eq, le
+from pto_inductor.lowering.expr import TRUE, Expr, cast, const, find, postorder, reduce, rewrite, where
+from pto_inductor.lowering.formulas import eq, gt, le
 from pto_inductor.scheduler.bounds import dead_where, idle_where
-from pto_inductor.scheduler.form import COLUMN, ROW, Form, Operand, Output, Span, loads, renamed, with_tables
+from pto_inductor.scheduler.form import COLUMN, ROW, Form, Operand, Output, Span, axes_of, loads, renamed, with_tables
 from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import Lengths, measured, with_results
@@ -38,7 +42,6 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
     batches = {
         operand: shape[: len(form.batch)] for operand, shape in zip(form.operands, shapes, strict=True)
     }
-    keys = form.held if form.held in form.reduced else form.streamed
     for condition in _conditions(form):
         nodes, masks = postorder([condition]), loads([condition])
         if any(
@@ -49,24 +52,44 @@ def excluded_keys(form: Form, sizes: Sizes, shapes: Sequence[Sequence[int]], sta
         # Float tensors that each head has to itself are more likely a bias, and dear to read twice.
         floats = [batches[mask] for mask in masks if mask.dtype.is_floating_point]
         shared = math.prod(map(max, zip(*floats, strict=True))) < max(sizes.batch, 2)
-        if shared and any(keys in mask.dims for mask in masks):
+        if shared and any(COLUMN in mask.dims for mask in masks):
             return condition
     return None
 
 
 def _conditions(form: Form) -> list[Expr]:
-    """Attention's gradient holds keys, so its search finds the rows that each key needs."""
-    if form.held in form.reduced:
-        conditions = idle_where(form)
-        return conditions if len(conditions) == 1 else []  # else one is dropout's, which skips no tile
-    scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
+    if form.held == COLUMN:
+        scores = _recomputed_scores(form)
+        if scores is None:
+            conditions = idle_where(form)
+            return conditions if len(conditions) == 1 else []  # else one is dropout's, which skips no tile
+    else:
+        scores = softmax_scores(form) if form.stages.late and has_softmax(form) else None
     if scores is None:
         return []
-    bias = _bias(form, scores)
+    bias = _bias(scores)
     return [*([le(bias, _FLOOR)] if bias else ()), dead_where(scores)]
 
 
-def _bias(form: Form, scores: Expr) -> Expr | None:
+@functools.lru_cache(maxsize=256)
+def _recomputed_scores(form: Form) -> Expr | None:
+    """The scores, if nothing is added to any result where `exp(scores - a number of their row)` is 0.
+
+    That number need not be their maximum: with any other, an excluded key's weight is 0 unless the weight of
+    every key that is not excluded overflows.
+    """
+    axes = axes_of(form.values)
+    for weights in find(form.values, "exp"):
+        (scores,) = weights.args
+        while scores.op == "sub" and COLUMN not in axes[scores.args[1]]:
+            scores = scores.args[0]
+        weightless = form.with_values(rewrite(form.values, known={weights: const(0.0)}))
+        if find([scores], "contract") and idle_where(weightless) == [TRUE]:
+            return scores
+    return None
+
+
+def _bias(scores: Expr) -> Expr | None:
     """All that is added to the scaled matmul or put in its place, if nothing else can mask a score."""
     bias: dict[Expr, Expr | None] = {}  # of the nodes that hold the matmul
     masking: set[Expr] = set()
@@ -74,7 +97,7 @@ def _bias(form: Form, scores: Expr) -> Expr | None:
         is_low = node.op == "const" and abs(node.detail) >= -_FLOOR
         if (
             is_low
-            or (node.op == "load" and form.streamed in node.detail.dims)
+            or (node.op == "load" and COLUMN in node.detail.dims)
             or masking.intersection(node.args)
         ):
             masking.add(node)
@@ -121,17 +144,32 @@ def ranged_form(form: Form, rows: int = 1) -> Form:
 
 
 def pieces_of(form: Form, excluded: Expr) -> list[Piece]:
-    if form.held not in form.reduced:
+    """The ranged kernel, and then those that run ahead of it, in their order."""
+    if form.held != COLUMN:
         return [Piece(ranged_form(form)), Piece(search_form(form, excluded))]
+    pieces = [Piece(ranged_form(form))]
+    if excluded.op == "le" and excluded.args[1] is const(_FLOOR):
+        bias = excluded.args[0]
+        pieces.append(Piece(_floors_form(form, bias)))
+        (floors,) = pieces[-1].form.outputs
+        excluded = le(bias, Operand(floors.name, floors.dtype, floors.dims, floors.dense).value)
     axes = {form.held: ROW, form.streamed: COLUMN}
     search = renamed(search_form(form, excluded, keeps_empty_rows=False), axes)
-    lengths = tuple((new, length(form, old)) for old, new in axes.items())
-    return [Piece(ranged_form(form)), Piece(search, lengths)]
+    return [*pieces, Piece(search, tuple((new, length(form, old)) for old, new in axes.items()))]
+
+
+def _floors_form(form: Form, bias: Expr) -> Form:
+    """For each row, the bias that excludes a key. Where all are very low, only -inf does."""
+    floor = where(gt(reduce("max", bias, COLUMN), _FLOOR), const(_FLOOR), -math.inf)
+    floors = Output("floors", floor, (*form.batch, ROW, None), ROW)
+    return Form("find_masked_rows", form.batch, ROW, COLUMN, with_tables(loads([bias])), form.scalars, (floors,))
 
 
 def ranged_steps(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:
     steps, lengths, searched = measured_with(form, plans[1].design.form.operands)
-    steps += with_results(plans[1], {**searched, **dict(pieces[1].lengths)}, "search_")
+    prefixes = ("rows_", "search_")[1 - len(pieces) :]
+    for piece, plan, prefix in zip(pieces[1:], plans[1:], prefixes, strict=True):
+        steps += with_results(plan, {**searched, **dict(piece.lengths)}, prefix)
     return steps + with_results(plans[0], {**lengths, **dict(pieces[0].lengths)})
 
 
