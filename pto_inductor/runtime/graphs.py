@@ -19,8 +19,9 @@ from pto_inductor.runtime.reporting import run_whole
 from pto_inductor.runtime.stored_groupings import remembered
 from pto_inductor.runtime.wrapper import find_symbols, write_wrapper
 from pto_inductor.scheduler.recognition.cost import Costs
+from pto_inductor.scheduler.recognition.fusion import Grouping
 from pto_inductor.scheduler.recognition.joining import join_prologues
-from pto_inductor.scheduler.recognition.sweep import Grouping, group
+from pto_inductor.scheduler.recognition.sweep import group
 from pto_inductor.scheduler.recognition.turning import turn_shared_operands
 from pto_inductor.torch_private import dual_level, has_storage
 

@@ -8,7 +8,7 @@ from torch import fx
 
 from pto_inductor import cache
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.scheduler.recognition.sweep import Grouping
+from pto_inductor.scheduler.recognition.fusion import Grouping
 
 TRACE_DIGEST = (
     "pto_trace"  # in a module's `meta`: it stands for the graph, our code, the options and the machine

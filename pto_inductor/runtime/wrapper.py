@@ -41,8 +41,14 @@ from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.runtime.replay import Call, Replay
 from pto_inductor.runtime.statements import Statements
 from pto_inductor.scheduler.form import Axis, Form
-from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Result, Window
-from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
+from pto_inductor.scheduler.recognition.fusion import (
+    Argument,
+    Fusion,
+    Grouping,
+    Result,
+    Window,
+    kernel_position,
+)
 from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)

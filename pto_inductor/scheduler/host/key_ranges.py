@@ -4,8 +4,8 @@ A key is excluded where its score is -inf, or so low that any key that is not ex
 exactly 0, as `finfo.min` does in fp32 and bf16. A row with every key excluded keeps them all, since they
 then share the weight.
 
-Attention's gradient holds keys, so its search finds the rows that each key needs. For a mask that is added, one
-more kernel goes first, and finds the rows that keep all their keys.
+Attention's gradient holds keys, so its search finds the rows that each key needs. For a mask that is added,
+one more kernel goes first, and finds the rows that keep all their keys.
 """
 
 from __future__ import annotations
@@ -20,7 +20,18 @@ import torch
 from pto_inductor.lowering.expr import TRUE, Expr, cast, const, find, postorder, reduce, rewrite, where
 from pto_inductor.lowering.formulas import eq, gt, le
 from pto_inductor.scheduler.bounds import dead_where, idle_where
-from pto_inductor.scheduler.form import COLUMN, ROW, Form, Operand, Output, Span, axes_of, loads, renamed, with_tables
+from pto_inductor.scheduler.form import (
+    COLUMN,
+    ROW,
+    Form,
+    Operand,
+    Output,
+    Span,
+    axes_of,
+    loads,
+    renamed,
+    with_tables,
+)
 from pto_inductor.scheduler.form.patterns import has_softmax, softmax_scores
 from pto_inductor.scheduler.host import Measure, Step
 from pto_inductor.scheduler.host.launches import Lengths, measured, with_results
@@ -95,11 +106,7 @@ def _bias(scores: Expr) -> Expr | None:
     masking: set[Expr] = set()
     for node in postorder([scores], lambda node: node.op == "contract"):
         is_low = node.op == "const" and abs(node.detail) >= -_FLOOR
-        if (
-            is_low
-            or (node.op == "load" and COLUMN in node.detail.dims)
-            or masking.intersection(node.args)
-        ):
+        if is_low or (node.op == "load" and COLUMN in node.detail.dims) or masking.intersection(node.args):
             masking.add(node)
         if node.op != "contract" and not bias.keys() & set(node.args):
             continue
@@ -162,7 +169,9 @@ def _floors_form(form: Form, bias: Expr) -> Form:
     """For each row, the bias that excludes a key. Where all are very low, only -inf does."""
     floor = where(gt(reduce("max", bias, COLUMN), _FLOOR), const(_FLOOR), -math.inf)
     floors = Output("floors", floor, (*form.batch, ROW, None), ROW)
-    return Form("find_masked_rows", form.batch, ROW, COLUMN, with_tables(loads([bias])), form.scalars, (floors,))
+    return Form(
+        "find_masked_rows", form.batch, ROW, COLUMN, with_tables(loads([bias])), form.scalars, (floors,)
+    )
 
 
 def ranged_steps(form: Form, pieces: Sequence[Piece], plans: Sequence[Plan]) -> list[Step]:

@@ -37,7 +37,14 @@ from pto_inductor.scheduler.recognition.feeds import Made
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.places import Elements, Run, indices_of
 from pto_inductor.scheduler.recognition.reader import Reader, with_splits
-from pto_inductor.scheduler.recognition.region import MAX_VALUES, Cut, Policy, Region, with_cuts
+from pto_inductor.scheduler.recognition.region import (
+    MAX_VALUES,
+    Cut,
+    Policy,
+    Region,
+    reduction_behind,
+    with_cuts,
+)
 from pto_inductor.scheduler.recognition.runs import Along, in_memory_order, length, merge, stored_at, varies
 
 
@@ -131,19 +138,14 @@ def end_of(product: Value, side: int, flow: Dataflow) -> Value:
             or reader.dtype not in KERNEL_FLOATS
         ):
             return False
-        others = [source for source in reader.sources if flow.base[source] is not end]
-        return bool(others) and all(_is_statistic(each, scores, flow) for each in others)
+        others = [reduction_behind(source) for source in reader.sources if flow.base[source] is not end]
+        return bool(others) and all(
+            isinstance(each, Reduce) and not scores.isdisjoint(flow.matmuls[each]) for each in others
+        )
 
     while following := next(filter(normalises, flow.readers[end]), None):
         end = copies_of(following, flow)[-1]
     return end
-
-
-def _is_statistic(value: Value, scores: set[Value], flow: Dataflow) -> bool:
-    """Whether a value is made from a reduction of the scores, number for number."""
-    while (isinstance(value, Pointwise) or is_view(value)) and value.sources:
-        value = value.source
-    return isinstance(value, Reduce) and not scores.isdisjoint(flow.matmuls[value])
 
 
 def _is_unrounded(value: Value) -> bool:

@@ -35,7 +35,7 @@ from pto_inductor.scheduler.form.patterns import has_softmax
 from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.region import Cut, Region
-from pto_inductor.scheduler.schedule import Problem, least_cycles
+from pto_inductor.scheduler.schedule import Problem, best_outline, least_cycles
 from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, require_narrow_heads
 
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
@@ -113,6 +113,20 @@ class Costs:
             self._require_gain_over_roofline(fusion, region, nodes, library)
         elif library and not any(op_name(node) in SOFTMAXES for node in nodes):
             self._require_gain_on_cpu(fusion, region, nodes, library)
+
+    def is_faster_merged(
+        self, merged: Fusion, region: Region, first: Fusion, second: Fusion, cached: frozenset[str]
+    ) -> bool:
+        """`cached` are the second's operands that the first has just had in the cache."""
+        library, problem = self.machine.library, self.problem(merged)
+        if isinstance(library, Library) and region.ordered(Matmul):
+            self._require_matmul_gain(merged, region, library)
+        require_launchable(problem.form, problem.sizes)
+        if best_outline(problem, self.options, self.machine).split == "product":
+            return False  # it would run apart again
+        apart = least_cycles(self.problem(first), self.options, self.machine)
+        apart += least_cycles(self.problem(second), self.options, self.machine, cached)
+        return least_cycles(problem, self.options, self.machine) < apart
 
     def _require_gain_over_roofline(
         self, fusion: Fusion, region: Region, nodes: list[fx.Node], library: Roofline

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
+from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.sizes import Size
 from pto_inductor.lowering.values import Value
 from pto_inductor.scheduler.form import Axis, Form
@@ -64,3 +65,17 @@ class Fusion:
         given = zip(self.form.operands, self.arguments, strict=True)
         sizes = (pair for operand, each in given for pair in zip(operand.dims, each.shape, strict=True))
         return frozenset(axis for axis, size in sizes if axis and not isinstance(size, int))
+
+
+@dataclass
+class Grouping:
+    """What computes a graph. Views and sizes are not listed: they are made when something needs them."""
+
+    graph: Graph
+    kernels: dict[Value, Fusion] = field(default_factory=dict)  # by each of their results
+    unfused: dict[fx.Node, str | None] = field(default_factory=dict)  # with the reason, if a user would ask
+
+
+def kernel_position(kernel: Fusion, graph: Graph) -> int:
+    """Where among the graph's nodes a kernel runs: in place of its first result, which is its root."""
+    return graph.position[kernel.results[0].value.origin]

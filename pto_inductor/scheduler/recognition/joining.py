@@ -13,8 +13,7 @@ from pto_inductor.lowering.nodes import IN_PLACE, is_alias
 from pto_inductor.lowering.sizes import contiguous_strides
 from pto_inductor.scheduler.prologues import held_factor, is_faster_joined, with_prologue
 from pto_inductor.scheduler.recognition.cost import Costs
-from pto_inductor.scheduler.recognition.fusion import Argument, Fusion
-from pto_inductor.scheduler.recognition.sweep import Grouping, kernel_position
+from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Grouping, kernel_position
 
 
 def join_prologues(grouping: Grouping, costs: Costs) -> None:

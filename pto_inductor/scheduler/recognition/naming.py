@@ -37,6 +37,7 @@ def name_of(region: Region, values: list[Expr]) -> str:
     ]
     telling = [op for op in ops if op not in _TOO_PLAIN] or ops
     words = ["bias" if op.endswith("mm") else _plain(op) for op in telling[-2:]]
+    words = [word for word in words if f"{word}_backward" not in words]
     pattern = _pattern(region, values, ops)
     if pattern and not any(pattern in word or word.endswith("_norm") for word in words):
         words = [pattern]

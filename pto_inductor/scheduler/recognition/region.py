@@ -150,44 +150,46 @@ class _Growth:
         is_settled = all(each in region.owned or policy.is_settled(each) for each in self.flow.readers[value])
         is_wanted = policy.is_wanted(value, region)
         unshared = Role.OWNED if is_settled and not is_wanted else Role.SHARED
-        if (
-            value in self.factors
-            and self.factors[value].source.dtype.itemsize == 1
-            and not isinstance(value, Gather)
-        ):
-            return Role.LOADED
-        if value in self.factors and policy.feeds(value) and not is_wanted and not isinstance(value, Gather):
-            region.fed.add(value)
-            return unshared
         if value in self.factors and not isinstance(value, Gather):
-            may_move = policy.hoists_scales and self.factors[value] not in self.flow.seen_by_steps
-            is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
-            if is_copy(value) and not is_rounding(value):
-                if not region.fed.isdisjoint(self.flow.readers[value]):  # as scales are spread
-                    region.fed.add(value)
-                return unshared
-            if is_scale:
-                return unshared
-            # Such as the mask or the scales of a factor that is fed.
-            is_small = self.flow.is_generated(value) or value.node is None or unshared is Role.OWNED
-            if (
-                is_small
-                and isinstance(value, Pointwise | Iota)
-                and value not in self.flow.narrow
-                and not region.fed.isdisjoint(self.flow.readers[value])
-            ):
-                region.fed.add(value)
-                return unshared
-            return Role.LOADED
+            return self.role_in_factor(value, unshared, is_wanted)
         if isinstance(value, Gather) and (value in self.factors or not is_wanted):
             return unshared  # to read through an index again costs no more than to read a copy
         if self.flow.is_generated(value) or unshared is Role.OWNED or policy.may_recompute(value, region):
             return unshared
         if value.node is None:  # a step of an op with several results, which each of their kernels takes
             return Role.SHARED
-        most = MAX_STATISTICS if _is_statistic(value) else MAX_OUTPUTS
+        reduction = reduction_behind(value)
+        most = MAX_STATISTICS if reduction and reduction.numel == value.numel else MAX_OUTPUTS
         has_room = sum(each.numel == value.numel for each in region.outputs) < most
         return Role.STORED if is_settled and has_room else Role.LOADED
+
+    def role_in_factor(self, value: Value, unshared: Role, is_wanted: bool) -> Role:
+        """`unshared` is its role if the kernel can compute it on the way into the matmul."""
+        region, policy, matmul = self.region, self.policy, self.factors[value]
+        if matmul.source.dtype.itemsize == 1:
+            return Role.LOADED
+        if policy.feeds(value) and not is_wanted:
+            region.fed.add(value)
+            return unshared
+        may_move = policy.hoists_scales and matmul not in self.flow.seen_by_steps
+        is_scale = may_move and unshared is Role.OWNED and self.is_scaling(value)
+        if is_copy(value) and not is_rounding(value):
+            if not region.fed.isdisjoint(self.flow.readers[value]):  # as scales are spread
+                region.fed.add(value)
+            return unshared
+        if is_scale:
+            return unshared
+        # Such as the mask or the scales of a factor that is fed.
+        is_small = self.flow.is_generated(value) or value.node is None or unshared is Role.OWNED
+        if (
+            is_small
+            and isinstance(value, Pointwise | Iota)
+            and value not in self.flow.narrow
+            and not region.fed.isdisjoint(self.flow.readers[value])
+        ):
+            region.fed.add(value)
+            return unshared
+        return Role.LOADED
 
     def is_scaling(self, value: Value) -> bool:
         """Whether a value is one tensor times one number, which can be applied after a matmul instead."""
@@ -241,15 +243,17 @@ class _Growth:
             self.inputs.add(self.flow.base[source])
 
 
-def _is_statistic(value: Value) -> bool:
-    """Whether a value follows from a reduction, number for number."""
+def reduction_behind(value: Value) -> Reduce | Pick | None:
+    """The reduction that a value follows from by views and pointwise ops, if it is a statistic of rows."""
     for _ in range(STEPS_FROM_A_REDUCTION):
         if not (value.sources and (is_view(value) or isinstance(value, Pointwise))):
             break
-        if value.source.numel != value.numel:
-            return False
         value = value.source
-    return isinstance(value, Reduce | Pick)
+    return value if isinstance(value, Reduce | Pick) else None
+
+
+def grown(roots: list[Value], flow: Dataflow, policy: Policy, cuts: Collection[fx.Node] = ()) -> Region:
+    return _Growth(roots, flow, policy, cuts).run()
 
 
 def with_cuts(roots: list[Value], flow: Dataflow, policy: Policy, build: Callable[[Region], T]) -> T:
@@ -257,7 +261,7 @@ def with_cuts(roots: list[Value], flow: Dataflow, policy: Policy, build: Callabl
     cuts: set[fx.Node] = set()
     while True:
         try:
-            return build(_Growth(roots, flow, policy, cuts).run())
+            return build(grown(roots, flow, policy, cuts))
         except Cut as cut:
             origin = cut.value.origin
             if origin in cuts or any(origin is root.origin for root in roots):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pto_inductor.lowering.expr import Expr, find, postorder
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.indexing import Index, flat_index
+from pto_inductor.lowering.indexing import Index, NotAffine, flat_index, reshaped
 from pto_inductor.lowering.values import Matmul, Pointwise, Rank, Reduce, Store, Value
 from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contraction
 from pto_inductor.scheduler.recognition.binding import Binder
@@ -38,6 +38,8 @@ def fuse_rows(region: Region, graph: Graph) -> Fusion:
 def _build(reader: Reader, graph: Graph) -> Fusion:
     region, root = reader.region, reader.region.roots[0]
     reader.read(root, tuple(map(flat_index, reader.enter(root.shape))))
+    for other in region.roots[1:]:
+        _read_beside(reader, other)
     reader.check_no_waste()
     if reader.groups and reader.columns is not None:
         raise Cut(
@@ -88,6 +90,24 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
     )
     is_turned = bool(reader.ranks or is_narrow) and graph.hint(length(row_loops)) >= MANY_ROWS
     return binder.fusion(dataclasses.replace(form, is_turned=is_turned))
+
+
+def _read_beside(reader: Reader, root: Value) -> None:
+    """Reads one more root, element for element with a value of its size that the kernel computes."""
+    if reader.readings[root]:
+        return
+    alike = [
+        each for each, places in reader.readings.items() if len(places) == 1 and each.numel == root.numel
+    ]
+    # A reduction may read its source turned, so the values nearest to the loads are the best guide.
+    beside = min(reversed(alike), key=lambda each: each.shape[-1:] != root.shape[-1:], default=None)
+    if beside is None:
+        raise Cut(root, "nothing else in the kernel has its size")
+    (place,) = reader.readings[beside]
+    try:
+        reader.read(root, reshaped(place, beside.shape, root.shape))
+    except NotAffine:
+        raise Cut(root, "its elements are not evenly spaced along the kernel's loops") from None
 
 
 def _store(reader: Reader, value: Value) -> Elements:

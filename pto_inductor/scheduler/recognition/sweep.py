@@ -5,30 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from torch import fx
 
 from pto_inductor.lowering import Refusal
-from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import has_effect
 from pto_inductor.lowering.values import Matmul, Opaque, Store, Value
 from pto_inductor.scheduler.recognition.chains import fuse_chain
 from pto_inductor.scheduler.recognition.cost import Apart, Costs
 from pto_inductor.scheduler.recognition.dataflow import Dataflow
-from pto_inductor.scheduler.recognition.fusion import Fusion
+from pto_inductor.scheduler.recognition.fusion import Fusion, Grouping, kernel_position
 from pto_inductor.scheduler.recognition.gradient import fuse_gradient
+from pto_inductor.scheduler.recognition.merging import merge_neighbours
 from pto_inductor.scheduler.recognition.region import Cut, Policy, Region, with_cuts
 from pto_inductor.scheduler.recognition.rows import fuse_rows
-
-
-@dataclass
-class Grouping:
-    """What computes a graph. Views and sizes are not listed: they are made when something needs them."""
-
-    graph: Graph
-    kernels: dict[Value, Fusion] = field(default_factory=dict)  # by each of their results
-    unfused: dict[fx.Node, str | None] = field(default_factory=dict)  # with the reason, if a user would ask
 
 
 def group(costs: Costs) -> Grouping:
@@ -66,6 +56,7 @@ class _Sweep:
             )
             if (is_required or value in self.first_read) and value not in self.grouping.kernels:
                 self._compute(value)
+        merge_neighbours(self.grouping, self.flow, self.costs)
         return self.grouping
 
     def _fuse_chains(self, build: Callable[..., Fusion]) -> None:
@@ -161,8 +152,3 @@ class _Sweep:
             self.refusals.update((each.origin, str(refusal)) for each in region.owned)
             raise
         return fusion
-
-
-def kernel_position(kernel: Fusion, graph: Graph) -> int:
-    """Where among the graph's nodes a kernel runs: in place of its first result, which is its root."""
-    return graph.position[kernel.results[0].value.origin]

@@ -14,8 +14,7 @@ from pto_inductor.lowering.expr import rewrite
 from pto_inductor.machine import Roofline
 from pto_inductor.scheduler.form import Operand, loads
 from pto_inductor.scheduler.recognition.cost import SHORTEST_LIBRARY_CALL, Costs
-from pto_inductor.scheduler.recognition.fusion import Argument, Fusion
-from pto_inductor.scheduler.recognition.sweep import Grouping
+from pto_inductor.scheduler.recognition.fusion import Argument, Fusion, Grouping
 from pto_inductor.scheduler.schedule import least_cycles
 
 _COPY_IN_ROOFLINES = 4  # a copy that turns moves short runs
