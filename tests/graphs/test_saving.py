@@ -138,3 +138,70 @@ def test_results_that_are_not_differentiated_get_no_zeros_and_the_report_says_wh
     text = " ".join(str(run.report).split())
     assert "1 forward and 1 backward" in text
     assert f"keeps {4 * ROWS * CLASSES:,} bytes of logits" in text and "Return only the loss" in text
+
+
+def randoms(*shapes):
+    return lambda: [torch.randn(shape) for shape in shapes]
+
+
+def backward_forms(run, forward):
+    """For each kernel after the first so many: its matmuls, its whole results and its sums."""
+    whole = [[form.streamed in each.dims for each in form.outputs] for form in run.forms]
+    counts = zip(run.forms, whole, strict=True)
+    return [(len(form.stages.early), sum(each), each.count(False)) for form, each in counts][forward:]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bias_and_an_activation_get_their_gradients_from_the_matmuls_kernel(dynamic):
+    def mlp(x, up, bias, down):
+        return F.gelu(F.linear(x, up, bias)) @ down
+
+    inputs = randoms((3, ROWS, 136), (40, 136), (40,), (40, 136))
+    run = check(mlp, inputs, grad=True, dynamic=dynamic)
+    assert backward_forms(run, 1) == [(1, 2, 1)] and not run.left("sum", "gelu")
+
+
+def test_a_gates_two_gradients_and_its_result_share_a_kernel():
+    def gated(gate, up, down):
+        return (F.silu(gate) * up) @ down
+
+    run = check(gated, randoms((ROWS, 40), (ROWS, 40), (40, 24)), grad=True)
+    assert backward_forms(run, 1) == [(1, 3, 0)]
+
+
+@pytest.mark.parametrize("target", ["sim", "cpu"])
+def test_a_gain_and_its_bias_are_summed_together(target):
+    def norm(x, gain, bias):
+        return F.layer_norm(x, gain.shape, gain, bias)
+
+    run = check(norm, randoms((2, CLASSES, 24), 24, 24), grad=True, target=target, vector="vf")
+    assert sorted(backward_forms(run, 1)) == [(0, 0, 2), (0, 1, 0)]
+
+
+def test_kernels_do_not_merge_across_a_write():
+    def function(x):
+        before = x.exp()
+        x.index_copy_(0, torch.tensor([1]), before[:1] * 2)
+        return before, x.tanh()
+
+    assert len(check(function, randoms((ROWS, 40))).forms) > 1
+
+
+def test_kernels_do_not_merge_around_an_op_that_joins_them():
+    def function(x):
+        first = x.exp()
+        return first, x * first.sort().values
+
+    assert len(check(function, randoms((ROWS, 40))).forms) == 2
+
+
+def test_adapters_store_neither_their_products_nor_a_scaled_gradient():
+    def adapted(x, frozen, a, b):
+        return x @ frozen.detach() + x @ a @ b * 0.5
+
+    def gated(x, *weights):
+        return F.silu(adapted(x, *weights[:3])) * adapted(x, *weights[3:])
+
+    run = check(gated, randoms((CLASSES, 136), *[(136, 144), (136, 4), (4, 144)] * 2), grad=True)
+    paired = [each for each in backward_forms(run, 0) if each[0] == 2]
+    assert len(paired) == 4 and (0, 2, 0) in backward_forms(run, 2) and not run.left("mul", "add.")

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import math
 import os
 from unittest import mock
 
@@ -265,6 +266,35 @@ def test_the_gradient_skips_what_a_mask_tensor_excludes():
 
     run = check(grouped, inputs, grad=True, split="columns")
     assert launches(run, "find_key_ranges") == 2 and launches(run, "sum_gradients") == 3
+
+
+def with_added_mask(q, k, v, mask, dropout=0.0):
+    return F.dropout((q @ k.mT + mask).softmax(-1), dropout) @ v
+
+
+def padded_causal_mask(low):
+    """The first entry is padded on the left, so that its first rows are wholly masked."""
+    position = torch.arange(260)
+    kept = (position[:, None] >= position) & torch.stack([position >= 7, position < 200])[:, None, None]
+    return torch.zeros(kept.shape).masked_fill(~kept, low)
+
+
+def test_a_row_that_finfo_min_covers_keeps_all_its_keys_in_the_gradient():
+    mask = padded_causal_mask(torch.finfo().min)
+    run = check(lambda *qkv: with_added_mask(*qkv, mask), lambda: heads(2, 260, 1, 1, 1), grad=True)
+    assert launches(run, "find_masked_rows") == 1 and launches(run, "find_key_ranges") == 2
+
+
+@pytest.mark.parametrize(("low", "dropout"), [(torch.finfo().min, 0.2), (-math.inf, 0.0)])
+def test_the_gradient_does_not_read_rows_that_an_added_mask_excludes(low, dropout):
+    mask, (q, k, v) = padded_causal_mask(low)[1:], heads(1, 260, 1, 1, 1)
+    gradient = torch.randn(q.shape)
+    gradient[:, :, :10] = math.nan
+    with recording():
+        attend = compiled(with_added_mask, tile={"m": 64, "n": 64})
+        result = attend(*(each.requires_grad_() for each in (q, k, v)), mask, dropout)
+        (found,) = torch.autograd.grad(result, v, gradient)
+    assert found[:, :, :10].isnan().all() and found[:, :, 64:].isfinite().all()
 
 
 @pytest.mark.parametrize(("count", "groups", "share"), [(32, 8, 0.8), (4, 4, 0.7)])

@@ -34,7 +34,7 @@ from pto_inductor.scheduler.cuts import without_matmuls
 from pto_inductor.scheduler.form.patterns import has_softmax
 from pto_inductor.scheduler.host.pieces import Piece
 from pto_inductor.scheduler.recognition.fusion import Fusion
-from pto_inductor.scheduler.recognition.region import Cut, Region
+from pto_inductor.scheduler.recognition.region import Cut, Region, deepest
 from pto_inductor.scheduler.schedule import Problem, best_outline, least_cycles
 from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, require_narrow_heads
 
@@ -159,9 +159,8 @@ class Costs:
         if not is_stored and any(output.dtype == torch.int64 for output in problem.form.outputs):
             spares_memory, fused = True, fused / DOUBT - LATENCY_CYCLES  # as for the greedy token
         if (fused / DOUBT if spares_memory else fused * DOUBT) > apart:
-            raise Cut(
-                matmuls[0], "at these sizes the library's matmul and a kernel after it should be faster"
-            )
+            reason = "at these sizes the library's matmul and a kernel after it should be faster"
+            raise Cut(deepest(matmuls, self.graph), reason)
 
     def _roofline(self, matmul: Matmul, library: Roofline) -> float:
         work = self.size(matmul.numel) * self.size(matmul.source.shape[-1])

@@ -12,6 +12,7 @@ from torch import fx
 
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import postorder
+from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.nodes import is_alias, op_name
 from pto_inductor.lowering.values import (
     Gather,
@@ -269,6 +270,11 @@ def with_cuts(roots: list[Value], flow: Dataflow, policy: Policy, build: Callabl
             cuts.add(origin)
             if is_alias(origin):  # loading a view needs its base stored
                 cuts.add(flow.base[cut.value].origin)
+
+
+def deepest(matmuls: list[Matmul], graph: Graph) -> Matmul:
+    """The one to leave out of a kernel. A shallow one, such as an adapter's, costs less than its store."""
+    return max(matmuls, key=lambda each: graph.hint(each.source.shape[-1]))
 
 
 def halfway(region: Region) -> Value:

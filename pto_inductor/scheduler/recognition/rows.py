@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pto_inductor.lowering.expr import Expr, find, postorder
 from pto_inductor.lowering.graph import Graph
 from pto_inductor.lowering.indexing import Index, NotAffine, flat_index, reshaped
-from pto_inductor.lowering.values import Matmul, Pointwise, Rank, Reduce, Store, Value
+from pto_inductor.lowering.values import Matmul, Pointwise, Rank, Reduce, Store, Value, is_rounding
 from pto_inductor.scheduler.form import COLUMN, DEPTH, OTHER_DEPTH, ROW, Contraction
 from pto_inductor.scheduler.recognition.binding import Binder
 from pto_inductor.scheduler.recognition.fusion import Fusion
 from pto_inductor.scheduler.recognition.naming import name_of
 from pto_inductor.scheduler.recognition.places import Elements, Run, indices_of, with_tables
 from pto_inductor.scheduler.recognition.reader import Reader, with_splits
-from pto_inductor.scheduler.recognition.region import Cut, Region
+from pto_inductor.scheduler.recognition.region import Cut, Region, deepest
 from pto_inductor.scheduler.recognition.runs import (
     Along,
     in_memory_order,
@@ -51,7 +51,7 @@ def _build(reader: Reader, graph: Graph) -> Fusion:
         raise Cut(region.ordered(Rank)[0], "other tensors run along its ranks")
     contractions = find(values, "contract")
     if len(contractions) > MAX_MATMULS:
-        raise Cut(region.ordered(Matmul)[0], f"a kernel holds at most {MAX_MATMULS} matmuls")
+        raise Cut(_surplus(region, graph), f"a kernel holds at most {MAX_MATMULS} matmuls")
 
     batch, row_loops, column_loops, joined = _choose_axes(reader, values, list(stores.values()), graph)
     rows, columns = Along(ROW, row_loops), Along(COLUMN, column_loops[len(joined) :])
@@ -96,9 +96,7 @@ def _read_beside(reader: Reader, root: Value) -> None:
     """Reads one more root, element for element with a value of its size that the kernel computes."""
     if reader.readings[root]:
         return
-    alike = [
-        each for each, places in reader.readings.items() if len(places) == 1 and each.numel == root.numel
-    ]
+    alike = [each for each in reader.readings if each.numel == root.numel and _is_met_once(reader, each)]
     # A reduction may read its source turned, so the values nearest to the loads are the best guide.
     beside = min(reversed(alike), key=lambda each: each.shape[-1:] != root.shape[-1:], default=None)
     if beside is None:
@@ -108,6 +106,28 @@ def _read_beside(reader: Reader, root: Value) -> None:
         reader.read(root, reshaped(place, beside.shape, root.shape))
     except NotAffine:
         raise Cut(root, "its elements are not evenly spaced along the kernel's loops") from None
+
+
+def _is_met_once(reader: Reader, value: Value) -> bool:
+    """Whether it is read at one place, which only the kernel's own loops move."""
+    places = reader.readings[value]
+    return len(places) == 1 and all(index.loops <= set(reader.loops) for place in places for index in place)
+
+
+def _surplus(region: Region, graph: Graph) -> Value:
+    """What to store of a region with too many matmuls. Where several must go, the value that joins them."""
+    matmuls = region.ordered(Matmul)
+    surplus = set(matmuls[:-MAX_MATMULS])
+    held: dict[Value, set[Value]] = {}  # the matmuls that each value is computed from
+    for value in region.ordered(Value):
+        held[value] = (
+            {value} if value in matmuls else set().union(*(held.get(each, ()) for each in value.sources))
+        )
+        if len(surplus) > 1 and held[value] == surplus and value.node and value in region.owned:
+            while len(value.users) == 1 and is_rounding(value.users[0]) and value.users[0].node:
+                value = value.users[0]
+            return value
+    return deepest(matmuls, graph)
 
 
 def _store(reader: Reader, value: Value) -> Elements:

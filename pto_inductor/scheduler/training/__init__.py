@@ -18,6 +18,7 @@ from pto_inductor.scheduler.training import (
     cheap,
     kept,
     losses,
+    scales,
     sinks,
     slices,
     softmaxes,
@@ -33,6 +34,7 @@ def recompute_scores(
     graph = module.graph
     passes = Passes(graph, forward_outputs, parameters)
     casts.narrow_before_repeating(passes)
+    casts.drop_round_trips(passes)
     casts.share(passes)
     slices.join_gradients(graph)
     softmaxes.separate_maxima(graph)
@@ -42,6 +44,8 @@ def recompute_scores(
     chains = attention.recompute(module, passes, machine)
     in_attention = {node for chain in chains for node in chain.nodes}
     losses.recompute(passes, in_attention)
+    scales.move_into_matmuls(graph)
+    drop_unread(graph)
     cheap.recompute(passes)
     drop_unread(graph)
     kept.tag(passes, chains, in_attention)

@@ -40,6 +40,21 @@ def narrow_before_repeating(passes: Passes) -> None:
                 cast.replace_all_uses_with(moved)
 
 
+def drop_round_trips(passes: Passes) -> None:
+    """`peft` widens an adapter's input to the type of its weights, and autocast narrows it again."""
+    returned = set(map(base_of, passes.graph.output_node().all_input_nodes))
+    barred = passes.exposed | passes.overwritten  # the cast is a snapshot of these
+    for cast in passes.graph.find_nodes(op="call_function", target=CAST):
+        wide = cast.all_input_nodes[0]
+        if cast in returned or not (is_float_cast(cast) and is_float_cast(wide)):
+            continue
+        source = wide.all_input_nodes[0]
+        is_exact = wide.meta["val"].dtype == torch.float32
+        is_same = layout(source.meta["val"]) == layout(cast.meta["val"])
+        if is_exact and is_same and (is_backward(source) or base_of(source) not in barred):
+            cast.replace_all_uses_with(source)
+
+
 def share(passes: Passes) -> None:
     """A tensor is cast anew for each matmul that reads it, and each of those would be saved."""
     known: dict[Any, fx.Node] = {}
