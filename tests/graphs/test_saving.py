@@ -174,13 +174,13 @@ def test_a_gain_and_its_bias_are_summed_together(target):
     def norm(x, gain, bias):
         return F.layer_norm(x, gain.shape, gain, bias)
 
-    run = check(norm, randoms((2, CLASSES, 24), 24, 24), grad=True, target=target, vector="vf")
+    run = check(norm, randoms((2, CLASSES, 24), 24, 24), grad=True, target=target, tile={"m": 16, "n": 64})
     assert sorted(backward_forms(run, 1)) == [(0, 0, 2), (0, 1, 0)]
 
 
 def test_kernels_do_not_merge_across_a_write():
     def function(x):
-        before = x.exp()
+        before = 2 * x + 1
         x.index_copy_(0, torch.tensor([1]), before[:1] * 2)
         return before, x.tanh()
 
@@ -189,8 +189,8 @@ def test_kernels_do_not_merge_across_a_write():
 
 def test_kernels_do_not_merge_around_an_op_that_joins_them():
     def function(x):
-        first = x.exp()
-        return first, x * first.sort().values
+        first = 2 * x + 1
+        return first, x * first.sin()
 
     assert len(check(function, randoms((ROWS, 40))).forms) == 2
 

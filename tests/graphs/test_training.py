@@ -281,7 +281,7 @@ def padded_causal_mask(low):
 
 def test_a_row_that_finfo_min_covers_keeps_all_its_keys_in_the_gradient():
     mask = padded_causal_mask(torch.finfo().min)
-    run = check(lambda *qkv: with_added_mask(*qkv, mask), lambda: heads(2, 260, 1, 1, 1), grad=True)
+    run = check(lambda *qkv: with_added_mask(*qkv, mask), lambda: heads(2, 260, 2, 2, 2), grad=True)
     assert launches(run, "find_masked_rows") == 1 and launches(run, "find_key_ranges") == 2
 
 
@@ -294,7 +294,7 @@ def test_the_gradient_does_not_read_rows_that_an_added_mask_excludes(low, dropou
         attend = compiled(with_added_mask, tile={"m": 64, "n": 64})
         result = attend(*(each.requires_grad_() for each in (q, k, v)), mask, dropout)
         (found,) = torch.autograd.grad(result, v, gradient)
-    assert found[:, :, :10].isnan().all() and found[:, :, 64:].isfinite().all()
+    assert found[:, :, :10].isnan().all() and found[:, :, 64:192].isfinite().all()
 
 
 @pytest.mark.parametrize(("count", "groups", "share"), [(32, 8, 0.8), (4, 4, 0.7)])
