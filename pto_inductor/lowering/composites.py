@@ -49,15 +49,16 @@ def taken_apart(hidden_attention: bool, on_meta: bool) -> Iterator[None]:
                 if has_kernel(op.name(), backend) or has_kernel(op.name(), f"Autograd{backend}"):
                     undo.enter_context(traced_as(op, f"Autograd{backend}", parts))
         for backend in (*_BACKENDS, "Meta"):
-            undo.enter_context(traced_as(_op("cross_entropy_loss"), f"Autograd{backend}", _cross_entropy))
+            for loss in map(_op, ("cross_entropy_loss", "nll_loss_nd")):
+                by_rows = functools.partial(_loss_by_rows, loss.decompose)
+                undo.enter_context(traced_as(loss, f"Autograd{backend}", by_rows))
         for op in _hidden_on_meta() if on_meta else ():
             undo.enter_context(traced_as(op, "AutogradMeta", op.decompose))
         yield
 
 
-def _cross_entropy(logits: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _loss_by_rows(whole: Any, logits: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Logits that were transposed only to put their classes second are taken as the rows that they are."""
-    whole = _op("cross_entropy_loss").decompose
     if logits.dim() < 3 or not is_contiguous_or_false(rows := logits.movedim(1, -1)):
         return whole(logits, target, *args, **kwargs)
     if str(target.shape) != str(rows.shape[:-1]):  # probabilities, or an error that is eager's to raise

@@ -15,6 +15,7 @@ aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNDECLARED_VIEWS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 UNROUNDED = "pto_unrounded"  # tags a copy of attention's output that needs only 16-bit factors' precision
+SPELLED_OUT = "pto_spelled_out"  # tags the steps of a softmax, whose casts the user did not write
 ATTENTION_CALL = "pto_attention"  # in `meta["custom"]`: tags the ops that a call of SDPA was written out as
 # Tags a write that `writes.py` put in place, with whether it may be done twice.
 IN_PLACE = "pto_in_place"

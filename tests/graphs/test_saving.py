@@ -32,6 +32,10 @@ def classes_second(logits, labels, teacher):
     return F.cross_entropy(turned, labels.view(2, -1), label_smoothing=0.1)
 
 
+def picked_second(logits, labels, teacher):
+    return F.nll_loss(logits.view(2, -1, CLASSES).log_softmax(-1).mT, labels.view(2, -1))
+
+
 LOSSES = {
     "z-loss and soft cap": with_z_loss,
     "spelled out": spelled_out,
@@ -39,6 +43,7 @@ LOSSES = {
     "cross-entropy and KL": lambda *given: F.cross_entropy(*given[:2]) + distilled(*given),
     "probabilities": lambda logits, labels, teacher: F.cross_entropy(logits, teacher.abs()),
     "smoothing, with the classes second": classes_second,
+    "log-probabilities with the classes second": picked_second,
 }
 
 
@@ -138,6 +143,22 @@ def test_results_that_are_not_differentiated_get_no_zeros_and_the_report_says_wh
     text = " ".join(str(run.report).split())
     assert "1 forward and 1 backward" in text
     assert f"keeps {4 * ROWS * CLASSES:,} bytes of logits" in text and "Return only the loss" in text
+
+
+def test_both_passes_round_the_logits_alike_under_autocast():
+    def loss(x, w, labels, teacher):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return F.kl_div((x @ w.T).log_softmax(-1), teacher.float().softmax(-1), reduction="batchmean")
+
+    check(loss, projected, grad=True, precision=torch.bfloat16)
+
+
+def test_the_report_names_the_op_that_has_scores_saved():
+    q, k, v = (torch.randn(KEYS, 8, requires_grad=True) for _ in range(3))
+    with recording() as run:
+        compiled(lambda q, k, v: (q @ k.T).sin().softmax(-1) @ v)(q, k, v)
+    text = " ".join(str(run.report).split())
+    assert f"keeps {2 * 4 * KEYS**2} bytes of scores" in text and "attention with sin" in text
 
 
 def randoms(*shapes):

@@ -13,7 +13,7 @@ from torch import fx
 from pto_inductor.lowering import Refusal
 from pto_inductor.lowering.expr import postorder
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import is_alias, op_name
+from pto_inductor.lowering.nodes import SPELLED_OUT, is_alias, op_name
 from pto_inductor.lowering.values import (
     Gather,
     GroupedMatmul,
@@ -214,7 +214,8 @@ class _Growth:
                 self.precise.add(value)
         if role is Role.STORED or self.flow.is_generated(value):
             region.read_twice.add(value)
-        is_written_cast = op_name(value.origin) in CASTS and value.dtype.itemsize == 2
+        is_cast = op_name(value.origin) in CASTS and value.dtype.itemsize == 2
+        is_written_cast = is_cast and SPELLED_OUT not in value.origin.meta
         if value in self.flow.seen_by_steps or (is_written_cast and value in self.precise):
             region.seen.add(value)
         if isinstance(value, Pointwise):

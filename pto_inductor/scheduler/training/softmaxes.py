@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from pto_inductor.lowering.inserter import Inserter
+from pto_inductor.lowering.nodes import SPELLED_OUT
 from pto_inductor.scheduler.training.passes import SAVED_COPIES, is_backward
 
 aten = torch.ops.aten
@@ -61,6 +62,8 @@ def spell_out(
     `known` are those of the same rows, in any shape. `row_total` sums a log-softmax's gradient along them.
     """
     gradients, forward = gradients_of(softmax), Inserter(softmax)
+    for node in (softmax, *gradients):  # or one pass might round the scores, and the other not
+        node.meta[SPELLED_OUT] = True
     dim: Any = softmax.args[1]
     dim = dim[0] if isinstance(dim, list | tuple) else dim
     scores = forward.cast(softmax.all_input_nodes[0])
