@@ -12,6 +12,7 @@ from pto_inductor.lowering.inserter import Inserter
 from pto_inductor.lowering.nodes import base_of
 from pto_inductor.scheduler.training.passes import is_backward, readers_of, with_aliases
 from pto_inductor.scheduler.training.tensors import MATMULS, elements, has_rows, is_float_cast, layout
+from pto_inductor.torch_private import free_unbacked_symbols
 
 aten = torch.ops.aten
 
@@ -34,7 +35,8 @@ def _is_spare(scaled: fx.Node) -> bool:
         scaled.meta["val"]
     ):
         return False
-    if any(user.op == "output" for view in with_aliases([scaled]) for user in view.users):
+    is_returned = any(user.op == "output" for view in with_aliases([scaled]) for user in view.users)
+    if is_returned or free_unbacked_symbols(scaled.meta["val"]):
         return False
     for reader in readers_of(scaled):
         if reader.target is not aten.mm.default or not elements(reader):
