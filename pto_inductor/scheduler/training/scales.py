@@ -41,7 +41,7 @@ def _is_spare(scaled: fx.Node) -> bool:
     for reader in readers_of(scaled):
         if reader.target is not aten.mm.default or not elements(reader):
             return False
-        if [base_of(each) for each in reader.args].count(scaled) != 1:
+        if sum(base_of(each) is not scaled for each in reader.all_input_nodes) != 1:
             return False
     alike = [source, *(source.all_input_nodes if is_float_cast(source) else ())]
     return any(reader.target in MATMULS for each in alike for reader in readers_of(base_of(each)))
