@@ -18,7 +18,7 @@ _NEAR_ELEMENTS = 2**14  # a larger tile of results pushes the factors out of L2
 _FAR_ELEMENT_CYCLES = 0.7
 _STRAGGLING = 0.3  # threads differ in speed, so the first to end waits for this much of a piece of work
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
-_SHORT_RUN_CYCLES = 150  # to start on a row of codes in memory, and to add up its dot product
+_SHORT_RUN_CYCLES = 600  # to start on a row of codes in memory, and to add up its dot product
 
 
 def cycles(plan: Plan, work: Workload) -> float:
