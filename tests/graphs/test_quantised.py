@@ -180,7 +180,9 @@ def fp4(rows, depth):
 
 def by_ldexp(blocks, exponents, numbers):
     values = torch.stack([numbers[(blocks & 15).int()], numbers[(blocks >> 4).int()]], -1).flatten(-2)
-    return torch.ldexp(values, exponents[..., None].int() - 127).flatten(-2).to(BF16)
+    # An older torch takes `ldexp` apart, into a power that ATen computes.
+    ldexp = torch.ldexp if torch.__version__ >= "2.13" else lambda x, exponent: x * exponent.exp2()
+    return ldexp(values, exponents[..., None].int() - 127).flatten(-2).to(BF16)
 
 
 def by_powers(blocks, exponents, numbers):
