@@ -200,12 +200,15 @@ def test_a_gain_and_its_bias_are_summed_together(target):
 
 
 def test_kernels_do_not_merge_across_a_write():
-    def function(x):
-        before = 2 * x + 1
-        x.index_copy_(0, torch.tensor([1]), before[:1] * 2)
-        return before, x.tanh()
+    def function(x, cache, slots, rows):
+        early, old = (2 * x + 1).sin(), cache.sin()
+        cache.index_copy_(0, slots, rows)
+        return early, old, x * cache + 1
 
-    assert len(check(function, randoms((ROWS, 40))).forms) > 1
+    def inputs():
+        return torch.randn(ROWS, 40), torch.randn(ROWS, 40), torch.tensor([1]), torch.randn(1, 40)
+
+    assert check(function, inputs).names[0] == "mul_add"
 
 
 def test_kernels_do_not_merge_around_an_op_that_joins_them():
