@@ -38,7 +38,7 @@ def failing_kernels(monkeypatch):
             raise error
 
         torch._dynamo.reset()
-        monkeypatch.setattr(wrapper, "Launcher", lambda *args, **kwargs: launch)
+        monkeypatch.setattr(wrapper.Launcher, "__call__", launch)
 
     return fail_with
 
