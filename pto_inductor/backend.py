@@ -28,7 +28,13 @@ from pto_inductor.runtime.traces import DO_NOT_KEEP, Trace
 from pto_inductor.scheduler.training import recompute_scores
 from pto_inductor.targets import cpu, npu, settings
 from pto_inductor.targets.cpu.frozen import with_frozen
-from pto_inductor.torch_private import MissingName, aot_module_simplified, default_partition, static_inputs
+from pto_inductor.torch_private import (
+    MissingName,
+    aot_module_simplified,
+    default_partition,
+    static_inputs,
+    version_of,
+)
 
 Compiled = Callable[..., Any]
 _SAVED_FROM = "pto_saved_from"  # in a forward graph's `meta`: how many of its outputs are the caller's
@@ -55,14 +61,17 @@ def compile_graph(
     compiler = Compiler(parsed, machine_for(target, parsed), mode in CAPTURING_MODES)
     compiled = compiler.compile(module, example_inputs)
     if parsed.freezing and target == "cpu" and not torch.is_grad_enabled():
-        weights = [at for at, each in enumerate(example_inputs) if _is_dense_weight(each)]
+        given = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
+        weights = [at for at, each in enumerate(given) if _is_constant_weight(*each)]
         return torch.compiler.disable(with_frozen(compiled, weights))
     return compiled
 
 
-def _is_dense_weight(given: Any) -> bool:
+def _is_constant_weight(node: fx.Node, given: Any) -> bool:
+    """A dense matrix that the graph does not write to. Dynamo's stand-in for it counts such writes."""
     is_matrix = type(given) is torch.nn.Parameter and given.layout == torch.strided and given.dim() > 1
-    return is_matrix and given.is_cpu and (given.is_contiguous() or given.mT.is_contiguous())
+    is_dense = is_matrix and given.is_cpu and (given.is_contiguous() or given.mT.is_contiguous())
+    return is_dense and not version_of(node.meta.get("example_value", given))
 
 
 jagged.let_dynamo_trace(compile_graph)

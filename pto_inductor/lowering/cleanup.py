@@ -37,7 +37,8 @@ def clean_up(graph: fx.Graph) -> None:
                 returned.add(owner_of(node.all_input_nodes[0]))
             _replace(node, node.all_input_nodes[0])
         elif node.target in _REPEATED and node not in returned:
-            first = earlier.setdefault((node.target, node.args, tuple(node.kwargs.items())), node)
+            key = node.target, node.args, tuple(node.kwargs.items()), node.meta["val"].dtype  # since 8 == 8.0
+            first = earlier.setdefault(key, node)
             if first is not node:
                 _replace(node, first)
         elif node.target is run_with_rng_state and "val" not in node.meta:

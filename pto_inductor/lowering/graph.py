@@ -19,6 +19,7 @@ from pto_inductor.lowering.nodes import (
     has_effect,
     is_allocation,
     is_in_memory,
+    is_overwritten,
     is_size_query,
     op_name,
 )
@@ -90,8 +91,8 @@ class Graph:
         """The tensor that a value holds, if the program spells it out."""
         node = value.node
         while node and op_name(node) in ("lift_fresh_copy", "_to_copy"):  # perhaps to another device
-            node = node.all_input_nodes[0]
-            if node.meta["val"].dtype != value.dtype:
+            is_changed, node = is_overwritten(node), node.all_input_nodes[0]
+            if is_changed or node.meta["val"].dtype != value.dtype:
                 return None
         if node is None or node.op != "get_attr":
             return None

@@ -76,6 +76,12 @@ def owner_of(node: fx.Node) -> fx.Node:
     return owner_of(whole.all_input_nodes[0]) if whole.target in UNDECLARED_VIEWS else node
 
 
+def is_overwritten(node: fx.Node) -> bool:
+    """Whether a write in place changes a node's result, so that its op no longer says what it holds."""
+    changers = (each for each in node.users if each.args and each.args[0] is node)
+    return any(IN_PLACE in each.meta or (is_alias(each) and is_overwritten(each)) for each in changers)
+
+
 def has_effect(node: fx.Node) -> bool:
     """Whether a node must run even though nothing reads its result."""
     return node.op == "call_function" and (

@@ -47,21 +47,16 @@ class Run:
 def recording():
     """Records the launches of graphs compiled inside."""
     launched, given = [], []
-    build = wrapper.Launcher
 
-    def recorded(form, *how):
-        kernel = build(form, *how)
-
-        def launch(*arguments):
-            outputs = kernel(*arguments)
-            launched.append(form)
+    class Recorded(wrapper.Launcher):
+        def __call__(self, *arguments):
+            outputs = super().__call__(*arguments)
+            launched.append(self.form)
             given.append(arguments)
             return outputs
 
-        return launch
-
     torch._dynamo.reset()
-    with mock.patch.object(wrapper, "Launcher", recorded), report.explain() as explained:
+    with mock.patch.object(wrapper, "Launcher", Recorded), report.explain() as explained:
         yield Run(launched, given, explained)
 
 

@@ -56,3 +56,19 @@ def test_packed_weights_go_with_their_model():
     torch.compiler.reset()
     gc.collect()
     assert key not in frozen._panels
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_the_graph_writes_to_is_not_frozen(mode):
+    def edit(x, weight, other):
+        before = (x @ weight.T).relu() @ other
+        weight[torch.tensor([1, 9])] = x[:2]
+        return before, (x @ weight.T).relu()
+
+    x, weight, other = torch.randn(37, 300), torch.randn(211, 300) / 20, torch.randn(211, 50) / 20
+    given = torch.nn.Parameter(weight.clone()), torch.nn.Parameter(other)
+    with mode():
+        torch.testing.assert_close(
+            compiled(edit, True)(x, *given), edit(x, weight, other), atol=1e-3, rtol=1e-4
+        )
+    assert [id(each) in frozen._panels for each in given] == [False, True]

@@ -79,3 +79,10 @@ def test_an_integer_that_changes_between_calls_may_grow_past_32_bits(target):
 def test_a_division_that_eager_may_refuse_is_left_to_it():
     run = check(lambda a, b: a // b + a * 2, lambda: [torch.randint(1, 99, (5, 70)) for _ in range(2)])
     assert run.unfused == {"floor_divide"}
+
+
+def test_ranges_of_one_length_keep_their_own_types():
+    def both(x):
+        return (x[torch.arange(8)] * torch.arange(8.0)).softmax(-1), x * torch.arange(8)
+
+    assert check(both, lambda: (torch.randint(3, (8,)),)).names

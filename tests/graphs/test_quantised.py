@@ -199,6 +199,32 @@ def test_codes_pick_from_a_codebook(target):
     assert_one_kernel(check(fp4_weights, lambda: (rand(5, 160), *fp4(75, 160), rand(16)), target=target))
 
 
+def test_codes_that_are_overwritten_may_be_anything():
+    def edited(packed, numbers):
+        picks = (packed & 15).long()
+        picks[0] = -1
+        return numbers[picks] * 2 + 1
+
+    assert check(edited, lambda: (codes(5, 64, dtype=torch.uint8), rand(16))).names
+
+
+def test_a_codebook_that_is_overwritten_is_not_taken_for_fp4():
+    def product(a, a_scales, b, b_scales):
+        numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+        numbers[7] = 5.0
+
+        def widened(packed, scales):
+            values = numbers[torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()]
+            return (values.unflatten(1, (-1, 32)) * (scales.float() - 127).exp2()[..., None]).flatten(1)
+
+        return widened(a, a_scales) @ widened(b, b_scales).T
+
+    def side(rows):
+        return codes(rows, 64, dtype=torch.uint8), torch.randint(125, 129, (rows, 4), dtype=torch.uint8)
+
+    assert check(product, lambda: (*side(32), *side(48))).names
+
+
 def test_codes_that_could_miss_their_codebook_are_checked():
     with pytest.raises(IndexError):
         compiled(lambda packed, numbers: numbers[(packed >> 3).long()] * 2)(

@@ -8,6 +8,7 @@ import torch
 
 from pto_inductor.lowering.dtypes import INTEGERS, KERNEL_FLOATS, limits
 from pto_inductor.lowering.expr import Expr, cast, widened
+from pto_inductor.lowering.nodes import is_overwritten
 from pto_inductor.lowering.values import Codebook, Concat, Pointwise, Value, argument, is_view
 
 LONGEST_CODEBOOK = 32
@@ -43,6 +44,8 @@ def _largest(codes: Value, steps: int) -> float:
             found = int(whole) >> constant
         return found if found <= limits(node.dtype)[1] else _of_type(node.dtype)
 
+    if codes.node and is_overwritten(codes.node):
+        return _of_type(codes.dtype)
     if steps and (is_view(codes) or isinstance(codes, Concat)):
         return max(_largest(each, steps - 1) for each in dict.fromkeys(codes.sources))
     return of(codes.formula) if steps and isinstance(codes, Pointwise) else _of_type(codes.dtype)

@@ -91,6 +91,7 @@ class Worker final : public Block {
     Buffer* old = source.rows == rows && source.row_bytes == row_bytes ? nullptr : buffer;
     for (const Deferred* earlier; old && (earlier = old->deferred) && !earlier->store; old = earlier->old)
       if (earlier->source.rows > source.rows || earlier->source.row_bytes > source.row_bytes) break;
+    if (old && old->deferred && old->deferred->old && old->deferred->old->deferred) pool.force(old);  // a short chain
     Pool::retain(old);
     Buffer* promised = pool.take(rows * row_bytes);
     promised->deferred =
