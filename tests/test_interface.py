@@ -53,6 +53,7 @@ def test_options_and_their_defaults():
         "chip": "950PR_958x",
         "autotune": False,
         "strict": False,
+        "freezing": False,
     }
 
 
