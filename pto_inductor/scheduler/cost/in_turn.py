@@ -37,7 +37,7 @@ def cycles(plan: Plan, work: Workload) -> float:
         loading = sum(each.size for each in matmul.loads) * matmul.chunks / 64
         if form.stages.late and not sums_on_cube(form):  # each vector core's part is multiplied by itself
             loading = loading * sharers + max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) / 8
-        elif not form.stages.late:
+        elif form.streamed not in form.reduced:  # a split that spares a row's tile would store all of them
             spilled += max(matmul.m * matmul.n - _NEAR_ELEMENTS, 0) * _FAR_ELEMENT_CYCLES
         task += (arithmetic + packing + spilled + loading) * matmul.share
     for routine in filter(None, (*work.vector, work.prologue)):
