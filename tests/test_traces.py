@@ -117,7 +117,7 @@ def test_the_report_names_this_processs_lines_and_modules():
 
 def test_a_loaded_attention_that_is_refused_stays_sdpa(monkeypatch):
     check(attend, qkv)
-    monkeypatch.setattr(wrapper, "Launcher", lambda *args: mock.Mock(side_effect=Refusal("too wide")))
+    monkeypatch.setattr(wrapper.Launcher, "__call__", mock.Mock(side_effect=Refusal("too wide")))
     for expected_hits in 1, 3:
         assert check(attend, qkv).left("flash_attention") and hits() == expected_hits
 

@@ -93,7 +93,7 @@ def test_where_the_kernel_is_refused_the_devices_sdpa_takes_the_packed_tokens(mo
     def refuse(*arguments):
         raise Refusal("the head is too wide")
 
-    monkeypatch.setattr(wrapper, "Launcher", lambda *args: refuse)
+    monkeypatch.setattr(wrapper.Launcher, "__call__", refuse)
     x = nested(tokens(14), torch.tensor([0, 5, 14]))
 
     def function(x):
