@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -83,5 +84,6 @@ def test_memory_stays_flat(kernel):
         return int(Path("/proc/self/statm").read_text().split()[1])
 
     args, _ = programs.matmul_arguments(20, 70, 20, F32)
-    warm = resident_pages(500)
-    assert resident_pages(10_000) - warm < 64
+    pages = [resident_pages(3000) for _ in range(5)]
+    # A thread takes its memory at its first block, however late that comes. A leak shows in every round.
+    assert min(after - before for before, after in pairwise(pages)) < 20
