@@ -1,9 +1,11 @@
 """Threads, child processes and long runs."""
 
+import ctypes
+import gc
 import multiprocessing
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -73,17 +75,26 @@ def test_a_child_process_can_launch(kernel, method):
     assert child.exitcode == 0
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+class _MallocCounts(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t) for name in ("_0", "_1", "_2", "_3", "mapped", "_5", "_6", "used", "_8", "_9")
+    ]
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_memory_stays_flat(kernel):
-    def resident_pages(calls):
-        for _ in range(calls):
+    mallinfo = ctypes.CFUNCTYPE(_MallocCounts)(("mallinfo2", ctypes.CDLL(None)))
+    args, _ = programs.matmul_arguments(20, 70, 20, F32)
+
+    def in_use_after_a_round():
+        for _ in range(500):
             kernel(*args)
-        for _ in range(calls // 10):
             with pytest.raises(BoundsError):
                 kernel(*args[:4], 999, *args[5:])
-        return int(Path("/proc/self/statm").read_text().split()[1])
+        gc.collect()
+        counts = mallinfo()
+        return counts.used + counts.mapped + 16 * sys.getallocatedblocks()
 
-    args, _ = programs.matmul_arguments(20, 70, 20, F32)
-    pages = [resident_pages(3000) for _ in range(5)]
+    sizes = [in_use_after_a_round() for _ in range(6)]
     # A thread takes its memory at its first block, however late that comes. A leak shows in every round.
-    assert min(after - before for before, after in pairwise(pages)) < 20
+    assert min(after - before for before, after in pairwise(sizes)) < 4000
