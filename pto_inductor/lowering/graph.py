@@ -19,9 +19,9 @@ from pto_inductor.lowering.nodes import (
     has_effect,
     is_allocation,
     is_in_memory,
-    is_overwritten,
     is_size_query,
     op_name,
+    writes_to,
 )
 from pto_inductor.lowering.pointwise import converted_to
 from pto_inductor.lowering.sizes import Size, plain, without_exact_divisions
@@ -91,8 +91,8 @@ class Graph:
         """The tensor that a value holds, if the program spells it out."""
         node = value.node
         while node and op_name(node) in ("lift_fresh_copy", "_to_copy"):  # perhaps to another device
-            is_changed, node = is_overwritten(node), node.all_input_nodes[0]
-            if is_changed or node.meta["val"].dtype != value.dtype:
+            writes, node = writes_to(node), node.all_input_nodes[0]
+            if writes or node.meta["val"].dtype != value.dtype:
                 return None
         if node is None or node.op != "get_attr":
             return None

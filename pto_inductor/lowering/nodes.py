@@ -76,10 +76,11 @@ def owner_of(node: fx.Node) -> fx.Node:
     return owner_of(whole.all_input_nodes[0]) if whole.target in UNDECLARED_VIEWS else node
 
 
-def is_overwritten(node: fx.Node) -> bool:
-    """Whether a write in place changes a node's result, so that its op no longer says what it holds."""
-    changers = (each for each in node.users if each.args and each.args[0] is node)
-    return any(IN_PLACE in each.meta or (is_alias(each) and is_overwritten(each)) for each in changers)
+def writes_to(node: fx.Node) -> list[fx.Node]:
+    """The writes in place that change a node's result, so that its op no longer says what it holds."""
+    changers = [each for each in node.users if each.args and each.args[0] is node]
+    through_views = (write for each in changers if is_alias(each) for write in writes_to(each))
+    return [*(each for each in changers if IN_PLACE in each.meta), *through_views]
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,15 +32,21 @@ def is_strided(value: Any) -> bool:
     return is_plain and has_storage(value)
 
 
+def span(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+    return (last + 1) * dtype.itemsize if all(shape) else 0
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else span(tensor.shape, tensor.stride(), tensor.dtype)
+
+
 def extent_of(tensor: torch.Tensor) -> Extent:
     storage = _storages.setdefault(tensor.untyped_storage(), next(_numbers))
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    if not tensor.numel():
-        return Extent(storage, start, start, 0)
-    dims = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
-    span = 1 + sum((size - 1) * stride for size, stride in dims)
-    elements = min(span, math.prod(size for size, _ in dims))
-    return Extent(storage, start, start + span * tensor.itemsize, elements * tensor.itemsize)
+    start, spanned = int(tensor.storage_offset()) * tensor.itemsize, span_of(tensor)
+    elements = math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return Extent(storage, start, start + spanned, min(spanned, elements * tensor.itemsize))
 
 
 def merged(extents: Iterable[Extent]) -> dict[int, Extent]:

@@ -45,7 +45,13 @@ _SMALL = 272  # on `sim`, answers are checked with no axis longer: a tail past t
 
 
 def tuned_options(
-    problem: Problem, options: Options, settings: Settings, machine: Machine, cores: int, args: Sequence[Any]
+    problem: Problem,
+    options: Options,
+    settings: Settings,
+    machine: Machine,
+    cores: int,
+    tensors: Sequence[torch.Tensor],
+    scalars: Sequence[float],
 ) -> Options:
     """`options`, with the fastest split and plan pinned."""
     name, key = problem.form.name, record_key(problem, options, settings)
@@ -76,7 +82,7 @@ def tuned_options(
     configs = [default, *(each for each in hopeful if each != default)]
 
     outcome = Outcome(configs)
-    subject = _Subject(problem, default, executor, settings.target, args)
+    subject = _Subject(problem, default, executor, settings.target, tensors, scalars)
     search(name, subject, outcome, settings.target, exhaustive=False)
     if not outcome.times:
         warnings.warn(f"{name} is not tuned, since every trial failed: {outcome.failures[0]}", stacklevel=1)
@@ -142,32 +148,35 @@ class _Subject:
         default: Config,
         executor: Callable[[Config], Executor],
         target: str,
-        args: Sequence[Any],
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[float],
     ) -> None:
-        self._executor, self._target, self._device = executor, target, args[0].device
+        self._executor, self._target, self._device = executor, target, tensors[0].device
         self._names = [output.name for output in problem.form.outputs]
-        self._checked = self._timed = args
+        self._checked = self._timed = tensors
+        self._scalars = scalars
         form = problem.form
         # A smaller tensor would not fit its indices, and the loops depend on their values.
         is_steered = form.groups or any(each.tables or each.grains for each in form.operands)
         is_steered = is_steered or any(output.target for output in form.outputs)
-        self._has_answers = not (is_steered and any(torch.is_tensor(arg) and arg.is_meta for arg in args))
+        self._has_answers = not (is_steered and any(each.is_meta for each in tensors))
         if target == "sim" and not is_steered:
-            self._checked = [_shrunk(arg) if torch.is_tensor(arg) else arg for arg in args]
+            self._checked = list(map(_shrunk, tensors))
             if problem.excluded is None and not form.offsets:  # else its loops depend on values
-                self._timed = [_meta(arg) if torch.is_tensor(arg) else arg for arg in args]
+                self._timed = list(map(_meta, tensors))
         with report.aside():
-            self._expected = [each.clone() for each in executor(default)(*self._checked)]
-        self._bits = narrowest_float([*filter(torch.is_tensor, args), *self._expected])
+            self._expected = [each.clone() for each in executor(default)(self._checked, scalars)]
+        self._bits = narrowest_float([*tensors, *self._expected])
 
     def check(self, config: Config) -> None:
         if not self._has_answers:
             return
-        for each in zip(self._names, self._executor(config)(*self._checked), self._expected, strict=True):
+        results = self._executor(config)(self._checked, self._scalars)
+        for each in zip(self._names, results, self._expected, strict=True):
             require_close(*each, self._bits)
 
     def launcher(self, config: Config) -> Callable[[], object]:
-        return functools.partial(self._executor(config), *self._timed)
+        return functools.partial(self._executor(config), self._timed, self._scalars)
 
     def timer(self, launch: Callable[[], object]) -> Callable[[], float]:
         return npu.timer(launch, self._device) if self._target == "npu" else host_timer(launch)

@@ -49,11 +49,13 @@ class Executor:
     """For operands of one shape on one device. `cores` is how many blocks run there at the same time."""
 
     def __init__(self, loaded: Loaded, cores: int) -> None:
-        self._loaded, self._cores, self._operands = loaded, cores, len(loaded.program.form.operands)
+        self._loaded, self._cores = loaded, cores
         self._recordings: dict[Any, Recording] = {}
 
-    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        tensors, scalars = list(args[: self._operands]), args[self._operands :]
+    def __call__(
+        self, operands: Sequence[torch.Tensor], scalars: Sequence[float]
+    ) -> tuple[torch.Tensor, ...]:
+        tensors = list(operands)
         layout = (as_key(scalars), *[each.stride() for each in tensors])
         recording = self._recordings.get(layout)
         if recording is None:
@@ -74,7 +76,7 @@ class Executor:
 
 def as_key(scalars: Sequence[float]) -> str:
     """As text, -0.0 differs from 0.0, and NaN equals itself."""
-    return repr(scalars) if scalars else ""
+    return repr(tuple(scalars)) if scalars else ""
 
 
 def _picker(places: Sequence[int]) -> Picker:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pto_inductor.lowering import Refusal
+from pto_inductor.report.extents import span_of
 from pto_inductor.scheduler.form import Form, Operand
 from pto_inductor.scheduler.sizes import sources_of
 from pto_inductor.targets.cpu.script import Kind
@@ -20,70 +22,80 @@ class OddIndices(Refusal):
     """The values of this one call are for ATen, which raises its own error or has its own order."""
 
 
-def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
-    """A function of the form's operands, or None if there is nothing to check."""
-    ends = form.groups and form.groups.ends
-    place = {operand: number for number, operand in enumerate(form.operands)}
-    tables: dict[Operand, list[tuple[int, int]]] = {}  # with each tensor and dimension that it picks from
-    for operand in form.operands:
-        for table, dim in zip(operand.tables, operand.entry_dims, strict=True):
-            if table != ends:
-                tables.setdefault(table, []).append((place[operand], dim))
-    scans = [(place[table], table.wraps, picked) for table, picked in tables.items()]
-    targets = [each.target for each in form.outputs if each.target and each.target.tables]
-    written = [place[each.target] for each in form.outputs if each.target]
-    read = [number for number in place.values() if number not in written]
+class _Dim(NamedTuple):
+    operand: int
+    dim: int
+
+
+class _Risks(NamedTuple):
+    """What a form trusts of its operands, which go by their places."""
+
+    apart: list[tuple[int, int]]  # one that it writes, and one that it reads
+    picks: dict[int, list[_Dim]]  # each table, and what it picks from
+    scatters: dict[int, list[tuple[int, int]]]  # each target of tables: those, and the dimension of each
+    ends: dict[int, _Dim]  # the ends of groups, and what they divide
+
+
+def _risks(form: Form) -> _Risks:
+    place = form.operands.index
+    written = [place(each.target) for each in form.outputs if each.target]
+    risks = _Risks(
+        [(a, b) for a in written for b in range(len(form.operands)) if b not in written], {}, {}, {}
+    )
     if form.groups:
         divided, along = sources_of(form, form.groups.axis)[0]
+        risks.ends[place(form.groups.ends)] = _Dim(place(divided), along)
+    for number, operand in enumerate(form.operands):
+        for table, dim in zip(map(place, operand.tables), operand.entry_dims, strict=True):
+            if table not in risks.ends:
+                risks.picks.setdefault(table, []).append(_Dim(number, dim))
+            if number in written:
+                risks.scatters.setdefault(number, []).append((table, dim))
+    return risks
+
+
+def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
+    """A function of the form's operands, or None if there is nothing to check."""
+    risks = _risks(form)
 
     def check(tensors: Sequence[Tensor]) -> None:
-        if any(_overlap(tensors[a], tensors[b]) for a in written for b in read):
+        if any(_overlap(tensors[a], tensors[b]) for a, b in risks.apart):
             raise OddIndices("it would write to memory that it also reads")
         if not tensors[0].is_cpu:
             return
-        for table, wraps, picked in scans:
+        for table, picked in risks.picks.items():
             lowest, highest = tensors[table].aminmax()
-            size = min(tensors[tensor].shape[dim] for tensor, dim in picked)
-            if lowest.item() < -size * wraps or highest.item() >= size:
+            size = min(tensors[operand].shape[dim] for operand, dim in picked)
+            if lowest.item() < -size * form.operands[table].wraps or highest.item() >= size:
                 raise OddIndices("an index is out of range")
-        for target in targets:
-            _require_distinct(
-                target, tensors[place[target]], [tensors[place[each]] for each in target.tables]
-            )
-        if ends:
-            given = [0, *tensors[place[ends]].flatten().tolist(), tensors[place[divided]].shape[along]]
+        for target, tables in risks.scatters.items():
+            _require_distinct(form.operands[target], tensors[target], [tensors[at] for at, _ in tables])
+        for ends, (divided, along) in risks.ends.items():
+            given = [0, *tensors[ends].flatten().tolist(), tensors[divided].shape[along]]
             if given != sorted(given):
                 raise OddIndices("the ends of the groups decrease, or overrun the tensor")
 
-    return check if tables or ends or written else None
+    return check if any(risks) else None
 
 
 def quick_tests(form: Form, layouts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[QuickTest] | None:
     """Tests for a script, given each operand's shape and strides. What passes them passes `checker`'s."""
-    ends = form.groups and form.groups.ends
-    layout = dict(zip(form.operands, layouts, strict=True))
-    shape = {operand: each[0] for operand, each in layout.items()}
-    written = [each.target for each in form.outputs if each.target]
-    tests: list[tuple[Kind, tuple[Operand, ...], int]] = [
-        (Kind.APART, (a, b), 0) for a in written for b in form.operands if b not in written
-    ]
-    for operand in form.operands:
-        picks = list(zip(operand.tables, (shape[operand][dim] for dim in operand.entry_dims), strict=True))
-        tests += [(Kind.IN_RANGE, (table,), size) for table, size in picks if table != ends]
-        spread = torch.broadcast_shapes(*(shape[each] for each in operand.tables if operand in written))
-        if (writes := math.prod(spread)) > 1:
+    risks, shapes = _risks(form), [shape for shape, _ in layouts]
+    tests: list[QuickTest] = [(Kind.APART, pair, 0) for pair in risks.apart]
+    for table, picked in risks.picks.items():
+        tests.append((Kind.IN_RANGE, (table,), min(shapes[operand][dim] for operand, dim in picked)))
+    for target, tables in risks.scatters.items():
+        if (writes := math.prod(torch.broadcast_shapes(*(shapes[at] for at, _ in tables)))) > 1:
             # It is enough that one table, with an entry of its own for each write, has no two alike.
-            table, size = max(picks, key=lambda pick: math.prod(shape[pick[0]]))
-            if math.prod(shape[table]) != writes or not _is_dense(*layout[table]):
+            table, dim = max(tables, key=lambda each: math.prod(shapes[each[0]]))
+            if math.prod(shapes[table]) != writes or not _is_dense(*layouts[table]):
                 return None
-            tests.append((Kind.DISTINCT, (table,), size))
-    if form.groups:
-        divided, along = sources_of(form, form.groups.axis)[0]
-        tests.append((Kind.RISING, (form.groups.ends,), shape[divided][along] + 1))
-    if any(kind != Kind.APART and tested[0].dtype.itemsize < 4 for kind, tested, _ in tests):
+            tests.append((Kind.DISTINCT, (table,), shapes[target][dim]))
+    for ends, (divided, along) in risks.ends.items():
+        tests.append((Kind.RISING, (ends,), shapes[divided][along] + 1))
+    if any(kind != Kind.APART and form.operands[tested[0]].dtype.itemsize < 4 for kind, tested, _ in tests):
         return None
-    place = form.operands.index
-    return [(kind, tuple(map(place, tested)), limit) for kind, tested, limit in dict.fromkeys(tests)]
+    return list(dict.fromkeys(tests))
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -93,12 +105,9 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     """Inputs that were apart when a graph was traced need not be so in a later call."""
-
-    def end(tensor: Tensor) -> int:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-    return a.untyped_storage() is b.untyped_storage() and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    if a.untyped_storage() is not b.untyped_storage():
+        return False
+    return a.data_ptr() < b.data_ptr() + span_of(b) and b.data_ptr() < a.data_ptr() + span_of(a)
 
 
 def _require_distinct(target: Operand, tensor: Tensor, tables: list[Tensor]) -> None:

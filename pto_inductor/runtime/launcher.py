@@ -73,7 +73,7 @@ class Launcher:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(key[0], budget, tensors, scalars)
         executor, problem = prepared
-        return executor(*_with_values(problem, tensors), *scalars)
+        return executor(_with_values(problem, tensors), scalars)
 
     def _prepare(
         self, ambient: Settings, budget: int | None, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]
@@ -95,14 +95,14 @@ class Launcher:
                 from pto_inductor.runtime.autotune import tuned_options
 
                 self._tuned[outline, settings] = tuned_options(
-                    problem, options, settings, machine, cores, [*_with_values(problem, tensors), *scalars]
+                    problem, options, settings, machine, cores, _with_values(problem, tensors), scalars
                 )
             options = self._tuned[outline, settings]
         return Executor(load(written_for(problem, options, machine, self.origins), settings), cores), problem
 
 
-def _with_values(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return list(assumed.with_values(problem, tensors) if tensors[0].is_meta else tensors)
+def _with_values(problem: Problem, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return assumed.with_values(problem, tensors) if tensors[0].is_meta else tensors
 
 
 @functools.cache

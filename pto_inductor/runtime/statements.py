@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 from pto_inductor.runtime.failures import Failures
-from pto_inductor.runtime.replay import Call, Replay
+from pto_inductor.runtime.replay import Replay, Site
 
 
 @dataclass(eq=False)
 class _Statement:
     text: str
-    call: Call | None = None
+    site: Site | None = None
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -37,15 +37,15 @@ class Statements:
             self.end_launches()
         self._groups.append([statement])
 
-    def add_launch(self, text: str, call: Call, symbols: Set[str]) -> None:
+    def add_launch(self, text: str, site: Site, symbols: Set[str]) -> None:
         """`symbols` are all that the wrapper has bound."""
-        own = sorted(symbols & set(_Statement(call.numbers).names))
+        own = sorted(symbols & set(_Statement(site.numbers).names))
         # A size that changes at every call should cost only the launches that have it their script.
         if self._launches and own != self._symbols[self._launches[0]]:
             self.end_launches()
-        self._launches.append(_Statement(text, call))
+        self._launches.append(_Statement(text, site))
         self._symbols.setdefault(self._launches[0], own)
-        self._results.update(call.results)
+        self._results.update(site.results)
 
     def end_launches(self) -> None:
         if self._launches:
@@ -64,15 +64,15 @@ class Statements:
                 last_use |= dict.fromkeys(dead, number)
                 lines += [f"del {', '.join(dead)}"] * bool(dead)
                 lines += reversed(list(_unless_replayed(statement, number)))
-            if calls := [each.call for each in group if each.call]:
-                later = {name: len(calls) for call in calls for name in call.results}
-                replay = Replay(calls, self._symbols[group[0]], later | last_use, self._failures)
+            if sites := [each.site for each in group if each.site]:
+                later = {name: len(sites) for site in sites for name in site.results}
+                replay = Replay(sites, self._symbols[group[0]], later | last_use, self._failures)
                 arguments = ", ".join([f"[{', '.join(replay.inputs)}]", *replay.symbols])
                 lines.append(f"replayed, [{', '.join(replay.results)}] = {name_of(replay)}({arguments})")
         return lines[::-1]
 
 
 def _unless_replayed(statement: _Statement, number: int) -> Iterator[str]:
-    if statement.call:
+    if statement.site:
         yield f"if replayed <= {number}:"
-    yield from textwrap.indent(statement.text, "    " * bool(statement.call)).splitlines()
+    yield from textwrap.indent(statement.text, "    " * bool(statement.site)).splitlines()

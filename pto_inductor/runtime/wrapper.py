@@ -32,13 +32,13 @@ from pto_inductor.lowering.nodes import (
     owner_of,
     source_line,
 )
-from pto_inductor.lowering.sizes import Size
+from pto_inductor.lowering.sizes import Size, contiguous_strides
 from pto_inductor.lowering.values import Opaque, Store, Value
 from pto_inductor.options import Options
 from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.runtime.replay import Call, Replay
+from pto_inductor.runtime.replay import Replay, Site
 from pto_inductor.runtime.statements import Statements
 from pto_inductor.scheduler.form import Axis, Form
 from pto_inductor.scheduler.recognition.fusion import (
@@ -277,16 +277,15 @@ class _Writer:
         return node, self.graph.size(start) - self.graph.size(node.meta["val"].storage_offset())
 
     def _window(self, window: Window) -> str:
-        name, offset = self._source(window)
-        base = self.graph.value_of[self._base(window.value)[0]]
+        node, start = self._base(window.value)
+        name, base, offset = self._as_traced(node), self.graph.value_of[node], start + window.offset
         if (window.shape, window.strides, offset) == (base.shape, base.strides, 0):
             return name
         return f"window({name}, {self._layout(window)}, {self._size(offset)})"
 
-    def _source(self, window: Window) -> tuple[str, Size]:
-        """The variable that a window looks into, and its offset there."""
-        node, offset = self._base(window.value)
-        name, base, offset = self._refer(node), self.graph.value_of[node], offset + window.offset
+    def _as_traced(self, node: fx.Node) -> str:
+        """The variable of a stored tensor, which then has its traced strides."""
+        name, base = self._refer(node), self.graph.value_of[node]
         if node not in self.checked and base.shape and node.op != "get_attr":
             # A window trusts the traced strides, which an op's real result is not bound to have.
             strides = self._sizes(base.strides)
@@ -295,7 +294,7 @@ class _Writer:
                 f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {strides})", may_go_first=True
             )
             self.checked.add(node)
-        return name, offset
+        return name
 
     def _layout(self, tensor: Value | Window) -> str:
         return f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
@@ -305,8 +304,7 @@ class _Writer:
         if isinstance(value, Opaque) or not is_alias(node):
             return self._refer(node)
         base, offset = self._base(value)
-        whole = self.graph.value_of[base]
-        name = self._window(Window(whole, whole.shape, whole.strides))
+        name = self._as_traced(base)
         if base.op == "placeholder" or shares_memory:
             # Only a true view shares its base's version, by which autograd sees a saved tensor change.
             start = f"{name}.storage_offset() + {self._size(offset)}"
@@ -380,7 +378,7 @@ class _Writer:
         if self.has_device or needs_python or any(each.scatter for each in kernel.results):
             self.statements.add(text)
             return
-        self.statements.add_launch(text, self._call(kernel, names), set(map(str, self.bound_symbols)))
+        self.statements.add_launch(text, self._site(kernel, names), set(map(str, self.bound_symbols)))
         operands = zip(kernel.form.operands, kernel.arguments, strict=True)
         targets = [output.target for output in kernel.form.outputs]
         if any(
@@ -388,16 +386,16 @@ class _Writer:
         ):
             self.statements.end_launches()  # what reads it must not go first
 
-    def _call(self, kernel: Fusion, results: list[str]) -> Call:
+    def _site(self, kernel: Fusion, results: list[str]) -> Site:
         bases, windows = [], []
         for argument in kernel.arguments:
             if (shape := argument.packed_shape) is None:
-                base, offset = self._source(argument.window)
+                node, start = self._base(argument.window.value)
+                base, offset = self._as_traced(node), start + argument.window.offset
                 layout = self._layout(argument.window)
             else:
                 base, offset = self._argument(argument, kernel), 0
-                strides = (math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-                layout = f"{self._sizes(shape)}, {self._sizes(strides)}"
+                layout = f"{self._sizes(shape)}, {self._sizes(contiguous_strides(shape))}"
             bases.append(base)
             windows.append(f"({layout}, {self._size(offset)})")
         made = (
@@ -405,7 +403,7 @@ class _Writer:
             for each in kernel.results
         )
         numbers = _tuple(map(_tuple, (windows, map(self._scalar, kernel.scalars), made)))
-        return Call(self.launchers[_shared_by(kernel)], tuple(bases), tuple(results), numbers)
+        return Site(self.launchers[_shared_by(kernel)], tuple(bases), tuple(results), numbers)
 
 
 def _shared_by(fusion: Fusion) -> _Shared:

@@ -8,7 +8,7 @@ import torch
 
 from pto_inductor.lowering.dtypes import INTEGERS, KERNEL_FLOATS, limits
 from pto_inductor.lowering.expr import Expr, cast, widened
-from pto_inductor.lowering.nodes import is_overwritten
+from pto_inductor.lowering.nodes import writes_to
 from pto_inductor.lowering.values import Codebook, Concat, Pointwise, Value, argument, is_view
 
 LONGEST_CODEBOOK = 32
@@ -44,7 +44,7 @@ def _largest(codes: Value, steps: int) -> float:
             found = int(whole) >> constant
         return found if found <= limits(node.dtype)[1] else _of_type(node.dtype)
 
-    if codes.node and is_overwritten(codes.node):
+    if codes.node and writes_to(codes.node):
         return _of_type(codes.dtype)
     if steps and (is_view(codes) or isinstance(codes, Concat)):
         return max(_largest(each, steps - 1) for each in dict.fromkeys(codes.sources))

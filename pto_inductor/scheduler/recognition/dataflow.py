@@ -8,7 +8,7 @@ import torch
 
 from pto_inductor.lowering.dtypes import INTEGERS
 from pto_inductor.lowering.graph import Graph
-from pto_inductor.lowering.nodes import IN_PLACE, base_of, is_alias, op_name
+from pto_inductor.lowering.nodes import is_alias, op_name, writes_to
 from pto_inductor.lowering.values import (
     Concat,
     Gather,
@@ -43,9 +43,8 @@ class Dataflow:
         self.gathered: set[Value] = set()  # the same for what is read through an index
         self.writes: dict[Value, list[int]] = {}  # for each base that is changed in place, when
         for value in self.values:
-            if IN_PLACE in value.origin.meta and value.node:
-                target = graph.value_of[base_of(value.node.all_input_nodes[0])]
-                self.writes.setdefault(target, []).append(value.order)
+            if value.node and not is_alias(value.node) and (writes := writes_to(value.node)):
+                self.writes[value] = [graph.value_of[each].order for each in writes]
         for value in self.values:
             self._add(value)
 

@@ -14,6 +14,7 @@ import torch
 from pto_inductor.errors import BoundsError, KernelError
 from pto_inductor.ir.nodes import Array, Kernel, Pointer, Var
 from pto_inductor.ir.types import DType
+from pto_inductor.report.extents import span_of
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.program import translate
 from pto_inductor.targets.settings import Settings, Unsupported
@@ -46,14 +47,6 @@ if hasattr(os, "register_at_fork"):
 
 def threads() -> int:
     return 1 if _forks else torch.get_num_threads()
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if not tensor.numel():
-        return 0
-    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    return (last + 1) * tensor.itemsize
 
 
 def _letter(dtype: DType) -> str:
@@ -103,7 +96,7 @@ class CompiledKernel:
             if tensor is None:
                 words += (0, 0)
             else:
-                words += (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else _extent(tensor))
+                words += (tensor.data_ptr(), span_of(tensor))
         scalars = [args[index] for index in self._scalars]
         if self._has_arrays:
             scalars = [
