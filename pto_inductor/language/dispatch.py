@@ -132,6 +132,9 @@ class Compiled:
 
         return run, request
 
+    def bind_on_npu(self, blocks: int, args: Sequence[Any]) -> npu.Bound:
+        return self._npu.bind(blocks, args)
+
     def _devices(self, args: Sequence[Any]) -> list[torch.device]:
         return [args[index].device for index in self._pointers if args[index] is not None]
 

@@ -36,6 +36,7 @@ from pto_inductor.language.parameters import (
 )
 from pto_inductor.language.tiling import TilingKey
 from pto_inductor.language.values import is_integer
+from pto_inductor.targets.npu import Bound
 
 ARCHITECTURES = ("auto", "a5", "3510")
 
@@ -121,6 +122,11 @@ class JitKernel(Launchable):
         """
         compiled, values = self._prepare(self._variant(()), args, {})
         return compiled.bind_on_cpu(blocks, values, pick)
+
+    def bind_on_npu(self, blocks: int, args: tuple[Any, ...]) -> Bound:
+        """A launch that has just run there, as a script's request."""
+        compiled, values = self._prepare(self._variant(()), args, {})
+        return compiled.bind_on_npu(blocks, values)
 
     def parse(self, *args: Any, keys: Sequence[Any] = ()) -> Kernel:
         """The verified IR for these arguments. They can be left out unless a tensor has static sizes."""

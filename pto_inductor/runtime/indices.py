@@ -13,7 +13,7 @@ from pto_inductor.lowering import Refusal
 from pto_inductor.report.extents import span_of
 from pto_inductor.scheduler.form import Form, Operand
 from pto_inductor.scheduler.sizes import sources_of
-from pto_inductor.targets.cpu.script import Kind
+from pto_inductor.targets.script import Kind
 
 QuickTest = tuple[Kind, tuple[int, ...], int]  # with the places of the operands that it tests, and its limit
 

@@ -21,7 +21,8 @@ from pto_inductor.runtime.failures import Failures
 from pto_inductor.runtime.indices import QuickTest, quick_tests
 from pto_inductor.runtime.launcher import Launcher
 from pto_inductor.targets import settings
-from pto_inductor.targets.cpu.script import Kind, Region, Step, compile_script
+from pto_inductor.targets.cpu.script import compile_script
+from pto_inductor.targets.script import Kind, Region, Step
 from pto_inductor.torch_private import empty_strided_cpu, is_profiling
 
 _MOST_BYTES = 16 << 20  # that a script allocates. It frees nothing early, and larger launches gain little

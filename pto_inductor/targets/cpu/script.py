@@ -1,43 +1,42 @@
-"""Many launches in one call, each after the tests that its tensors must pass. See runtime/script.cpp."""
+"""Runs a script with no Python between its steps. See runtime/script.cpp."""
 
 from __future__ import annotations
 
 import ctypes
-import enum
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from pto_inductor.targets.cpu import toolchain
 from pto_inductor.targets.cpu.launch import threads
+from pto_inductor.targets.script import Script, Step
+
+INTEGER_OPS = (  # `Op` in runtime/script.cpp
+    *("const", "index", "load", "cast", "where", "neg", "abs", "not", "add", "sub", "mul", "div"),
+    *("maximum", "minimum", "and", "or", "xor", "shift_left", "shift_right"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+)
 
 
-class Kind(enum.IntEnum):
-    LAUNCH = 0
-    APART = 1  # two regions do not overlap
-    IN_RANGE = 2  # a table's entries are from 0 up, and below the limit
-    DISTINCT = 3  # and no two are the same
-    RISING = 4  # and none is less than the one before
+class Instruction(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    args: Sequence[int]  # earlier instructions; the number of a `const`; the region of a `load`
 
 
-class Region(NamedTuple):
-    slot: int  # which of the tensors that a script is given
-    offset: int  # in bytes
-    size: int = 0  # a launch has no use for it
+def arithmetic_request(formula: Sequence[Instruction], offsets: Sequence[Sequence[int]]) -> bytes:
+    """The last instruction gives an element. `offsets` has, for each element, its byte in each region."""
+    words = [len(formula), len(offsets)]
+    for op, dtype, args in formula:
+        bits = 1 if dtype == torch.bool else 8 * dtype.itemsize
+        words += (INTEGER_OPS.index(op), bits, dtype.is_signed, *(*args, 0, 0, 0)[:3])
+    words += (offset for element in offsets for offset in element)
+    return struct.pack(f"={len(words)}q", *words)
 
 
-class Step(NamedTuple):
-    kind: Kind
-    regions: Sequence[Region]
-    request: bytes = b""
-    width: int = 0  # the bytes of a table's entry
-    limit: int = 0
-
-
-def compile_script(steps: Sequence[Step], slots: int) -> Callable[[Sequence[torch.Tensor]], int]:
-    """Given a tensor for each slot, the result takes steps until one fails, and returns how many it took."""
+def compile_script(steps: Sequence[Step], slots: int) -> Script:
     script, count = b"".join(map(_packed, steps)), len(steps)
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
     run = prototype(("pto_run_script", toolchain.find().runtime()))

@@ -14,12 +14,15 @@ from pto_inductor.targets.npu.device import (
     is_plain,
     timer,
 )
-from pto_inductor.targets.npu.launch import DeviceKernel, VendorFailure
+from pto_inductor.targets.npu.launch import Bound, DeviceKernel, VendorFailure
 from pto_inductor.targets.npu.platform import describe, is_stand_in, platform_info, require
+from pto_inductor.targets.npu.script import DeviceScript
 
 __all__ = [
     "TIMED_LAUNCHES",
+    "Bound",
     "DeviceKernel",
+    "DeviceScript",
     "VendorFailure",
     "as_plain",
     "blocks",

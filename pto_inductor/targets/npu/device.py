@@ -50,9 +50,13 @@ def chip_of(device: torch.device | None) -> str:
     return max(chip.CHIPS.values(), key=likeness).name
 
 
+def current_stream(device: torch.device | None) -> Any:
+    return _npu().current_stream(_index(device))
+
+
 def blocks(device: torch.device | None) -> int:
     """How many blocks of a cube core and two vector cores the device's current stream may use."""
-    return _blocks(_npu().current_stream(_index(device)))
+    return _blocks(current_stream(device))
 
 
 def _blocks(stream: Any) -> int:

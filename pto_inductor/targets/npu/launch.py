@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,12 +20,20 @@ from pto_inductor import cache
 from pto_inductor.errors import DeviceError, KernelError, LaunchError
 from pto_inductor.ir.nodes import Kernel, Pointer, TensorRef, Tiling
 from pto_inductor.ir.printer import function_name, to_source
-from pto_inductor.targets.npu.device import on_device
+from pto_inductor.targets.npu.device import current_stream, on_device
 from pto_inductor.targets.npu.platform import is_stand_in, require, revision
 
 
 class VendorFailure(DeviceError):
     """The vendor's software did not build or launch a kernel. A compiled model goes on without the kernel."""
+
+
+class Bound(NamedTuple):
+    """A launch that has run, without its tensors."""
+
+    kernel: DeviceKernel
+    blocks: int
+    arguments: list[Any]  # None for each pointer
 
 
 class DeviceKernel:
@@ -61,11 +69,21 @@ class DeviceKernel:
         values = dict(zip(self.kernel.params, args, strict=False))
         device = self._device_of(values)
         arguments = [self._argument(declared, values) for declared in self.kernel.signature]
-        npu = sys.modules["torch_npu"].npu
         # The vendor's launcher passes bare addresses, and uses whichever device is current.
         with on_device(device), self._vendor_errors():
-            self.function[npu.current_stream() if stream is None else stream, blocks](*arguments)
+            self.function[current_stream(device) if stream is None else stream, blocks](*arguments)
         self._has_run = True
+
+    def bind(self, blocks: int, args: Sequence[Any]) -> Bound:
+        values = dict(zip(self.kernel.params, args, strict=False))
+        arguments = (self._argument(declared, values) for declared in self.kernel.signature)
+        return Bound(self, blocks, [None if torch.is_tensor(each) else each for each in arguments])
+
+    def failure(self, error: Exception, logged: Sequence[str] = ()) -> VendorFailure:
+        text = "\n".join([f"{type(error).__name__}: {error}", *logged])
+        failure = VendorFailure(f"pypto_pro failed on `{self.kernel.name}`, in {self.path}:\n{text}")
+        failure.__cause__ = error
+        return failure
 
     def _device_of(self, values: dict[Any, Any]) -> torch.device | None:
         device = None
@@ -93,8 +111,7 @@ class DeviceKernel:
         except KernelError:
             raise
         except Exception as error:
-            text = "\n".join([f"{type(error).__name__}: {error}", *log.messages])
-            failure = VendorFailure(f"pypto_pro failed on `{self.kernel.name}`, in {self.path}:\n{text}")
+            failure = self.failure(error, log.messages)
             if self._is_generated and not self._has_run:  # or the vendor would build it again at every call
                 self._failure = failure
             raise failure from error
