@@ -115,6 +115,7 @@ _PLACES = {
     "cpu_capabilities": "torch.cpu:get_capabilities",
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "reinterpret_tensor": "torch._C:_dynamo.guards._reinterpret_tensor",
+    "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     "record_function": "torch._C:_profiler._RecordFunctionFast",
     "is_profiling": "torch._C:_autograd._profiler_enabled",
     "has_storage": "torch._C:_has_storage",
@@ -135,6 +136,7 @@ _SUBSTITUTES = {
     "cpu_capabilities": _cpu_capabilities,
     "empty_strided_cpu": _empty_strided_cpu,
     "reinterpret_tensor": as_strided_from,
+    "TensorGuards": lambda *tensors, **layouts: types.SimpleNamespace(check=lambda *tensors: False),
     "record_function": torch.profiler.record_function,
     "is_profiling": lambda: False,
 }

@@ -16,7 +16,7 @@ import sympy
 import torch
 
 from pto_inductor.report import is_recording
-from pto_inductor.runtime.loader import Loaded
+from pto_inductor.runtime.loader import Call, Loaded
 from pto_inductor.runtime.reporting import record_copy
 from pto_inductor.scheduler import host
 from pto_inductor.scheduler.host_helpers import stride_of
@@ -30,10 +30,10 @@ _REMEMBERED_LAYOUTS = 16
 
 
 class Native(NamedTuple):
-    """The same for a script on `cpu`. Pieces of memory are numbered: operands, then allocations."""
+    """The same for a script. Pieces of memory are numbered: operands, then allocations."""
 
-    allocations: list[int]  # their bytes
-    launches: list[tuple[bytes, list[tuple[int, int]]]]  # a request, and each pointer's piece and offset
+    allocations: list[tuple[int, torch.dtype]]  # each one's bytes, and the type of its elements
+    launches: list[tuple[Any, list[tuple[int, int]]]]  # a request, and each pointer's piece and offset
     results: list[int]
 
 
@@ -69,7 +69,7 @@ class Executor:
         return recording.results(tensors)
 
     def native(self, strides: Sequence[tuple[int, ...]], scalars: Sequence[float]) -> Native | None:
-        """What an earlier run with these did, if it only allocated and launched on `cpu`."""
+        """What an earlier run with these did, if it only allocated and launched, on `cpu` or an NPU."""
         recording = self._recordings.get((as_key(scalars), *strides))
         return recording.native if recording else None
 
@@ -100,7 +100,8 @@ class _FirstRun:
             }
         self.device = next((each for each in tensors if each.is_meta), tensors[0]).device
         self.actions: list[Action] = []
-        self.native = Native([], [], []) if loaded.settings.target == "cpu" else None
+        has_scripts = loaded.settings.target == "cpu" or self.device.type == "npu"
+        self.native = Native([], [], []) if has_scripts else None
         self.pieces = {name: (place, 0) for name, place in self.places.items()}  # as `Native` has them
 
     def run(self) -> Recording:
@@ -158,7 +159,7 @@ class _FirstRun:
             self.make(step.name, lambda tensors: tensors.append(empty()))
         if self.native:
             self.pieces[step.name] = len(self.loaded.program.form.operands) + len(self.native.allocations), 0
-            self.native.allocations.append(size * dtype.itemsize)
+            self.native.allocations.append((size * dtype.itemsize, dtype))
 
     def view(self, step: host.View) -> None:
         source = self.places[step.source]
@@ -205,9 +206,7 @@ class _FirstRun:
         if self.loaded.settings.target == "cpu":
             action, request = kernel.bind_on_cpu(blocks, tuple(args), _picker(list(pointers.values())))
             self.do(action)
-            if self.native:
-                names = (each.tensor for each in written.arguments if isinstance(each, host.Pointer))
-                self.native.launches.append((request, [self.pieces[name] for name in names]))
+            self.note_launch(written, request)
             return
         start, numbers = (
             kernel[None, blocks],
@@ -221,6 +220,13 @@ class _FirstRun:
             start(*given)
 
         self.do(run)
+        if self.native:
+            self.note_launch(written, kernel.bind_on_npu(blocks, tuple(args)))
+
+    def note_launch(self, call: Call, request: Any) -> None:
+        if self.native:
+            names = (each.tensor for each in call.arguments if isinstance(each, host.Pointer))
+            self.native.launches.append((request, [self.pieces[name] for name in names]))
 
     def argument(self, argument: host.Argument) -> Any:
         match argument:

@@ -78,10 +78,14 @@ def checker(form: Form) -> Callable[[Sequence[Tensor]], None] | None:
     return check if any(risks) else None
 
 
-def quick_tests(form: Form, layouts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[QuickTest] | None:
+def quick_tests(
+    form: Form, layouts: Sequence[tuple[Sequence[int], Sequence[int]]], is_cpu: bool
+) -> list[QuickTest] | None:
     """Tests for a script, given each operand's shape and strides. What passes them passes `checker`'s."""
     risks, shapes = _risks(form), [shape for shape, _ in layouts]
     tests: list[QuickTest] = [(Kind.APART, pair, 0) for pair in risks.apart]
+    if not is_cpu:
+        return tests
     for table, picked in risks.picks.items():
         tests.append((Kind.IN_RANGE, (table,), min(shapes[operand][dim] for operand, dim in picked)))
     for target, tables in risks.scatters.items():

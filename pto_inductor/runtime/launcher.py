@@ -51,20 +51,23 @@ class Launcher:
             _warn_once(str(error))
             raise Refusal(str(error)) from None
 
-    def native(self, layouts: Sequence[tuple[Any, Any]], scalars: Sequence[Any]) -> Native | None:
-        """What an earlier launch on `cpu` did, if its operands had these shapes and strides."""
+    def native(
+        self, device: torch.device, cores: int, layouts: Sequence[tuple[Any, Any]], scalars: Sequence[Any]
+    ) -> Native | None:
+        """What an earlier launch did, if its operands had these shapes and strides."""
         shapes, strides = zip(*layouts, strict=True)
-        prepared = self._prepared.get(self._key(torch.device("cpu"), None, shapes, scalars))
+        prepared = self._prepared.get(self._key(device, cores, shapes, scalars))
         return prepared[0].native(strides, scalars) if prepared else None
 
-    def _key(self, device: torch.device, budget: int | None, shapes: Any, scalars: Sequence[Any]) -> Any:
+    def _key(self, device: torch.device, cores: int, shapes: Any, scalars: Sequence[Any]) -> Any:
         large = self._takes_integers and are_large(self.form, scalars)
-        return target_settings.current(), device, budget or torch.get_num_threads(), large, *shapes
+        return target_settings.current(), device, cores, large, *shapes
 
     def _launch(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         device = tensors[0].device
         budget = budget_for(list(tensors)) if device.type == "npu" else None
-        key = self._key(device, budget, [tensor.shape for tensor in tensors], scalars)
+        shapes = [tensor.shape for tensor in tensors]
+        key = self._key(device, budget or torch.get_num_threads(), shapes, scalars)
         if self._check and device.type != "meta":
             self._check(tensors)
         prepared = self._prepared.get(key)

@@ -31,14 +31,17 @@ from pto_inductor.lowering.nodes import (
     op_name,
     owner_of,
     source_line,
+    writes_to,
 )
 from pto_inductor.lowering.sizes import Size, contiguous_strides
 from pto_inductor.lowering.values import Opaque, Store, Value
 from pto_inductor.options import Options
 from pto_inductor.runtime import reporting, support
+from pto_inductor.runtime.arithmetic import FEW, arithmetic_of
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.runtime.replay import Replay, Site
+from pto_inductor.runtime.replay import MOST_BYTES, Replay
+from pto_inductor.runtime.sites import ArithmeticSite, LaunchSite
 from pto_inductor.runtime.statements import Statements
 from pto_inductor.scheduler.form import Axis, Form
 from pto_inductor.scheduler.recognition.fusion import (
@@ -52,7 +55,7 @@ from pto_inductor.scheduler.recognition.fusion import (
 from pto_inductor.torch_private import PythonPrinter, as_strided_from, quickest_call, reinterpret_tensor
 
 log = logging.getLogger(__name__)
-_TINY = 64
+_OTHER_STRIDES = "a tensor has other strides than were traced"
 _Shared = tuple[Form, frozenset[Axis]]
 
 
@@ -108,7 +111,7 @@ def find_symbols(graph: Graph) -> dict[sympy.Symbol, Origin]:
 class _Writer:
     def __init__(self, grouping: Grouping, options: Options, failures: Failures, is_backward: bool) -> None:
         self.grouping, self.graph, self.options = grouping, grouping.graph, options
-        self.failures = failures
+        self.failures, self.is_backward = failures, is_backward
         self.can_restart = not is_backward  # until something is written that must not run twice
         examples = (node.meta.get("val") for node in self.graph.position)
         devices = {each.device.type for each in examples if isinstance(each, torch.Tensor)}
@@ -127,6 +130,8 @@ class _Writer:
         self.temporaries: set[str] = set()
         self.begun: set[fx.Node | Fusion] = set()
         self.checked: set[fx.Node] = set()  # the tensors that are known to have the traced strides
+        self.input_strides: dict[int, Any] = {}  # those of them that are tested together, by their places
+        self.changes_inputs = False
         self.launchers: dict[_Shared, Launcher] = {}
         self.origins: dict[_Shared, dict[str, None]] = {}  # the user's lines that each computes
         for fusion in dict.fromkeys(grouping.kernels.values()):
@@ -134,13 +139,14 @@ class _Writer:
             self.origins.setdefault(_shared_by(fusion), {}).update(
                 dict.fromkeys(map(os.path.basename, filter(None, lines)))
             )
+        inputs = (node for node in self.graph.position if node.op == "placeholder")
+        self.places = {node: place for place, node in enumerate(inputs)}
         self.symbols = find_symbols(self.graph)
         self.bound_symbols: set[sympy.Symbol] = set()
 
     def write(self) -> str:
         nodes = list(self.graph.position)
-        inputs = [self._name(node) for node in nodes if node.op == "placeholder"]
-        self.statements.add("if is_recording(): return run_recorded(inputs)")
+        inputs = list(map(self._name, self.places))
         self.statements.add(f"[{', '.join(inputs)}] = inputs\ninputs.clear()")
         kernels: dict[int, list[Fusion]] = {}
         for kernel in dict.fromkeys(self.grouping.kernels.values()):
@@ -154,8 +160,18 @@ class _Writer:
         returned = {
             node: self._returned(node, bases[base_of(node)] > 1) for node in nodes[-1].all_input_nodes
         }
+        head = ["if is_recording(): return run_recorded(inputs)"]
+        if self.input_strides:
+            head.append(
+                f"as_traced = {self._constant(support.StrideTest(self.input_strides), 'test')}(inputs)"
+            )
+        if self.changes_inputs:
+            head.append("moved = []")
+            self.statements.add(
+                f"for pair in moved: {self._copier(support.put_back, _OTHER_STRIDES, None)}(*pair)"
+            )
         self.statements.add(f"return {self._literal(nodes[-1].args[0], returned.__getitem__)}")
-        lines = self.statements.lines(self.temporaries, self._replay)
+        lines = head + self.statements.lines(self.temporaries, self._replay)
         return "def run(inputs):\n" + "".join(f"    {line}\n" for line in lines)
 
     def _replay(self, replay: Replay) -> str:
@@ -169,7 +185,7 @@ class _Writer:
         for symbol in sorted(size.free_symbols - self.bound_symbols, key=str):
             origin = self.symbols[symbol]
             how = f".{origin.method}({origin.dim})" if origin.method else ""
-            self.statements.add(f"{symbol} = {self._compute(origin.node)}{how}", may_go_first=True)
+            self.statements.add_query(f"{symbol} = {self._compute(origin.node)}{how}")
             self.bound_symbols.add(symbol)
         return PythonPrinter().doprint(size)
 
@@ -248,12 +264,34 @@ class _Writer:
         reason = None if is_alias(node) else self.grouping.unfused.get(node)
         stand_in = reporting.reported_op(node, function, reason, self.has_device)
         callee = self._constant(function, _label(node), stand_in)
-        # Arithmetic on positions would otherwise part one layer's launches from the next one's.
         is_tiny = getattr(node.target, "namespace", None) == "aten" and all(
             map(_is_tiny, (node, *node.all_input_nodes))
         )
-        self.statements.add(f"{self._name(node)} = {callee}({', '.join(arguments)})", may_go_first=is_tiny)
+        text = f"{self._name(node)} = {callee}({', '.join(arguments)})"
+        site = self._arithmetic(node)
+        if site and self._needs_test(node) and not has_effect(node):
+            text += f"\n{self._stride_test(node)}"  # apart, it would stand between the site and a script
+        self.statements.add_op(text, is_tiny, site)
+        if has_effect(node):
+            self.statements.note_tiny_write()
         return self.variables[node]
+
+    def _arithmetic(self, node: fx.Node) -> ArithmeticSite | None:
+        is_write = has_effect(node)
+        # Torch counts a new version of each input that a graph changes, but only for a forward pass.
+        found = None if is_write and self.is_backward else arithmetic_of(node, self.graph)
+        if found is None:
+            return None
+        result = found.operands[-1]
+        bases = [self._base(each) for each in found.operands[: None if is_write else -1]]
+        starts: list[Any] = [start for _, start in bases] + [0] * (not is_write)
+        if not all(type(start) is int for start in starts):
+            return None
+        names = tuple(self._as_traced(base) for base, _ in bases)
+        layout: Any = result.shape, result.strides, result.dtype
+        return ArithmeticSite(
+            names, (self.variables[node],), None if is_write else layout, found.request(starts)
+        )
 
     def _note_effect(self, node: fx.Node) -> None:
         """Writing the same entries of a cache again does no harm. A random draw counts as an effect."""
@@ -285,16 +323,27 @@ class _Writer:
 
     def _as_traced(self, node: fx.Node) -> str:
         """The variable of a stored tensor, which then has its traced strides."""
-        name, base = self._refer(node), self.graph.value_of[node]
-        if node not in self.checked and base.shape and node.op != "get_attr":
-            # A window trusts the traced strides, which an op's real result is not bound to have.
-            strides = self._sizes(base.strides)
-            restrided = self._copier(support.restrided, "a tensor has other strides than were traced", node)
-            self.statements.add(
-                f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {strides})", may_go_first=True
-            )
-            self.checked.add(node)
+        name = self._refer(node)
+        if self._needs_test(node):
+            strides = self.graph.value_of[node].strides
+            is_fixed_input = node.op == "placeholder" and all(type(each) is int for each in strides)
+            if is_fixed_input:
+                self.input_strides[self.places[node]] = strides
+            self.statements.add_query(self._stride_test(node), "not as_traced" if is_fixed_input else None)
         return name
+
+    def _needs_test(self, node: fx.Node) -> bool:
+        """A window trusts the traced strides, which an op's real result is not bound to have."""
+        return node not in self.checked and bool(self.graph.value_of[node].shape) and node.op != "get_attr"
+
+    def _stride_test(self, node: fx.Node) -> str:
+        self.checked.add(node)
+        name, strides = self.variables[node], self._sizes(self.graph.value_of[node].strides)
+        is_changed = node.op == "placeholder" and _is_changed(node)
+        self.changes_inputs |= is_changed
+        restrided = self._copier(support.restrided, _OTHER_STRIDES, node)
+        rest = f"{strides}, moved" if is_changed else strides
+        return f"if {name}.stride() != {strides}: {name} = {restrided}({name}, {rest})"
 
     def _layout(self, tensor: Value | Window) -> str:
         return f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
@@ -375,18 +424,20 @@ class _Writer:
             + f"    {_tuple(names)} = {self._constant(unfused, 'unfused')}(error, {', '.join(originals)})"
         )
         needs_python = checks or any(isinstance(each, Value) for each in kernel.scalars)
-        if self.has_device or needs_python or any(each.scatter for each in kernel.results):
+        bases = [self._base(each.window.value)[0] for each in kernel.arguments]
+        device, *others = {each.meta["val"].device for each in (*results, *bases)}
+        has_scripts = device.type in MOST_BYTES and not others
+        if not has_scripts or needs_python or any(each.scatter for each in kernel.results):
             self.statements.add(text)
             return
-        self.statements.add_launch(text, self._site(kernel, names), set(map(str, self.bound_symbols)))
-        operands = zip(kernel.form.operands, kernel.arguments, strict=True)
+        self.statements.add_launch(text, self._site(kernel, device, names), set(map(str, self.bound_symbols)))
         targets = [output.target for output in kernel.form.outputs]
         if any(
-            _is_tiny(self._base(each.window.value)[0]) for operand, each in operands if operand in targets
+            _is_tiny(base) for each, base in zip(kernel.form.operands, bases, strict=True) if each in targets
         ):
-            self.statements.end_launches()  # what reads it must not go first
+            self.statements.note_tiny_write()
 
-    def _site(self, kernel: Fusion, results: list[str]) -> Site:
+    def _site(self, kernel: Fusion, device: torch.device, results: list[str]) -> LaunchSite:
         bases, windows = [], []
         for argument in kernel.arguments:
             if (shape := argument.packed_shape) is None:
@@ -403,7 +454,7 @@ class _Writer:
             for each in kernel.results
         )
         numbers = _tuple(map(_tuple, (windows, map(self._scalar, kernel.scalars), made)))
-        return Site(self.launchers[_shared_by(kernel)], tuple(bases), tuple(results), numbers)
+        return LaunchSite(self.launchers[_shared_by(kernel)], device, tuple(bases), tuple(results), numbers)
 
 
 def _shared_by(fusion: Fusion) -> _Shared:
@@ -420,9 +471,13 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items).rstrip()})"
 
 
+def _is_changed(node: fx.Node) -> bool:
+    return bool(writes_to(node)) or any(has_effect(each) and each.args[:1] == (node,) for each in node.users)
+
+
 def _is_tiny(node: fx.Node) -> bool:
     """Whether a node has a few numbers, in memory that no larger tensor shares."""
     owner = owner_of(node)
     examples = (each.meta.get("val") for each in (node, owner))
     counts = (each.numel() if isinstance(each, torch.Tensor) else None for each in examples)
-    return not has_effect(owner) and all(type(count) is int and count <= _TINY for count in counts)
+    return not has_effect(owner) and all(type(count) is int and count <= FEW for count in counts)

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import pto_inductor
+from pto_inductor.backend import compile_graph
+from pto_inductor.runtime import wrapper
 from pto_inductor.runtime.launcher import Launcher
 
 
@@ -15,6 +17,19 @@ from pto_inductor.runtime.launcher import Launcher
 def launches_from_python():
     with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
         yield spy
+
+
+@contextlib.contextmanager
+def ops_from_python():
+    """The names of the ATen ops that are called by the wrappers that the block compiles."""
+    called = []
+
+    def counted(op):
+        return lambda *args, **kwargs: (called.append(op.__name__), op(*args, **kwargs))[1]
+
+    torch.compiler.reset()
+    with mock.patch.object(wrapper, "quickest_call", counted):
+        yield called
 
 
 def step(x, weight, cache, places, length):
@@ -114,3 +129,75 @@ def test_the_wrapper_takes_over_where_the_ends_of_groups_overrun_their_tensor():
         assert not spy.called
         torch.testing.assert_close(fast(x, weights, ends + 1), experts(x, weights, ends + 1))
         assert spy.called
+
+
+def counting(x, weight, a, b, counter, counters):
+    first = (x @ weight).sigmoid()
+    results = [a + b, a - 3, 5 - a, a.add(b, alpha=3), a * b, -a, a.abs(), ~a, a.maximum(b), a.clamp(max=9)]
+    results += [a & b, a | b, a ^ b, a << b, a >> b, a // 7, a % 3, a.to(torch.int8), a.long(), a.bool()]
+    results += [
+        a < b,
+        a <= b,
+        a > b,
+        a >= b,
+        a == b,
+        ~(a != b),
+        torch.where(a > 0, a, b),
+        a[1::2].mT * b[:, None, 2],
+    ]
+    results.append(torch.arange(4, 9, 2) + counter)
+    counter += 1
+    counters[:] = counters * 3 + b[0]
+    return (first @ weight).sigmoid(), results
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int16, torch.uint8])
+def test_arithmetic_on_a_few_integers_is_part_of_the_script_and_wraps_as_in_eager(dtype):
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    numbers = torch.tensor([least, least + 1, most, most - 1, 0, 1, -1, 7, -8, 15, 16, 63, 64]).to(dtype)
+    with ops_from_python() as called:
+        fast = torch.compile(counting, backend="pto", options={"strict": True, "preload": 0})
+        for call in range(12):
+            a, b, counters = (numbers[torch.randint(len(numbers), shape)] for shape in ((4, 5), (1, 5), (5,)))
+            given = [*inputs()[:2], a, b, torch.tensor(2**63 - 1 - call), counters]
+            copies, versions = [each.clone() for each in given], [each._version for each in given[-2:]]
+            called.clear()
+            torch.testing.assert_close((fast(*given), given), (counting(*copies), copies))
+            assert bool(called) == (call == 0), called
+            assert all(each._version > version for each, version in zip(given[-2:], versions, strict=True))
+        with pto_inductor.explain() as report:
+            fast(*given)
+    assert {"aten.add", "aten.copy_"} <= {each.op for each in report.fallbacks}
+
+
+def test_a_tiny_op_waits_for_the_arithmetic_and_the_writes_that_it_reads():
+    def function(x, weight, length, marks):
+        hidden = (x @ weight).sigmoid()
+        angle = (length + 1).float().cos()
+        marks[1:] = length * marks[:1]
+        return (hidden @ weight).sigmoid(), angle, marks.float().sin(), hidden.argmax(-1) + length
+
+    fast = torch.compile(function, backend="pto", options={"strict": True, "preload": 0})
+    for length in range(4):
+        given = [*inputs()[:2], torch.tensor(length), torch.tensor([2, 5, 7])]
+        copies = [each.clone() for each in given]
+        torch.testing.assert_close((fast(*given), given), (function(*copies), copies))
+
+
+def test_without_dynamos_guards_other_strides_are_still_read_and_written_rightly():
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(module, examples):
+        graphs.append((compile_graph(module, examples, options={"strict": True, "preload": 0}), examples))
+        return graphs[0][0]
+
+    given = inputs()
+    torch.compile(step, backend=backend)(*given)
+    graph, examples = graphs[0]
+    order = [next(at for at, each in enumerate(given) if each is example) for example in examples]
+    for turned in (None, None, 1, 2):
+        given = list(inputs())
+        if turned:
+            given[turned] = given[turned].mT.contiguous().mT
+        check(lambda *tensors: graph(*(tensors[at] for at in order))[0], tuple(given))
