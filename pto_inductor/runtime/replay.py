@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,16 +17,17 @@ from torch import Tensor
 
 from pto_inductor.runtime.executor import as_key
 from pto_inductor.runtime.failures import Failures
+from pto_inductor.runtime.script_memory import Memory, Need, peak_rise
 from pto_inductor.runtime.sites import Layout, Site, Work
 from pto_inductor.targets import npu, settings
 from pto_inductor.targets.cpu.script import compile_script
 from pto_inductor.targets.script import Kind, Region, Script, Step
 from pto_inductor.torch_private import empty_strided_cpu, is_profiling
 
-# What a script may allocate, on each device that has them. It frees nothing early.
-MOST_BYTES = {"cpu": 16 << 20, "npu": 128 << 20}
+# What a script may allocate beyond the peak of the wrapper's own code, on each device that has scripts.
+SPARE_BYTES = {"cpu": 16 << 20, "npu": 128 << 20}
+_MOST_GROWTH = 1.5  # or how many times that peak, if this is more
 _REMEMBERED_SIZES = 256
-_ALIGNMENT = 64
 
 
 class _Written(NamedTuple):
@@ -52,7 +52,10 @@ class Replay:
         last_use: Mapping[str, int],
         failures: Failures,
     ) -> None:
-        """`last_use` counts sites. It is past the last one for a result that is used after them."""
+        """`last_use` has the site after which the wrapper's own code deletes a variable.
+
+        It is past the last one for a result that is used after them.
+        """
         self.sites, self.device, self.symbols, self.last_use = sites, device, symbols, last_use
         self.failures, self.on_cpu = failures, device.type == "cpu"
         self.results = [name for site in sites for name in site.results]
@@ -66,7 +69,7 @@ class Replay:
 
     def __call__(self, tensors: list[Tensor], *symbols: Any) -> tuple[int, list[Any]]:
         key = (settings.current().target, self._cores(), as_key(symbols))
-        script = self._scripts.get(key) or self._learn(key, symbols)
+        script = self._scripts.get(key) or self._learn(key, tensors, symbols)
         if not script or is_profiling():  # a profile names each kernel
             return self.decline()
         tensors += [self._empty(*layout) for layout in script.allocations]
@@ -92,7 +95,7 @@ class Replay:
         except Exception:  # each launch asks too, and knows what to do without an answer
             return 0
 
-    def _learn(self, key: Any, symbols: Sequence[Any]) -> _Written | None:
+    def _learn(self, key: Any, tensors: Sequence[Tensor], symbols: Sequence[Any]) -> _Written | None:
         """Sizes that come once, as those of a growing cache do, are not worth a script."""
         if len(self._seen) >= _REMEMBERED_SIZES:
             self._seen, self._scripts = set(), {}
@@ -103,7 +106,7 @@ class Replay:
             values = dict(zip(self.symbols, symbols, strict=True))
             try:
                 works: Any = itertools.takewhile(bool, (site.work(values, key[1]) for site in self.sites))
-                self._scripts[key] = _ScriptWriter(self, list(works)).write()
+                self._scripts[key] = _ScriptWriter(self, list(works)).write(tensors)
             except Exception as error:
                 self.failures.excuse(error, "These kernels are launched one by one instead.")
         return self._scripts.get(key)
@@ -112,30 +115,42 @@ class Replay:
 class _ScriptWriter:
     def __init__(self, replay: Replay, works: Sequence[Work]) -> None:
         self.replay, self.works, self.inputs = replay, works, len(replay.inputs)
+        self.needs = [self._needs_of(number, work) for number, work in enumerate(works)]
+        self.memory = Memory(itertools.chain(*self.needs), len(works), self.inputs, replay.on_cpu)
         self.regions = {name: Region(slot, 0) for slot, name in enumerate(replay.inputs)}
         self.steps: list[Step] = []
         self.sites: list[int] = []
-        self.allocations: list[Layout] = []
         self.kept: dict[str, int] = {}
         self.shared: dict[str, tuple[Region, Layout]] = {}
-        self.bytes = 0
-        self.piece: Region | None = None  # on `cpu`, all that is shared
-        self.unused: dict[tuple[int, torch.dtype], list[Region]] = defaultdict(list)
-        # By the last site that needs them.
-        self.in_use: dict[int, list[tuple[Region, torch.dtype]]] = defaultdict(list)
 
-    def write(self) -> _Written | None:
+    def write(self, tensors: Sequence[Tensor]) -> _Written | None:
+        if not self._is_modest(tensors):
+            return None
         for number, work in enumerate(self.works):
             self._add(number, work)
-        launches = any(step.kind == Kind.LAUNCH for step in self.steps)
-        if not launches or self.bytes > MOST_BYTES[self.replay.device.type]:
+        if not any(step.kind == Kind.LAUNCH for step in self.steps):
             return None
-        return _Written(
-            self._compiled(), self.allocations, self.kept, self.shared, [*self.sites, len(self.works)]
-        )
+        sites = [*self.sites, len(self.works)]
+        return _Written(self._compiled(), self.memory.layouts, self.kept, self.shared, sites)
+
+    def _needs_of(self, number: int, work: Work) -> list[Need]:
+        needs = [Need(size, dtype, number, number) for size, dtype in work.allocations]
+        for at, (name, layout) in work.made.items():
+            needs[at] = Need(*work.allocations[at], number, self.replay.last_use[name], layout)
+        return needs
+
+    def _is_modest(self, tensors: Sequence[Tensor]) -> bool:
+        """A script allocates everything first, and frees neither that nor its inputs until it ends."""
+        freed = [
+            (tensor.untyped_storage().nbytes(), self.replay.last_use[name])
+            for name, tensor in zip(self.replay.inputs, tensors, strict=True)
+            if name in self.replay.last_use and not isinstance(tensor, torch.nn.Parameter)
+        ]
+        rise = peak_rise(itertools.chain(*self.needs), freed)
+        return self.memory.bytes <= max(rise + SPARE_BYTES[self.replay.device.type], rise * _MOST_GROWTH)
 
     def _compiled(self) -> Script:
-        slots = self.inputs + len(self.allocations)
+        slots = self.inputs + len(self.memory.layouts)
         if self.replay.on_cpu:
             return compile_script(self.steps, slots)
         outcome = "The kernel is launched again, and runs in ATen if that fails too."
@@ -143,46 +158,22 @@ class _ScriptWriter:
         return npu.DeviceScript(self.steps, self.inputs, slots, self.replay.device, excuse)
 
     def _add(self, number: int, work: Work) -> None:
-        pieces = [
-            (self.regions[name].slot, self.regions[name].offset + start) for name, start in work.windows
-        ]
-        pieces += [self._allocate(number, work, at)[:2] for at in range(len(work.allocations))]
+        allocated = [self.memory.regions[need] for need in self.needs[number]]
+        for at, (name, layout) in work.made.items():
+            self.regions[name] = allocated[at]
+            if self.replay.last_use[name] >= len(self.works):
+                self.kept[name] = allocated[at].slot
+            else:
+                self.shared[name] = allocated[at], layout
+        pieces = [_within(self.regions[name], start) for name, start in work.windows] + allocated
         for step in work.steps:
-            regions = [Region(pieces[at][0], pieces[at][1] + start, size) for at, start, size in step.regions]
+            regions = [_within(pieces[at], start, size) for at, start, size in step.regions]
             slots = {region.slot for region in regions}
             # What the script allocates is apart from every other tensor.
             if step.kind != Kind.APART or len(slots) == 1 or max(slots) < self.inputs:
                 self.steps.append(step._replace(regions=regions))
                 self.sites.append(number)
-        for region, dtype in self.in_use.pop(number, ()):
-            self.unused[region.size, dtype].append(region)
 
-    def _allocate(self, number: int, work: Work, allocation: int) -> Region:
-        (size, dtype), result = work.allocations[allocation], work.made.get(allocation)
-        last_use = self.replay.last_use[result[0]] if result else number
-        if result and last_use >= len(self.works):
-            region = self._new_tensor(result[1], size)
-            self.kept[result[0]] = region.slot
-        else:
-            unused = self.unused[size, dtype]
-            region = unused.pop() if unused else self._new_temporary(size, dtype)
-            self.in_use[last_use].append((region, dtype))
-            if result:
-                self.shared[result[0]] = region, result[1]
-        if result:
-            self.regions[result[0]] = region
-        return region
 
-    def _new_tensor(self, layout: Layout, size: int) -> Region:
-        self.allocations.append(layout)
-        self.bytes += size
-        return Region(self.inputs + len(self.allocations) - 1, 0, size)
-
-    def _new_temporary(self, size: int, dtype: torch.dtype) -> Region:
-        if not self.replay.on_cpu:  # the vendor takes tensors, and a view would cost what an allocation does
-            return self._new_tensor(((size // dtype.itemsize,), (1,), dtype), size)
-        slot, _, start = self.piece or self._new_tensor(((0,), (1,), torch.uint8), 0)
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
-        self.piece, self.bytes = Region(slot, 0, start + padded), self.bytes + padded
-        self.allocations[slot - self.inputs] = (start + padded,), (1,), torch.uint8
-        return Region(slot, start, size)
+def _within(region: Region, start: int, size: int = 0) -> Region:
+    return Region(region.slot, region.offset + start, size)

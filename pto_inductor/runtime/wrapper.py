@@ -40,7 +40,7 @@ from pto_inductor.runtime import reporting, support
 from pto_inductor.runtime.arithmetic import FEW, arithmetic_of
 from pto_inductor.runtime.failures import Failures, Unfused
 from pto_inductor.runtime.launcher import Launcher
-from pto_inductor.runtime.replay import MOST_BYTES, Replay
+from pto_inductor.runtime.replay import SPARE_BYTES, Replay
 from pto_inductor.runtime.sites import ArithmeticSite, LaunchSite
 from pto_inductor.runtime.statements import Statements
 from pto_inductor.scheduler.form import Axis, Form
@@ -426,7 +426,7 @@ class _Writer:
         needs_python = checks or any(isinstance(each, Value) for each in kernel.scalars)
         bases = [self._base(each.window.value)[0] for each in kernel.arguments]
         device, *others = {each.meta["val"].device for each in (*results, *bases)}
-        has_scripts = device.type in MOST_BYTES and not others
+        has_scripts = device.type in SPARE_BYTES and not others
         if not has_scripts or needs_python or any(each.scatter for each in kernel.results):
             self.statements.add(text)
             return

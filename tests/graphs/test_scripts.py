@@ -1,6 +1,8 @@
 """From their second call on, neighbouring launches on `cpu` run as one script."""
 
 import contextlib
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -9,8 +11,9 @@ import torch
 
 import pto_inductor
 from pto_inductor.backend import compile_graph
-from pto_inductor.runtime import wrapper
+from pto_inductor.runtime import replay, wrapper
 from pto_inductor.runtime.launcher import Launcher
+from pto_inductor.runtime.script_memory import Memory, Need
 
 
 @contextlib.contextmanager
@@ -201,3 +204,48 @@ def test_without_dynamos_guards_other_strides_are_still_read_and_written_rightly
         if turned:
             given[turned] = given[turned].mT.contiguous().mT
         check(lambda *tensors: graph(*(tensors[at] for at in order))[0], tuple(given))
+
+
+def layers(x, weights):
+    for weight in weights:
+        x = (x @ weight).sigmoid()
+    return x
+
+
+@pytest.mark.parametrize("spare", [0, 1 << 20])
+def test_a_large_script_is_used_only_where_it_adds_little_to_the_peak_of_memory(spare):
+    """The backward pass frees a saved tensor at each launch, which a script could not."""
+    torch.compiler.reset()
+    fast = torch.compile(layers, backend="pto", options={"strict": True, "preload": 0})
+    x = torch.nn.Parameter(torch.randn(40, 40))
+    weights = [torch.nn.Parameter(torch.randn(40, 40), requires_grad=False) for _ in range(8)]
+    expected = layers(x, weights)
+    gradients = torch.autograd.grad(expected, x, x.detach())
+    with mock.patch.dict(replay.SPARE_BYTES, cpu=spare):
+        for call in range(2):
+            with launches_from_python() as forward, torch.no_grad():
+                torch.testing.assert_close(fast(x, weights), expected)
+            with launches_from_python() as saving:
+                result = fast(x, weights)
+            with launches_from_python() as backward:
+                torch.testing.assert_close(torch.autograd.grad(result, x, x.detach()), gradients)
+            assert forward.called == saving.called == (call == 0)
+    assert backward.called == (not spare)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_tensors_that_are_needed_together_never_share_memory(on_cpu):
+    draw, sites, needs = random.Random(0), 40, []
+    for first in [*range(sites)] * 3:
+        count, dtype = draw.choice([1, 17, 400, 1 << 19, 3 << 19]), draw.choice([torch.float32, torch.int8])
+        needs.append(
+            Need(count * dtype.itemsize, dtype, first, first + draw.randrange(4), ((count,), (1,), dtype))
+        )
+    memory = Memory(needs, sites, 0, on_cpu)
+    sizes = [count * dtype.itemsize for (count,), _, dtype in memory.layouts]
+    assert memory.bytes == sum(sizes) < sum(need.size for need in needs) / 2
+    for need, (slot, start, _) in memory.regions.items():
+        assert start % 64 == 0 and start + need.size <= sizes[slot]
+    for (a, here), (b, there) in itertools.combinations(memory.regions.items(), 2):
+        if here.slot == there.slot and -a.size < here.offset - there.offset < b.size:
+            assert (a.last < b.first or b.last < a.first) and max(a.last, b.last) < sites
