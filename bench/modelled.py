@@ -37,12 +37,12 @@ def meta(*shape, dtype=torch.float16):
 
 
 def model(call):
-    """Returns the kernels that `call` launches, and how long the model took over them."""
-    start = time.perf_counter()
+    """Returns the kernels that `call` launches, and the processor seconds to compile and model them."""
+    start = time.process_time()
     with pto_inductor.explain() as report:
         call()
     assert report.kernels and all(kernel.modelled_us for kernel in report.kernels), report
-    return report.kernels, time.perf_counter() - start
+    return report.kernels, time.process_time() - start
 
 
 def row(name, call, flops, only=""):
@@ -119,7 +119,7 @@ def main():
     rows.append(row("matmul + GELU, 8192³", gelu, 2 * 8192**3))
     rows += vendor_attention_rows(options.vendor) if options.vendor else []
     rows += guide_rows(options.guide) if options.guide else []
-    print_table(["Kernel", "Plan", "Modelled µs", "Of the cube's peak", "Seconds to model"], rows)
+    print_table(["Kernel", "Plan", "Modelled µs", "Of the cube's peak", "Processor seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Processor time to model a layer, and to tune a kernel on `sim`, side by side with another checkout.
+"""Processor time to model a layer, and to tune a kernel on `sim`.
 
-    python bench/modelling_speed.py PATH/TO/CHECKOUT [WORD ...]
+    python bench/modelling_speed.py [WORD ...] [--beside PATH/TO/CHECKOUT]
 
 Each row runs in a new process, with empty caches. A layer's time starts once it is compiled and called.
 """
@@ -57,17 +57,22 @@ def seconds(checkout, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkout", type=Path, help="another checkout of this project")
     parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--beside", type=Path, help="another checkout of this project")
     options = parser.parse_args()
-    if not (options.checkout / "pto_inductor").is_dir():
-        parser.error(f"{options.checkout} has no folder pto_inductor")
-    print("| Task | Other checkout, s | This one, s | Ratio |\n|---|---:|---:|---:|")
+    if options.beside and not (options.beside / "pto_inductor").is_dir():
+        parser.error(f"{options.beside} has no folder pto_inductor")
+    headers = ["Processor seconds", *(["The other checkout's", "Ratio"] if options.beside else [])]
+    print(f"| Task | {' | '.join(headers)} |\n|---|{'---:|' * len(headers)}")
     for name in (*MODELLED, *TUNED):
         task = f"{'Tune' if name in TUNED else 'Model'}: {name}"
         if any(word.lower() in task.lower() for word in options.words):
-            theirs, ours = (seconds(checkout, name) for checkout in (options.checkout.resolve(), ROOT))
-            print(f"| {task} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |", flush=True)
+            ours = seconds(ROOT, name)
+            cells = [task, f"{ours:.1f}"]
+            if options.beside:
+                theirs = seconds(options.beside.resolve(), name)
+                cells += [f"{theirs:.1f}", f"{ours / theirs:.2f}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 python bench/tuning.py [cpu|sim] [generated|handwritten]
 
 The exhaustive search is the same search with no budget, no pruning by cost and no early stop.
+Seconds are the clock's on `cpu`, and the processor's on `sim`, with those of the tuner's child processes.
 A generated kernel has up to thousands of plans, so allow an hour for the whole table.
 """
 
@@ -16,6 +17,7 @@ from unittest import mock
 import torch
 import workloads
 from measuring import exhaustive_tuning, median_seconds, ours, print_table
+from modelling_speed import processor_seconds
 
 import pto_inductor
 import pto_inductor.language as pl
@@ -84,10 +86,11 @@ def handwritten_call(target, tuned):
     return call
 
 
-def first_call_seconds(call):
-    start = time.perf_counter()
+def first_call_seconds(call, target):
+    clock = time.perf_counter if target == "cpu" else processor_seconds
+    start = clock()
     call()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def modelled_seconds(calls):
@@ -103,10 +106,10 @@ def compare(target, kind):
     make = functools.partial(generated_call if kind == "generated" else handwritten_call, target)
     calls = {"default": make(False), "tuned": make(True), "remembered": make(True), "exhaustive": make(True)}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PTO_CACHE_DIR=folder):
-        seconds = {name: first_call_seconds(calls[name]) for name in ("tuned", "remembered")}
+        seconds = {name: first_call_seconds(calls[name], target) for name in ("tuned", "remembered")}
     # On `sim`, checking an answer is a run of its own, and only the best time is wanted here.
     with exhaustive_tuning(checks_answers=target != "sim"):
-        seconds["exhaustive"] = first_call_seconds(calls["exhaustive"])
+        seconds["exhaustive"] = first_call_seconds(calls["exhaustive"], target)
         times = median_seconds(calls, 5) if target == "cpu" else modelled_seconds(calls)
     ratios = (f"{times['tuned'] / times[other]:.3f}" for other in ("default", "exhaustive"))
     return [f"{kind} on {target}", *(f"{each:.0f}" for each in seconds.values()), *ratios]
