@@ -10,6 +10,7 @@ from torch import fx
 
 from pto_inductor.lowering.nodes import has_effect, owner_of
 from pto_inductor.lowering.scores import simplify_scores
+from pto_inductor.lowering.signed_codes import restore_signed_codes
 from pto_inductor.lowering.writes import write_in_place
 from pto_inductor.torch_private import is_contiguous_or_false, run_with_rng_state, statically_known_true
 
@@ -28,6 +29,7 @@ def clean_up(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         _skip_empty_parts(node)
     simplify_scores(graph)
+    restore_signed_codes(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
     returned = {owner_of(node) for node in graph.output_node().all_input_nodes}
     earlier: dict[Hashable, fx.Node] = {}

@@ -261,6 +261,22 @@ def test_integer_products_are_exact(turned, target):
     assert_one_kernel(check(lambda x, w: torch._int_mm(x, w) + 1, inputs, target=target))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="`_int_mm` takes no uint8 in this torch")
+@pytest.mark.parametrize(("added", "taken_off"), [(128, 128), (127, 128), (128, 127)])
+def test_a_detour_through_unsigned_codes_is_undone_if_it_cancels(added, taken_off):
+    """As torchao multiplies on a processor with VNNI."""
+
+    def product(x, weight):
+        sums = torch._int_mm((x.int() + added).byte(), weight)
+        return sums.sub_(weight.sum(0, keepdim=True, dtype=torch.int32) * taken_off) + 1
+
+    run = check(product, lambda: (codes(5, 64), codes(64, 24) // 2))
+    if added == taken_off:
+        assert_one_kernel(run)
+    else:
+        assert "_int_mm" in run.unfused
+
+
 def to_int8(x):
     step = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
     return (x / step).round().clamp(-128, 127).to(torch.int8), step
