@@ -17,6 +17,8 @@ _ROWS_FOR_ALL_THREADS = 1024
 _NEAR_ELEMENTS = 2**14  # a larger tile of results pushes the factors out of L2
 _FAR_ELEMENT_CYCLES = 0.7
 _STRAGGLING = 0.3  # threads differ in speed, so the first to end waits for this much of a piece of work
+_STREAMED_ROWS = 16  # up to here a matmul reads its weights once, where they lie
+_STREAM_START_CYCLES = 6000  # the weights have flushed the caches, and the prefetcher starts anew
 _CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 _SHORT_RUN_CYCLES = 600  # to start on a row of codes in memory, and to add up its dot product
 
@@ -51,5 +53,9 @@ def cycles(plan: Plan, work: Workload) -> float:
         task += max((copy.lines for copy in feed.loads), default=0) * _SHORT_RUN_CYCLES * feed.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
     idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[form.held], 1) if design.prologue else 1
-    rounds = math.ceil(work.works / work.workers) + _STRAGGLING * (work.workers > 1)
+    rounds = math.ceil(work.works / work.workers)
+    if plan.sizes[form.held] <= _STREAMED_ROWS and not form.stages.late:
+        task += _STREAM_START_CYCLES * len(work.matmuls)  # memory sets the pace, alike for all threads
+    elif work.workers > 1:
+        task += _STRAGGLING * task / rounds
     return rounds * work.tasks * task * idle

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pto_inductor.errors import BoundsError, KernelError
+from pto_inductor.errors import BoundsError, KernelError, LaunchError
 from pto_inductor.ir.nodes import Array, Kernel, Pointer, Var
 from pto_inductor.ir.types import DType
 from pto_inductor.report.extents import span_of
@@ -21,6 +21,7 @@ from pto_inductor.targets.settings import Settings, Unsupported
 from pto_inductor.torch_private import extension_file
 
 _BOUNDS, _INVALID, _REFUSED, _MEMORY = range(1, 5)  # `Fault` in runtime/block.h
+_MOST_BLOCKS = 2**32 - 1  # of runtime/shares.h
 
 
 class _Failure(ctypes.Structure):
@@ -90,6 +91,8 @@ class CompiledKernel:
 
     def request(self, blocks: int, args: Sequence[Any]) -> bytes:
         """A `Request` of runtime/launch.cpp."""
+        if blocks > _MOST_BLOCKS:
+            raise LaunchError(f"cpu runs at most {_MOST_BLOCKS:,} blocks in one launch, not {blocks:,}")
         words = [*self._head, blocks, threads()]
         for index in self._pointers:
             tensor = args[index]

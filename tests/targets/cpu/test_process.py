@@ -10,11 +10,24 @@ from itertools import pairwise
 import pytest
 import torch
 
-from pto_inductor.errors import BoundsError
+from pto_inductor.errors import BoundsError, LaunchError
 from pto_inductor.targets import cpu
 from tests.targets.cpu import programs
 from tests.targets.cpu.programs import F32
-from tests.targets.cpu.support import load
+from tests.targets.cpu.support import load, tensor, tile
+
+# Each block adds one to its row, and the first hundred do so many times.
+_COUNTING = f"""
+@pl.jit(auto_mutex=True)
+def kernel(counts: {tensor(F32)}):
+    with pl.section_vector():
+        row = {tile(1, 8, F32, 0)}
+        block = pl.get_block_idx()
+        for _ in pl.range(0, 201 if block < 100 else 1):
+            pl.load(row, counts, [block, 0])
+            pl.add(row, row, 1.0)
+            pl.store(counts, row, [block, 0])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +54,19 @@ def test_the_number_of_threads_follows_torch(kernel):
         torch.set_num_threads(count)
         multiplies(kernel)
         assert cpu.describe()["threads"] == str(count)
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(2, 1), (2, 1001), (5, 3), (7, 1001)])
+def test_each_block_runs_once_however_uneven_their_work(threads, blocks):
+    torch.set_num_threads(threads)
+    counts = torch.zeros(blocks, 8)
+    load(_COUNTING)[None, blocks](counts)
+    assert torch.equal(counts[:, 0], (torch.arange(blocks) < 100) * 200.0 + 1)
+
+
+def test_too_many_blocks_are_refused():
+    with pytest.raises(LaunchError, match="at most 4,294,967,295 blocks"):
+        load(_COUNTING)[None, 2**32](torch.zeros(1, 8))
 
 
 def test_calls_from_several_threads(kernel):

@@ -62,12 +62,13 @@ INLINE void pack_panel(Packs& packs, Pass& pass, const View& panel, Packing pack
   pass.b_step = round_up(panel.cols, LANES);
   const Word* next_copy = nullptr;
   Frozen* frozen = packs.frozen.holding(panel);
-  pass.b = frozen ? frozen->find(panel, packing) : nullptr;
-  if (frozen && !pass.b)
-    pass.b = frozen->add(panel, packing, pass.depth * pass.b_step * sizeof(Word),
-                         [&](Word* to) LAMBDA { pack(to, pass.b_step, panel, packing); });
-  if (pass.b) {
-    next_copy = frozen->find(next, packing);
+  Frozen::Copy* copy = frozen ? frozen->find(panel, packing) : nullptr;
+  if (frozen && !copy)
+    copy = frozen->add(panel, packing, pass.depth * pass.b_step * sizeof(Word),
+                       [&](Word* to) LAMBDA { pack(to, pass.b_step, panel, packing); });
+  if (copy) {
+    pass.b = copy->words();
+    if (Frozen::Copy* following = frozen->following(*copy, next)) next_copy = following->words();
   } else {
     const bool is_new = !packs.right.find(panel, packing);
     pass.b = packs.right.packed(panel, packing, pass.b_step, of_many);

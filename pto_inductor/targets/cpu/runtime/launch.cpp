@@ -1,5 +1,6 @@
 // Runs a kernel's blocks on torch's OpenMP threads.
 #include "product.h"
+#include "shares.h"
 
 inline void* operator new(__SIZE_TYPE__, void* place) noexcept { return place; }
 
@@ -359,7 +360,8 @@ struct Launch {
   const Tensor* tensors;
   const i64* scalars;
   FrozenTensors frozen;
-  i64 blocks, threads, next_block = 0;
+  i64 blocks;
+  Shares shares;
   bool failed = false;
   Failure failure;
 
@@ -367,13 +369,6 @@ struct Launch {
     if (!__atomic_exchange_n(&failed, true, __ATOMIC_RELAXED)) failure = found;
   }
   bool has_failed() const { return __atomic_load_n(&failed, __ATOMIC_RELAXED); }
-
-  // Neighbouring blocks tend to share operands, so a thread takes a stretch of them: ever shorter, to end together.
-  bool take(i64& first, i64& end) {
-    i64 length = max<i64>((blocks - __atomic_load_n(&next_block, __ATOMIC_RELAXED)) / (4 * threads), 1);
-    first = __atomic_fetch_add(&next_block, length, __ATOMIC_RELAXED), end = min(first + length, blocks);
-    return first < end;
-  }
 };
 
 void work(void* shared) {
@@ -383,8 +378,8 @@ void work(void* shared) {
     worker = &this_worker();
     worker->tensors = launch.tensors, worker->scalars = launch.scalars, worker->count = launch.blocks;
     worker->begin(launch.program, launch.frozen);
-    for (i64 block, end; !launch.has_failed() && launch.take(block, end);)
-      for (; block < end; block++) worker->run(block);
+    const i64 thread = launch.shares.join();
+    for (i64 block; !launch.has_failed() && launch.shares.take(thread, block);) worker->run(block);
   } catch (const Failure& failure) {
     launch.report(failure);
   } catch (const OutOfMemory&) {
@@ -419,9 +414,11 @@ EXPORT const Failure* pto_launch(const Request* request, const i64* changes) {
       if (tensors[t].data < tensors[w].data + tensors[w].bytes && tensors[w].data < tensors[t].data + tensors[t].bytes)
         tensors[t].constant = false;
 
-  Launch launch{program, tensors, words, frozen_tensors, request->blocks, changes ? *changes : request->threads};
+  const i64 threads = changes ? *changes : request->threads, blocks = request->blocks;
+  Launch launch{program, tensors, words, frozen_tensors, blocks,
+                {__builtin_alloca(threads * sizeof(Shares::Share)), threads, blocks}};
   // A team of another size than torch's would make libgomp end and start threads at every call.
-  if (request->parallel && min(launch.blocks, launch.threads) > 1) request->parallel(work, &launch, launch.threads, 0);
+  if (request->parallel && min(blocks, threads) > 1) request->parallel(work, &launch, threads, 0);
   else work(&launch);
   if (!launch.failed) return nullptr;
   static thread_local Failure failure;
