@@ -233,7 +233,7 @@ class Costs:
         depth, is_slow = self.size(matmul.source.shape[-1]), matmul.source.dtype in library.slow_matmuls
         has_large_weights = columns * depth * matmul.source.dtype.itemsize >= LARGE_STREAM_BYTES
         if rows < FEW_ROWS <= min(columns, depth):
-            return is_slow and has_large_weights and not self._streams_badly(matmul)
+            return has_large_weights and not self._streams_badly(matmul)
         if min(rows, columns, depth) < FEW_ROWS:
             return False
         if rows <= PACKING_ROWS and has_large_weights:

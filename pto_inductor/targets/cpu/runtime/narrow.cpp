@@ -125,7 +125,7 @@ template <class Kernel, class T, int FEW> NOINLINE void dot_lines(const Pass& pa
     NO_UNROLL for (const char* end = many + whole; many != end; ahead = opaque(ahead + ahead_step)) {
       UNROLL for (int i = 0; i < SIDE; i++)
         UNROLL for (int byte = 0; byte < int(TURN * sizeof(T)); byte += CACHE_LINE)
-          prefetch_l2((const void*)ahead, i * ahead_gap + byte);
+          prefetch_stream((const void*)ahead, i * ahead_gap + byte);
       turn();
     }
     if (rest) {
@@ -264,11 +264,13 @@ void run_jobs(Packs& packs, const Job* first, Job* last, i64 pitch) {
     else if (!is_alike)
       with_float_type(lines.format, [&](auto* type) LAMBDA { groups = Groups::of<Singles>(type, *job); });
     const int share = lines.cols * size_of(lines.format) / groups.count;
-    const bool is_long = job->along && groups.count == 1 && share >= BYTES_AHEAD;  // a band ahead would leave L1
+    // A band ahead of long lines would leave L1, and lines that follow one another are one long line.
+    const bool is_unbroken = first == last && lines.row_stride == lines.cols;
+    const bool is_long = job->along && groups.count == 1 && (share >= BYTES_AHEAD || is_unbroken);
     for (int line = 0; line < job->span; line += job->step, ahead.advance()) {
       Pass pass{job->band(line), lines.cols, job->spacing, lines.rows - line, few, job->sums, pitch, ahead.band(),
                 groups.count};
-      if (is_long) pass.ahead = pass.band, pass.ahead.data += BYTES_AHEAD / (2 * SIDE);
+      if (is_long) pass.ahead = pass.band, pass.ahead.data += STREAM_LEAD;
       if (job->along) pass.sums += line;
       else pass.few.data += line / steps * few.step, pass.few.step *= job->spacing;
       for (int group = 0; group < groups.count; group++, pass.ahead.data += share) {

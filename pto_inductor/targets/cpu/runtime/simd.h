@@ -271,6 +271,15 @@ template <class V> INLINE V sum_each(V a, V b, V c, V d) {
 INLINE void prefetch_l1(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 3); }
 INLINE void prefetch_l2(const void* base, i64 bytes = 0) { __builtin_prefetch((void*)((u64)base + bytes), 0, 2); }
 
+// For a few streams from memory, `STREAM_LEAD` bytes ahead in each. Measured on Ice Lake and on Zen 3.
+#if defined(__AVX512F__)
+constexpr int STREAM_LEAD = 2048;
+INLINE void prefetch_stream(const void* base, i64 bytes) { prefetch_l1(base, bytes); }
+#else
+constexpr int STREAM_LEAD = 768;
+INLINE void prefetch_stream(const void* base, i64 bytes) { prefetch_l2(base, bytes); }
+#endif
+
 // While one lives, subnormal results become zero. On x86 each would cost a hundred cycles.
 struct FlushSubnormals {
 #if defined(__x86_64__)
