@@ -17,6 +17,7 @@ class Library:
     launch_us: float  # of one of our kernels, in a script
     bytes_per_us: float
     slow_matmuls: frozenset[torch.dtype]  # a kernel beats even a bare matmul of these types
+    even_matmuls: frozenset[torch.dtype]  # it multiplies these as fast as we do, but packs them more slowly
     fast_matmuls: frozenset[torch.dtype]  # it has instructions for these that are twice as fast as ours
 
 

@@ -36,6 +36,7 @@ def _aten_on_this_processor() -> Library:
         launch_us=3,
         bytes_per_us=10_000,
         slow_matmuls=processor.slow_aten_matmuls(),
+        even_matmuls=processor.even_aten_matmuls(),
         fast_matmuls=processor.fast_aten_matmuls(),
     )
 

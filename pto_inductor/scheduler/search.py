@@ -13,6 +13,7 @@ from pto_inductor.lowering import Refusal
 from pto_inductor.machine import Machine
 from pto_inductor.options import OptionError, Options
 from pto_inductor.scheduler.cost import estimate
+from pto_inductor.scheduler.cost.in_turn import CACHED_ELEMENTS
 from pto_inductor.scheduler.design import Style
 from pto_inductor.scheduler.designer import design_for
 from pto_inductor.scheduler.form import Form
@@ -20,13 +21,14 @@ from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes, round_up
-from pto_inductor.scheduler.traits import WOVEN_LANES, depth_grain, lanes_along_held, paged_factors
+from pto_inductor.scheduler.traits import WOVEN_LANES, depth_grain, lanes_along_held, owns_streamed_axis, paged_factors
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
 _LONGEST_VECTOR_SIDE = 16384
 _LANES = chip.REGISTER_BYTES // 4
 _MOST_COPIES = 32  # into one tile. Each has an address of its own in the source
+_ROWS_WORTH_A_PACKING = 1024
 _design = functools.lru_cache(maxsize=1024)(design_for)
 
 
@@ -82,7 +84,7 @@ def _candidates(
     handoffs = ["onchip", "workspace"] if may_take_passes and carried(form).passes > 1 else ["onchip"]
     # Where documents differ in length, a block gets some tiles of each, and not the same tile of every head.
     has_documents = form.span and getattr(form.span.end, "grains", None) and form.held not in form.reduced
-    usual_order = "columns" if has_documents and not machine.queues_blocks else "rows"
+    by_columns = _keeps_weights_packed(form, sizes, options, machine) if machine.queues_blocks else has_documents
     for tile, handoff, preload, vector, depth, order in itertools.product(
         _tiles(form, sizes, dict(options.tile), machine, wide),
         choices(options.handoff, handoffs, ["workspace"]) if mixed else ["onchip"],
@@ -90,7 +92,7 @@ def _candidates(
         choices(options.vector, ["vf"], ["tile"]),
         choices(options.depth, [2 if machine.has_pipes else 1], [1]),
         choices(
-            options.order, [usual_order], [] if may_take_passes or form.held in form.reduced else ["columns"]
+            options.order, ["columns" if by_columns else "rows"], [] if may_take_passes or form.held in form.reduced else ["columns"]
         ),
     ):
         length = sizes[form.streamed]
@@ -106,6 +108,16 @@ def _candidates(
         sharers = _sharers(form, tile[str(form.held.tile)], machine)
         granule = math.gcd(sizes.granule, tile[str(form.streamed.tile)]) if paged_factors(form) else 0
         yield Style(handoff, preload, vector, depth, single_tile, whole_depth, sharers, granule), order, tile
+
+
+def _keeps_weights_packed(form: Form, sizes: Sizes, options: Options, machine: Machine) -> bool:
+    """Then a CPU's thread stays on its rows, and the weights pass by: they are fetched in good time."""
+    is_plain = sizes.batch == 1 and not form.groups and not any(each.made_of for each in form.factors)
+    if not (form.stages.early and is_plain) or owns_streamed_axis(form) or form.held in form.reduced:
+        return False
+    weights = sizes[form.streamed] * sum(sizes[axis] for axis in form.inner)
+    packings = 1 if options.freezing else machine.blocks
+    return weights <= CACHED_ELEMENTS and sizes[form.held] >= _ROWS_WORTH_A_PACKING * packings
 
 
 def _sharers(form: Form, held: int, machine: Machine) -> int:

@@ -10,6 +10,7 @@ import math
 from pto_inductor import chip
 from pto_inductor.scheduler.cost.workload import Workload
 from pto_inductor.scheduler.plan import Plan
+from pto_inductor.scheduler.symbols import tile_size
 from pto_inductor.scheduler.traits import sums_on_cube
 
 _LANES = chip.REGISTER_BYTES // 4
@@ -17,10 +18,14 @@ _ROWS_FOR_ALL_THREADS = 1024
 _NEAR_ELEMENTS = 2**14  # a larger tile of results pushes the factors out of L2
 _FAR_ELEMENT_CYCLES = 0.7
 _STRAGGLING = 0.3  # threads differ in speed, so the first to end waits for this much of a piece of work
+_MOST_STRAGGLING = 0.08  # of all its work
 _STREAMED_ROWS = 16  # up to here a matmul reads its weights once, where they lie
 _STREAM_START_CYCLES = 6000  # the weights have flushed the caches, and the prefetcher starts anew
-_CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
+CACHED_ELEMENTS = 2**21  # a CPU fetches a larger matrix from memory for each tile of rows
 _SHORT_RUN_CYCLES = 600  # to start on a row of codes in memory, and to add up its dot product
+_SAVED_BY_A_MISSING_ROW = 0.6
+_ROWS_OF_ONE_PASS = 512  # and a smaller one too, if this few rows use it
+_L3_BYTES = 2**25  # a launch that moves more is at memory's speed
 
 
 def cycles(plan: Plan, work: Workload) -> float:
@@ -33,7 +38,8 @@ def cycles(plan: Plan, work: Workload) -> float:
         arithmetic = matmul.m * matmul.n * (matmul.k + 8) / 32 * narrow
         # The right factor is packed unless a vector stage wrote it. The left is read where it lies.
         right = matmul.product.right
-        cached = plan.sizes[form.streamed] * matmul.k <= _CACHED_ELEMENTS
+        is_reused = form.stages.late or plan.sizes[form.held] > _ROWS_OF_ONE_PASS
+        cached = is_reused and plan.sizes[form.streamed] * matmul.k <= CACHED_ELEMENTS
         packing = matmul.n * matmul.k * (0.15 if cached else 0.6) * bool(right.operand and not right.resident)
         spilled = 0 if design.on_chip else matmul.m * matmul.n * design.passes
         loading = sum(each.size for each in matmul.loads) * matmul.chunks / 64
@@ -47,15 +53,21 @@ def cycles(plan: Plan, work: Workload) -> float:
         each = sum((loop.ops + 10 * loop.slow_ops + loop.accesses) / 2 for loop in routine.loops)
         each += routine.tile_instructions
         rows = routine.row_ops * (1 if routine.transposed else routine.lines) * 6
-        copies = (sum(copy.size for copy in (*routine.loads, *routine.stores)) + routine.handed_bytes) / 24
+        moved = sum(copy.size for copy in (*routine.loads, *routine.stores))
+        is_cached = moved * routine.share * sharers * work.tasks * work.works <= _L3_BYTES
+        copies = moved / (24 if is_cached else design.machine.memory_bytes_per_cycle) + routine.handed_bytes / 24
         task += (vectors * each + rows + copies) * routine.share * sharers
     for feed in work.vector[len(work.vector) - len(design.feeds) :]:
         task += max((copy.lines for copy in feed.loads), default=0) * _SHORT_RUN_CYCLES * feed.share * sharers
     # With a prologue a thread takes whole strips of rows, and a few rows would leave the others idle.
     idle = max(_ROWS_FOR_ALL_THREADS / plan.sizes[form.held], 1) if design.prologue else 1
+    if form.stages.late:  # the last tile of rows is not evened out with the others
+        rows, side = plan.sizes[form.held], plan.value(tile_size(form.held))
+        missing = -rows % side * (rows > side)
+        task *= 1 - _SAVED_BY_A_MISSING_ROW * missing / (rows + missing)
     rounds = math.ceil(work.works / work.workers)
     if plan.sizes[form.held] <= _STREAMED_ROWS and not form.stages.late:
         task += _STREAM_START_CYCLES * len(work.matmuls)  # memory sets the pace, alike for all threads
     elif work.workers > 1:
-        task += _STRAGGLING * task / rounds
+        task *= 1 + min(_STRAGGLING / rounds, _MOST_STRAGGLING)
     return rounds * work.tasks * task * idle

@@ -41,6 +41,7 @@ from pto_inductor.scheduler.sizes import Sizes, measure, require_launchable, req
 WORTH_A_BUILD_US = 10  # a kernel takes about a second to build, so it must save this much on each call
 FEW_ROWS = 16  # with fewer, the weights are streamed and not packed
 PACKING_ROWS = 128  # up to here, a library spends much of its time on packing the weights
+FETCHING_ROWS = 512  # and up to here, a tenth or more on waiting for them
 CACHED_WEIGHT_BYTES = 2**18
 LARGE_STREAM_BYTES = 2**17  # of weights for a few rows. From here on, streaming them faster pays for a launch
 LARGE_MATMUL = 2**24  # multiply-adds. From here on, a tenth of their time is more than a launch takes
@@ -236,8 +237,10 @@ class Costs:
             return has_large_weights and not self._streams_badly(matmul)
         if min(rows, columns, depth) < FEW_ROWS:
             return False
+        is_even, freezing = matmul.source.dtype in library.even_matmuls, self.options.freezing
         if rows <= PACKING_ROWS and has_large_weights:
-            return is_slow or self.options.freezing
+            return is_slow or is_even or freezing
+        is_slow |= is_even and has_large_weights and (freezing or rows <= FETCHING_ROWS)
         return is_slow and math.prod(batch) * rows * columns * depth >= LARGE_MATMUL
 
     def _streams_badly(self, matmul: Matmul) -> bool:

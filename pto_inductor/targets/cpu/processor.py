@@ -51,6 +51,11 @@ def slow_aten_matmuls() -> frozenset[torch.dtype]:
     return frozenset(widened | untuned) - fast_aten_matmuls()
 
 
+def even_aten_matmuls() -> frozenset[torch.dtype]:
+    """MKL's on Intel's processors. It does not fetch the next weights while it multiplies."""
+    return frozenset({torch.float32} if _capability() in ("AVX2", "AVX512") else ()) - slow_aten_matmuls()
+
+
 def description() -> str:
     """What a tuning record calls this machine. Records of every release are filed under this text."""
     info = Path("/proc/cpuinfo")

@@ -130,10 +130,17 @@ class Block {
  public:
   const i64* scalars;
   const Tensor* tensors;
-  i64 index, count;
-  i64 site;
+  i64 tensor_count, index, count;
+  i64 site, core;  // that is running
   Buffer* (*bytes)[2];  // by storage and core
   Habit (*habits)[2];   // likewise
+
+  // Null for the runtime's own memory.
+  const Tensor* tensor_at(const char* address) const {
+    for (const Tensor* tensor = tensors; tensor != tensors + tensor_count; tensor++)
+      if (u64(address - tensor->data) < u64(tensor->bytes)) return tensor;
+    return nullptr;
+  }
 
   [[noreturn]] virtual void fail(Fault, const char* message, i64 = 0, i64 = 0, i64 = 0) = 0;
 

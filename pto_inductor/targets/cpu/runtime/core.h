@@ -174,6 +174,7 @@ template <class Cube, class VectorCore, bool HAS_CUBE, int VECTOR_CORES> void ru
     i64 before = signals.progress, waiting_at = 0;
     NO_UNROLL for (int number = 0; number < 3; number++) {
       if (signals.stages_passed[number] == Signals::FINISHED) continue;
+      block.core = number;
       if (number ? vectors[number - 1].resume() : cube.resume())
         signals.stages_passed[number] = Signals::FINISHED, signals.progress++, running--;
       else waiting_at = block.site;

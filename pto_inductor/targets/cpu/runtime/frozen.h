@@ -21,7 +21,7 @@ struct Frozen {
   struct alignas(CACHE_LINE) Copy {
     View view;
     Packing packing;
-    Copy *next, *following;  // in its bucket, and in the product that used it
+    Copy* next;
     Word* words() { return (Word*)(this + 1); }
   };
   static constexpr int BUCKET_BITS = 9;
@@ -30,29 +30,21 @@ struct Frozen {
   i64 room;  // bytes that copies may still take
   Copy* buckets[1 << BUCKET_BITS];
 
-  Copy* find(const View& view, Packing packing) const {
+  Word* find(const View& view, Packing packing) const {
     Copy* copy = __atomic_load_n(&buckets[hash_of(view, BUCKET_BITS)], __ATOMIC_ACQUIRE);
     while (copy && !(copy->view.is(view) && copy->packing.is(packing))) copy = copy->next;
-    return copy;
-  }
-
-  // The copy of `view`, which comes after `copy`. It is only for prefetching, and spares waiting for a cold bucket.
-  Copy* following(Copy& copy, const View& view) const {
-    Copy* found = __atomic_load_n(&copy.following, __ATOMIC_RELAXED);
-    if (!found && (found = find(view, copy.packing))) __atomic_store_n(&copy.following, found, __ATOMIC_RELAXED);
-    prefetch_l2(&buckets[hash_of(view, BUCKET_BITS)]), prefetch_l2(found);
-    return found;
+    return copy ? copy->words() : nullptr;
   }
 
   // Null if there is no room. Two threads may each add the same copy, which does no harm.
-  template <class Fill> Copy* add(const View& view, Packing packing, i64 bytes, Fill fill) {
+  template <class Fill> Word* add(const View& view, Packing packing, i64 bytes, Fill fill) {
     if (__atomic_load_n(&room, __ATOMIC_RELAXED) < bytes) return nullptr;
     __atomic_fetch_sub(&room, bytes, __ATOMIC_RELAXED);
     Copy *copy = (Copy*)allocate(sizeof(Copy) + bytes), **bucket = &buckets[hash_of(view, BUCKET_BITS)];
     *copy = {view, packing, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
     fill(copy->words());
     while (!__atomic_compare_exchange_n(bucket, &copy->next, copy, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {}
-    return copy;
+    return copy->words();
   }
 
   void free_copies() {

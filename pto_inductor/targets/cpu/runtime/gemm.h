@@ -1,5 +1,7 @@
 // Matrix multiplication, with sums in fp32, or in int32 for int8.
 #pragma once
+#include "block.h"
+#include "lookahead.h"
 #include "pack.h"
 
 namespace pto {
@@ -7,7 +9,14 @@ namespace pto {
 struct Packs {
   PackCache left, right, rows;  // the last holds those of a `DotRequest`, and knows which weights come back
   FrozenTensors frozen;
+  Forecast forecast;
+  Successors successors;
+  const Block* block;
   Scratch turned_sums, narrow_sums, narrow_jobs, narrow_row, dots;
+
+  // For the block's current statement, which may touch three things.
+  enum Touched { COPIED, LEFT, RIGHT };
+  void note(Touched touched, const View& view) { forecast.note((block->site * 3 + block->core) * 3 + touched, view); }
 };
 
 // `left @ right`, which lands at `row` and `col` of a product.

@@ -24,8 +24,8 @@ void copy_short_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, i
 class Worker final : public Block {
  public:
   void begin(const Program& to_run, FrozenTensors frozen) {
-    program = &to_run, packs.frozen = frozen;
-    packs.left.forget(), packs.right.forget(), packs.rows.forget();
+    program = &to_run, tensor_count = program->tensor_count, packs.frozen = frozen, packs.block = this;
+    packs.left.forget(), packs.right.forget(), packs.rows.forget(), packs.forecast.forget();
     int storages = program->storage_count;
     bytes = (Buffer*(*)[2])byte_table.reserve(storages * sizeof *bytes);
     habits = (Habit(*)[2])habit_table.reserve(storages * sizeof *habits);
@@ -106,6 +106,10 @@ class Worker final : public Block {
   void copy_rows(char* to, i64 to_pitch, const char* from, i64 from_pitch, int rows, i64 row_bytes) override {
     if (row_bytes >= 16 && row_bytes <= 32) return copy_short_rows<16>(to, to_pitch, from, from_pitch, rows, row_bytes);
     if (row_bytes >= 8 && row_bytes < 16) return copy_short_rows<8>(to, to_pitch, from, from_pitch, rows, row_bytes);
+    auto note = [&](const char* data, i64 pitch) {
+      if (tensor_at(data)) packs.note(Packs::COPIED, {data, pitch, 1, rows, int(row_bytes), Format::INT8});
+    };
+    if (rows > 1) note(to, to_pitch), note(from, from_pitch);
     constexpr int AHEAD = 2048;  // bytes. Short rows far apart defeat the processor's own prefetcher
     i64 rows_ahead = AHEAD / row_bytes + 1;
     for (int r = 0; r < rows; r++, to += to_pitch, from += from_pitch) {

@@ -15,6 +15,7 @@ namespace pto {
 
 template <int BLOCK_ROWS, int BLOCK_VECTORS, int NARROW_ROWS> struct RegisterBlock {
   static constexpr int ROWS = BLOCK_ROWS, VECTORS = BLOCK_VECTORS, FEW = NARROW_ROWS, PANEL = VECTORS * LANES;
+  static constexpr int PANEL_LINES = max(VECTORS * VECTOR_BYTES / CACHE_LINE, 1);  // for one step along K
 };
 
 #if defined(__AVX512F__) || defined(__aarch64__)  // 32 registers

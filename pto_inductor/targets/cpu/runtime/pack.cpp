@@ -83,7 +83,8 @@ template <class Reader> NOINLINE void pack_turned(Word* to, i64 pitch, const Vie
         Floats square[LANES];
         const auto* first = from.at(line, word);
         UNROLL for (int i = 0; i < LANES; i++) {
-          prefetch_l1(first, (LANES + i) * Reader::DEEP * stride * sizeof *first);
+          if (LANES == 16) prefetch_l1(corner + (LANES + i) * pitch);  // the next stores. Each is a whole cache line
+          else prefetch_l1(first, (LANES + i) * Reader::DEEP * stride * sizeof *first);
           square[i] = (Floats)Reader::whole(first + i * Reader::DEEP * stride, stride);
         }
         transpose(square);

@@ -1,6 +1,6 @@
 // Strips of a few rows pass over one panel, with their sums in registers. `Kernel` is one of micro.h.
 #pragma once
-#include "micro.h"
+#include "lookahead.h"
 
 namespace pto {
 
@@ -8,38 +8,7 @@ constexpr int SHORT_STRIP = 4;    // rows. Fewer cannot hide the latency of thei
 constexpr int REGISTER_ROW = 64;  // vector functions like rows of one register, so such tiles are read unpacked
 constexpr int TURN = 4;           // steps along K in one turn of the innermost loop
 constexpr int SEGMENTS = 4;       // of a strip, each with its own stream to prefetch
-
-// One address for each turn of the innermost loop, which prefetches it into L2.
-struct Stream {
-  u64 at;
-  i64 step;
-  INLINE void prefetch() { prefetch_l2((const void*)at), at += step; }
-};
-
-// Cuts the next panel into streams, one for each segment of a strip, to be fetched while this one is multiplied.
-struct Lookahead {
-  u64 start = 0;
-  i64 stride = 0;
-  int runs = 0, run_bytes = 0, run = 0, done = 0;
-
-  Lookahead() = default;
-  explicit Lookahead(const View& view) {
-    View rows = view.lines();
-    start = (u64)rows.data, stride = rows.row_stride * size_of(view.format);
-    runs = rows.rows, run_bytes = rows.cols * size_of(view.format);
-    if (stride == run_bytes) run_bytes *= runs, runs = 1;
-  }
-
-  // Goes along a long run, or down a column of short ones. With nothing left, it stays at `idle`.
-  INLINE Stream take(int turns, const void* idle) {
-    if (run >= runs) return {(u64)idle, 0};
-    bool along = run_bytes > Singles::PANEL * 4;
-    Stream stream{start + run * stride + done, along ? CACHE_LINE : stride};
-    done += along ? turns * CACHE_LINE : 2 * CACHE_LINE;  // the processor completes a pair of lines
-    if (done >= run_bytes) done = 0, run += along ? 1 : turns;
-    return stream;
-  }
-};
+constexpr int LONG_STRIP = 256;   // steps. In a shorter one, one stream is enough for a forecast
 
 struct Pass {
   i64 a_row, a_step;  // the left operand's strides
@@ -47,7 +16,14 @@ struct Pass {
   i64 b_step;
   int depth;
   bool accumulate;
-  Lookahead ahead;
+  Forecast& forecast;
+  Lookahead ahead;  // the next panel, which comes first
+  i64 gap;          // if not 0, that is only its first part, and the others lie this far apart
+
+  // With nothing left to fetch, it stays at `idle`.
+  INLINE Stream take(int turns, const void* idle) {
+    return !ahead.is_done() ? ahead.take(turns) : !forecast.is_done() ? forecast.take(turns) : Stream{(u64)idle, 0};
+  }
 };
 
 // With a `B_STEP`, that and a stride of one in the left operand are built in. With 0, any strides will do.
@@ -57,8 +33,11 @@ NOINLINE void multiply_strips(Pass& pass, const Word* a_strip, int strips, Word*
   constexpr bool DOWN_COLUMNS = B_STEP && !ALONG_ROWS;
   // The processor's own prefetcher keeps up with one adjacent line for each step.
   constexpr int PREFETCHED_BYTES = B_STEP * 4 > CACHE_LINE ? VECTORS * VECTOR_BYTES : 0, BYTES_AHEAD = 1024;
+  // Intel's processors fetch a strip's short rows late. Where those lie end to end, the next strip is one stream.
+  constexpr int BELOW_BYTES = ALONG_ROWS && LANES == 16 ? ROWS * TURN * sizeof(Word) : 0;
   const i64 a_step = pass.a_step, b_step = B_STEP ? B_STEP : pass.b_step;
-  const int segments = pass.ahead.runs ? SEGMENTS : 1, turns = pass.depth / (segments * TURN);
+  const bool fetches = pass.ahead.runs || (pass.depth >= LONG_STRIP && !pass.forecast.is_done());
+  const int segments = fetches ? SEGMENTS : 1, turns = pass.depth / (segments * TURN);
   i64 offsets[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) offsets[r] = DOWN_COLUMNS ? r : r * pass.a_row;
   for (; strips; strips--, a_strip += ROWS * pass.a_row) {
@@ -81,10 +60,19 @@ NOINLINE void multiply_strips(Pass& pass, const Word* a_strip, int strips, Word*
     };
     int left = pass.depth;
     if constexpr (B_STEP != 0) {
+      Stream below{u64(a + ROWS * pass.a_row), pass.a_row == pass.depth ? BELOW_BYTES / 2 : 0};
       NO_UNROLL for (int segment = 0; segment < segments; segment++) {
-        Stream ahead = pass.ahead.take(turns, a);
-        for (const Word* end = b + turns * TURN * B_STEP; b != end; b = opaque(b)) {
+        Stream ahead = pass.take(turns, a);
+        const Word* end = b + turns * TURN * B_STEP;
+        if constexpr (ALONG_ROWS && Kernel::PANEL_LINES > 1)
+          for (const i64 gap = pass.gap; gap && b != end; b = opaque(b)) {
+            UNROLL for (int i = 1; i < Kernel::PANEL_LINES; i++) prefetch_l2((const void*)ahead.at, i * gap);
+            ahead.prefetch();
+            advance(TURN);
+          }
+        for (; b != end; b = opaque(b)) {
           ahead.prefetch();
+          if (BELOW_BYTES) below.prefetch(), below.prefetch();
           advance(TURN);
         }
       }
