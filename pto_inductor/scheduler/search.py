@@ -21,7 +21,13 @@ from pto_inductor.scheduler.form.carry import carried
 from pto_inductor.scheduler.form.verify import verify_form
 from pto_inductor.scheduler.plan import Plan
 from pto_inductor.scheduler.sizes import Sizes, round_up
-from pto_inductor.scheduler.traits import WOVEN_LANES, depth_grain, lanes_along_held, owns_streamed_axis, paged_factors
+from pto_inductor.scheduler.traits import (
+    WOVEN_LANES,
+    depth_grain,
+    lanes_along_held,
+    owns_streamed_axis,
+    paged_factors,
+)
 
 _SIDES = (256, 128, 64, 32)
 _LONGEST_MATMUL_SIDE = chip.MATMUL_SIZE_LIMIT // chip.FRACTAL_ROWS * chip.FRACTAL_ROWS
@@ -84,7 +90,9 @@ def _candidates(
     handoffs = ["onchip", "workspace"] if may_take_passes and carried(form).passes > 1 else ["onchip"]
     # Where documents differ in length, a block gets some tiles of each, and not the same tile of every head.
     has_documents = form.span and getattr(form.span.end, "grains", None) and form.held not in form.reduced
-    by_columns = _keeps_weights_packed(form, sizes, options, machine) if machine.queues_blocks else has_documents
+    by_columns = (
+        _keeps_weights_packed(form, sizes, options, machine) if machine.queues_blocks else has_documents
+    )
     for tile, handoff, preload, vector, depth, order in itertools.product(
         _tiles(form, sizes, dict(options.tile), machine, wide),
         choices(options.handoff, handoffs, ["workspace"]) if mixed else ["onchip"],
@@ -92,7 +100,9 @@ def _candidates(
         choices(options.vector, ["vf"], ["tile"]),
         choices(options.depth, [2 if machine.has_pipes else 1], [1]),
         choices(
-            options.order, ["columns" if by_columns else "rows"], [] if may_take_passes or form.held in form.reduced else ["columns"]
+            options.order,
+            ["columns" if by_columns else "rows"],
+            [] if may_take_passes or form.held in form.reduced else ["columns"],
         ),
     ):
         length = sizes[form.streamed]
