@@ -28,6 +28,7 @@ from pto_inductor.torch_private import empty_strided_cpu, is_profiling
 SPARE_BYTES = {"cpu": 16 << 20, "npu": 128 << 20}
 _MOST_GROWTH = 1.5  # or how many times that peak, if this is more
 _REMEMBERED_SIZES = 256
+_LARGEST_TEAM = 8
 
 
 class _Written(NamedTuple):
@@ -122,6 +123,7 @@ class _ScriptWriter:
         self.sites: list[int] = []
         self.kept: dict[str, int] = {}
         self.shared: dict[str, tuple[Region, Layout]] = {}
+        self.team: list[tuple[Sequence[Region], Sequence[Region]]] = []  # what each touches, and writes
 
     def write(self, tensors: Sequence[Tensor]) -> _Written | None:
         if not self._is_modest(tensors):
@@ -173,6 +175,25 @@ class _ScriptWriter:
             if step.kind != Kind.APART or len(slots) == 1 or max(slots) < self.inputs:
                 self.steps.append(step._replace(regions=regions))
                 self.sites.append(number)
+        # If one of a team fails, the wrapper runs them all again, so none may change what it reads.
+        if [step.kind for step in work.steps] == [Kind.LAUNCH] and not work.writes_in_place:
+            self._join_team(self.steps[-1].regions, allocated)
+        else:
+            self.team = []
+
+    def _join_team(self, touched: Sequence[Region], written: Sequence[Region]) -> None:
+        """Launches that need nothing of one another, such as projections of one input, share the threads."""
+        if len(self.team) == _LARGEST_TEAM or any(
+            _overlap(touched, changed) or _overlap(written, used) for used, changed in self.team
+        ):
+            self.team = []
+        self.team.append((touched, written))
+        leader = -len(self.team)
+        self.steps[leader] = self.steps[leader]._replace(beside=len(self.team) - 1)
+
+
+def _overlap(some: Sequence[Region], others: Sequence[Region]) -> bool:
+    return any(a.slot == b.slot and -a.size < a.offset - b.offset < b.size for a in some for b in others)
 
 
 def _within(region: Region, start: int, size: int = 0) -> Region:

@@ -23,6 +23,7 @@ class Work(NamedTuple):
     allocations: list[tuple[int, torch.dtype]]  # each one's bytes, and the type of its elements
     made: dict[int, tuple[str, Layout]]  # the allocations that are results, with their variables
     steps: list[Step]
+    writes_in_place: bool  # and not only to its allocations
 
 
 class LaunchSite(NamedTuple):
@@ -62,7 +63,9 @@ class LaunchSite(NamedTuple):
             for request, pointers in native.launches
         )
         starts = (offset * dtype.itemsize for (*_, offset), dtype in zip(windows, dtypes, strict=True))
-        return Work(list(zip(self.bases, starts, strict=True)), native.allocations, made, steps)
+        return Work(
+            list(zip(self.bases, starts, strict=True)), native.allocations, made, steps, not all(results)
+        )
 
 
 class ArithmeticSite(NamedTuple):
@@ -78,7 +81,7 @@ class ArithmeticSite(NamedTuple):
         regions = [Region(at, 0) for at in range(len(self.bases) + len(made))]
         allocations = [(span(*layout), layout[-1]) for _, layout in made.values()]
         steps = [Step(Kind.ARITHMETIC, regions, self.request)]
-        return Work([(name, 0) for name in self.bases], allocations, made, steps)
+        return Work([(name, 0) for name in self.bases], allocations, made, steps, not made)
 
 
 Site = LaunchSite | ArithmeticSite

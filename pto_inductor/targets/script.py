@@ -34,3 +34,4 @@ class Step(NamedTuple):
     request: Any = b""  # what to launch or compute, in the target's own terms
     width: int = 0  # the bytes of a table's entry
     limit: int = 0
+    beside: int = 0  # how many of the next steps are launches that may run together with this one

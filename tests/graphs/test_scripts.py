@@ -134,6 +134,20 @@ def test_the_wrapper_takes_over_where_the_ends_of_groups_overrun_their_tensor():
         assert spy.called
 
 
+def projections(x, a, b, c):
+    q, k, v = (x @ a).sigmoid(), (x @ b).tanh(), (x @ c).relu()
+    return (q @ k.T).sigmoid() @ v
+
+
+def test_launches_that_need_nothing_of_one_another_run_together():
+    fast = torch.compile(projections, backend="pto", options={"strict": True, "preload": 0})
+    with mock.patch.object(replay, "compile_script", side_effect=replay.compile_script) as spy:
+        for _ in range(4):
+            given = [torch.randn(shape) / 8 for shape in ((300, 40), (40, 96), (40, 96), (40, 70))]
+            torch.testing.assert_close(fast(*given), projections(*given))
+    assert [step.beside for step in spy.call_args.args[0]][:4] == [2, 0, 0, 0]
+
+
 def counting(x, weight, a, b, counter, counters):
     first = (x @ weight).sigmoid()
     results = [a + b, a - 3, 5 - a, a.add(b, alpha=3), a * b, -a, a.abs(), ~a, a.maximum(b), a.clamp(max=9)]

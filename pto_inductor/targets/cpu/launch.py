@@ -90,7 +90,7 @@ class CompiledKernel:
         return run
 
     def request(self, blocks: int, args: Sequence[Any]) -> bytes:
-        """A `Request` of runtime/launch.cpp."""
+        """A `Request` of runtime/launch.h."""
         if blocks > _MOST_BLOCKS:
             raise LaunchError(f"cpu runs at most {_MOST_BLOCKS:,} blocks in one launch, not {blocks:,}")
         words = [*self._head, blocks, threads()]

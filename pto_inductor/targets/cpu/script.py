@@ -45,6 +45,6 @@ def compile_script(steps: Sequence[Step], slots: int) -> Script:
 
 
 def _packed(step: Step) -> bytes:
-    words = [step.kind, len(step.regions), len(step.request), step.width, step.limit]
+    words = [step.kind, len(step.regions), len(step.request), step.width, step.limit, step.beside]
     words += (word for region in step.regions for word in region)
     return struct.pack(f"={len(words)}q", *words) + step.request

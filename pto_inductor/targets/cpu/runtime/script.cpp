@@ -1,9 +1,7 @@
 // Runs many launches in one call. script.py writes what this reads.
-#include "block.h"
+#include "launch.h"
 
 namespace pto {
-
-extern "C" const Failure* pto_launch(const void* request, const i64* changes);
 
 namespace {
 
@@ -18,6 +16,11 @@ struct Step {
   Kind kind;
   i64 regions, request_bytes;
   i64 width, limit;  // of a table: the bytes of an entry, and the least that none may reach
+  i64 beside;        // of a launch: how many of the next steps are launches that run together with it
+
+  const Region* first_region() const { return (const Region*)(this + 1); }
+  const void* request() const { return first_region() + regions; }
+  const Step* next() const { return (const Step*)((const char*)request() + request_bytes); }
 };
 
 // A negative entry comes out larger than any limit.
@@ -107,15 +110,29 @@ void compute(const Arithmetic& work, const i64* starts, i64 regions) {
     __builtin_memcpy((char*)starts[to] + offsets[e * regions + to], results + e, formula[last].bytes());
 }
 
-NOINLINE bool take(const Step& step, const i64* addresses, i64 threads) {
-  const Region* regions = (const Region*)(&step + 1);
-  i64* changes = (i64*)__builtin_alloca((1 + step.regions) * sizeof(i64));
-  i64* starts = changes + 1;
-  *changes = threads;
+void locate(i64* starts, const Step& step, const i64* addresses) {
+  const Region* regions = step.first_region();
   for (int r = 0; r < step.regions; r++) starts[r] = addresses[regions[r].slot] + regions[r].offset;
-  if (step.kind == Kind::LAUNCH) return !pto_launch(regions + step.regions, changes);
+}
+
+NOINLINE bool launch(const Step* step, const i64* addresses, i64 threads) {
+  const int count = 1 + step->beside;
+  Call* calls = (Call*)__builtin_alloca(count * sizeof(Call));
+  for (int i = 0; i < count; i++, step = step->next()) {
+    i64* starts = (i64*)__builtin_alloca(step->regions * sizeof(i64));
+    locate(starts, *step, addresses);
+    calls[i] = {(const Request*)step->request(), starts};
+  }
+  return !launch_together(calls, count, threads);
+}
+
+NOINLINE bool take(const Step& step, const i64* addresses, i64 threads) {
+  if (step.kind == Kind::LAUNCH) return launch(&step, addresses, threads);
+  const Region* regions = step.first_region();
+  i64* starts = (i64*)__builtin_alloca(step.regions * sizeof(i64));
+  locate(starts, step, addresses);
   if (step.kind == Kind::ARITHMETIC) {
-    compute(*(const Arithmetic*)(regions + step.regions), starts, step.regions);
+    compute(*(const Arithmetic*)step.request(), starts, step.regions);
     return true;
   }
   if (step.kind == Kind::APART)
@@ -126,11 +143,10 @@ NOINLINE bool take(const Step& step, const i64* addresses, i64 threads) {
 }  // namespace
 
 // Returns how many steps it took before one failed. `given` has the threads, and then each slot's address.
-EXPORT i64 pto_run_script(const char* script, i64 steps, const i64* given) {
-  for (i64 taken = 0; taken < steps; taken++) {
-    const Step& step = *(const Step*)script;
-    if (!take(step, given + 1, given[0])) return taken;
-    script += sizeof(Step) + step.regions * sizeof(Region) + step.request_bytes;
+EXPORT i64 pto_run_script(const Step* step, i64 steps, const i64* given) {
+  for (i64 taken = 0; taken < steps;) {
+    if (!take(*step, given + 1, given[0])) return taken;
+    for (const i64 end = taken + 1 + step->beside; taken < end; taken++) step = step->next();
   }
   return steps;
 }

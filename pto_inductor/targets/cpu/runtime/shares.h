@@ -17,9 +17,6 @@ class Shares {
       shares[t].stretch = joined((blocks * t + threads - 1) / threads, (blocks * (t + 1) + threads - 1) / threads);
   }
 
-  // Each thread calls it once, for its number.
-  i64 join() { return __atomic_fetch_add(&joiners, 1, __ATOMIC_RELAXED); }
-
   bool take(i64 thread, i64& block) {
     u64& own = shares[thread].stretch;
     for (u64 seen = load(own); first_of(seen) < end_of(seen);)
@@ -47,7 +44,7 @@ class Shares {
   }
 
   Share* shares;
-  i64 threads, joiners = 0;
+  i64 threads;
 };
 
 }  // namespace pto
