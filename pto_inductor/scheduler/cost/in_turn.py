@@ -26,6 +26,8 @@ _ROWS_OF_ONE_PASS = 512  # and a smaller one too, if this few rows use it
 _SHORT_RUN_CYCLES = 600  # to start on a row of codes in memory, and to add up its dot product
 _SAVED_BY_A_MISSING_ROW = 0.6  # of a row's time, in a last tile that is not full
 _CACHE_BYTES_PER_CYCLE = 24
+_SLICE_DEPTH = 1024  # the runtime takes so much of K at a time
+_L2_ELEMENTS = 2**17
 _L3_BYTES = 2**25  # a launch that moves more is at memory's speed
 
 
@@ -69,6 +71,8 @@ def _multiplying(plan: Plan, work: Workload, matmul: Matmul) -> float:
         loading = loading * design.style.sharers + far / 8
     elif form.streamed not in form.reduced:  # a split that spares a row's tile would store all of them
         spilled += far * _FAR_ELEMENT_CYCLES
+        if plan.order == "columns" and matmul.m * min(matmul.k, _SLICE_DEPTH) > _L2_ELEMENTS:
+            loading *= 2  # the rows were to stay in L2, from one tile to the next
     return arithmetic + packing + spilled + loading
 
 

@@ -237,7 +237,10 @@ class Costs:
             return has_large_weights and not self._streams_badly(matmul)
         if min(rows, columns, depth) < FEW_ROWS:
             return False
-        is_even, freezing = matmul.source.dtype in library.even_matmuls, self.options.freezing
+        # The gradient of a weight has a turned left factor, which we must pack as well.
+        is_turned = tuple(matmul.factors[0].strides[-2:-1]) == (1,)
+        is_even = matmul.source.dtype in library.even_matmuls and not is_turned
+        freezing = self.options.freezing
         if rows <= PACKING_ROWS and has_large_weights:
             return is_slow or is_even or freezing
         is_slow |= is_even and has_large_weights and (freezing or rows <= FETCHING_ROWS)

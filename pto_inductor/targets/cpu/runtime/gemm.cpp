@@ -33,8 +33,7 @@ INLINE i64 spread_pitch(int cols) { return round_up(cols, LANES) + (round_up(col
 template <class Kernel> Packed broadcastable(Packs& packs, const View& view, int uses) {
   constexpr int STEPS = Kernel::STEPS;
   // A strip that runs down many long rows would take a new cache line at every step.
-  const bool is_worth_turning =
-      view.is_turned() && view.constant && view.cols >= DEEP_FROM && uses >= 4 * Kernel::PANEL;
+  const bool is_worth_turning = view.is_turned() && view.constant && view.cols >= DEEP_FROM && uses >= REGISTER_ROW;
   bool turned = view.is_turned() && !is_worth_turning;
   View lines = turned ? view.transposed() : view;
   bool scattered = lines.row_stride > 2 * lines.cols && (turned || lines.cols < DEEP_FROM);
