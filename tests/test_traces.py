@@ -165,6 +165,18 @@ def test_a_changed_gradient_of_a_custom_op_is_seen():
         assert check(lambda x: softmax(copied(x)), lambda: [torch.randn(4, 8)], grad=True).forms
 
 
+def test_inputs_that_overlap_do_not_get_the_trace_of_inputs_that_were_apart():
+    def function(written, read):
+        written += 1
+        return read * 2
+
+    for start in (4, 2):
+        torch._dynamo.reset()
+        ours, eager = torch.arange(8), torch.arange(8)
+        result = compiled(function)(ours[:4], ours[start : start + 4])
+        torch.testing.assert_close((result, ours), (function(eager[:4], eager[start : start + 4]), eager))
+
+
 def test_a_trace_that_warned_is_not_kept(torchs_cache, monkeypatch):
     monkeypatch.setattr(backend, "recompute_scores", lambda *args: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):

@@ -19,6 +19,7 @@ from torch import fx
 
 from pto_inductor import cache
 from pto_inductor.lowering.nodes import module_name, source_line
+from pto_inductor.report.extents import is_strided
 from pto_inductor.runtime.attention_calls import AttentionCalls
 from pto_inductor.runtime.stored_graphs import OURS, StoredGraph, Unstorable
 from pto_inductor.runtime.stored_groupings import TRACE_DIGEST
@@ -57,7 +58,8 @@ class Trace:
         origins = [name for node in nodes for name in (source_line(node), module_name(node)) if name]
         self.names = {name: number for number, name in enumerate(dict.fromkeys(origins))}
         folder = autograd_cache_folder()
-        self._is_kept = folder is not None and cache.is_own(folder) and all(map(_key_describes, nodes))
+        is_described = all(map(_key_describes, nodes)) and _inputs_are_apart(calls.module)
+        self._is_kept = folder is not None and cache.is_own(folder) and is_described
         self.tag = cache.digest(
             cache.code_digest(),
             getattr(sys.modules.get("torch_npu"), "__version__", ""),
@@ -148,3 +150,10 @@ def _key_describes(node: fx.Node) -> bool:
     users_ops = [op for op in overloads_of(node.target) if op.namespace not in _VERSIONED]
     has_gradient = any(each.requires_grad for each in tensors)
     return node.op != "call_module" and not any(has_gradient or is_composite(op) for op in users_ops)
+
+
+def _inputs_are_apart(module: fx.GraphModule) -> bool:
+    """Torch's key does not say which inputs share memory, but a write to one is traced to reach the rest."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    storages = [each.untyped_storage() for each in examples if is_strided(each)]
+    return len(set(storages)) == len(storages)
