@@ -53,7 +53,8 @@ def slow_aten_matmuls() -> frozenset[torch.dtype]:
 
 def even_aten_matmuls() -> frozenset[torch.dtype]:
     """MKL's on Intel's processors. It does not fetch the next weights while it multiplies."""
-    return frozenset({torch.float32} if _capability() in ("AVX2", "AVX512") else ()) - slow_aten_matmuls()
+    is_tuned = _capability() in ("AVX2", "AVX512") and torch.backends.mkl.is_available() and not _is_amd()
+    return frozenset({torch.float32} if is_tuned else ())
 
 
 def description() -> str:
