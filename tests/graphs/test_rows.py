@@ -241,20 +241,21 @@ def test_on_the_cpu_what_would_lose_stays_in_aten_and_says_why(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "features", "dtype", "activation", "kernels"),
+    ("name", "features", "dtype", "rows", "activation", "kernels"),
     [
-        ("AMD EPYC", [], torch.float32, torch.nn.Identity(), 1),
-        ("Intel Xeon", [], torch.float32, torch.nn.Identity(), 0),
-        ("Intel Xeon", [], torch.bfloat16, torch.nn.Identity(), 1),
-        ("AMD EPYC", ["avx512_bf16"], torch.bfloat16, torch.relu, 1),
-        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], torch.bfloat16, torch.relu, 0),
+        ("AMD EPYC", [], torch.float32, 1024, torch.nn.Identity(), 1),
+        ("Intel Xeon", [], torch.float32, 512, torch.nn.Identity(), 1),
+        ("Intel Xeon", [], torch.float32, 1024, torch.nn.Identity(), 0),
+        ("Intel Xeon", [], torch.bfloat16, 1024, torch.nn.Identity(), 1),
+        ("AMD EPYC", ["avx512_bf16"], torch.bfloat16, 512, torch.relu, 1),
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], torch.bfloat16, 512, torch.relu, 0),
     ],
 )
 def test_on_the_cpu_a_large_matmul_goes_where_it_is_faster(
-    monkeypatch, name, features, dtype, activation, kernels
+    monkeypatch, name, features, dtype, rows, activation, kernels
 ):
     on_processor(monkeypatch, name, *features)
-    x, w = (torch.ones(512, 512, dtype=dtype) for _ in range(2))
+    x, w = torch.ones(rows, 512, dtype=dtype), torch.ones(512, 512, dtype=dtype)
     with recording() as run:
         compiled(lambda x, w: activation(x @ w), target="cpu")(x, w)
     assert len(run.forms) == kernels and bool(run.left("mm")) == (not kernels)
